@@ -1,0 +1,1 @@
+"""The client, the `aici` command and the API that controllers import."""

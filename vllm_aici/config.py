@@ -1,0 +1,80 @@
+"""The operator's options and the fixed size limits."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+MIB = 1 << 20
+MAX_PROGRAM_BYTES = 4 * MIB  # also an argument, a result and the value of an `ask`
+MAX_UPLOAD_BYTES = 128 * MIB
+MAX_VARIABLE_BYTES = 16 * MIB  # of one run, names included
+MAX_LOG_BYTES = 16 * MIB  # of one run
+
+
+class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Each field is the flag `--aici-FIELD`, and a key of `additional_config["aici"]`."""
+
+    max_forks: Annotated[int, Meta(ge=1, description="Live forks per run.")] = 16
+    max_sequences: Annotated[
+        int, Meta(ge=0, description="Sandboxes before new runs queue; 0 is 4 x max_num_seqs.")
+    ] = 0
+    memory_mb: Annotated[
+        int, Meta(ge=1, description="Memory per sequence, above the runtime's own.")
+    ] = 256
+    total_memory_mb: Annotated[
+        int, Meta(ge=0, description="Memory of all sandboxes; 0 is a quarter of the machine's.")
+    ] = 0
+    init_timeout_ms: Annotated[
+        int, Meta(ge=1, description="Time for a controller to give its first answer.")
+    ] = 5000
+    step_timeout_ms: Annotated[
+        int, Meta(ge=0, description="The longest that a batch waits for a controller.")
+    ] = 25
+    step_cpu_ms: Annotated[int, Meta(ge=1, description="CPU time per answer.")] = 2000
+    max_fuel: Annotated[
+        int, Meta(ge=0, description="Highest usage.cost of a run; 0 is 32 x the context length.")
+    ] = 0
+    ask_timeout_s: Annotated[
+        float, Meta(gt=0, le=1e6, description="How long `ask` waits for the client.")
+    ] = 300.0
+    store: Annotated[
+        str, Meta(description="Folder for modules and tags; by default in the user's data folder.")
+    ] = ""
+    store_quota_mb: Annotated[int, Meta(ge=1, description="Disk for untagged uploads.")] = 1024
+    controllers: Annotated[
+        str, Meta(description="A folder whose files are installed and tagged at start.")
+    ] = ""
+    # Holds `key_digest(key)`, because vLLM logs its arguments and its configuration.
+    admin_key: Annotated[str, Meta(description="The key that tagging requires.")] = ""
+    tagged_only: Annotated[
+        bool, Meta(description="Without the admin key, run only tagged controllers.")
+    ] = False
+    unsafe_no_sandbox: Annotated[
+        bool, Meta(description="Start even where controllers cannot be jailed.")
+    ] = False
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> "Config":
+        try:
+            return msgspec.convert(options, cls)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"invalid aici option: {error}") from None
+
+    def sized_for(self, max_num_seqs: int, max_model_len: int) -> "Config":
+        """Fill in the defaults that depend on the engine."""
+        return msgspec.structs.replace(
+            self,
+            max_sequences=self.max_sequences or 4 * max_num_seqs,
+            max_fuel=self.max_fuel or 32 * max_model_len,
+        )
+
+
+def flag(field: str) -> str:
+    return "--aici-" + field.replace("_", "-")
+
+
+def key_digest(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()

@@ -1,0 +1,79 @@
+"""What a run is asked to do, and what it reports. Both cross from one process to another."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from vllm_aici.protocol import Message, Program, Value, WriteVar
+
+FinishReason = Literal["aici-stop", "length", "eos", "abort", "fail", "deadlock", "aici-out-of-fuel"]
+
+
+class RunSpec(Value, frozen=True):
+    """What a request says about its controller."""
+
+    program: Program | None  # `None` generates without one
+    arg: str = ""
+    # Set by `/v1/run`, whose client sees every event. Without it the client sees one reply.
+    run_id: str = ""
+    can_ask: bool = False
+    empty_prompt: bool = False  # the request's one token stands in for none
+    ignore_eos: bool = True  # without a program only
+
+
+class Usage(Struct, gc=False):
+    sampled_tokens: int = 0  # AICI's count: one for each step, forced and idle ones too
+    ff_tokens: int = 0  # tokens given to the model, whether or not they were cached
+    computed_tokens: int = 0  # KV positions that the model computed
+    steps: int = 0  # forward passes that the run took part in
+
+    @property
+    def cost(self) -> int:
+        return 2 * self.sampled_tokens + self.ff_tokens
+
+
+class Event(Message, frozen=True):
+    seq_id: int
+
+
+class PromptSet(Event, frozen=True):
+    tokens: list[int]
+
+
+class Branched(Event, frozen=True):
+    parent: int
+
+
+class Spliced(Event, frozen=True):
+    backtrack: int
+    tokens: list[int]
+    forced: bool
+    dropped_mass: float | None = None
+
+
+class Logged(Event, frozen=True):
+    text: str
+
+
+class Wrote(Event, frozen=True):
+    write: WriteVar
+
+
+class Asked(Event, frozen=True):
+    ask_id: int
+    json: bytes
+
+
+class Finished(Event, frozen=True):
+    reason: FinishReason
+    error: str = ""
+
+
+class Report(Value, frozen=True):
+    """What happened in a run since its last report."""
+
+    events: list[PromptSet | Branched | Spliced | Logged | Wrote | Asked | Finished]
+    micros: dict[int, int]  # controller time, by sequence
+    usage: Usage  # since the start
+    done: bool = False
+    result: bytes | None = None  # JSON, once done

@@ -1,0 +1,72 @@
+"""A guest's connection to its host, and its copy of the sequence's state."""
+
+import builtins
+import time
+from typing import Protocol, TypeVar
+
+from vllm_aici import protocol
+from vllm_aici.protocol import Call, GuestMessage, HostMessage, Notice, Sampled, Splice, Start
+from vllm_aici.vocabulary import Vocabulary
+
+Reply = TypeVar("Reply")
+
+
+class Channel(Protocol):
+    def send(self, message: GuestMessage) -> None:
+        """Queue a message."""
+
+    def flush(self) -> None:
+        """Write what is queued."""
+
+    def receive(self) -> HostMessage:
+        """Flush, then wait for a message. After a granted `Fork` it returns once in each fork."""
+
+
+class Link:
+    def __init__(self, channel: Channel, vocabulary: Vocabulary, start: Start) -> None:
+        self.channel = channel
+        self.vocabulary = vocabulary
+        self.arg = start.arg
+        self.request = start.request
+        self.tokens = list(start.prompt)
+        self.prompt_len = len(start.prompt)
+        self.seq_id = 0
+        self._cpu_ns = time.process_time_ns()
+
+    def notify(self, notice: Notice) -> None:
+        self.channel.send(notice)
+
+    def call(self, call: Call, reply_type: type[Reply]) -> Reply:
+        self.channel.send(call)
+        reply = self.channel.receive()
+        if isinstance(reply, protocol.Refused):
+            raise getattr(builtins, reply.exception)(reply.message)
+        assert isinstance(reply, reply_type)
+        return reply
+
+    def splice(self, splice: Splice) -> None:
+        if splice.backtrack > len(self.tokens):
+            raise ValueError(f"cannot backtrack {splice.backtrack} of {len(self.tokens)} tokens")
+        self.notify(splice)
+        self._apply(splice.backtrack, splice.ff_tokens)
+
+    def sample(self, sample: protocol.Sample) -> Sampled:
+        sampled = self.call(sample, Sampled)
+        self._apply(sampled.backtrack, sampled.tokens)
+        return sampled
+
+    def fork(self, count: int) -> list[int]:
+        """Return the ids of the fork group, in each of its members."""
+        forked = self.call(protocol.Fork(count), protocol.Forked)
+        if forked.seq_id != self.seq_id:
+            self.seq_id = forked.seq_id
+            self._cpu_ns = time.process_time_ns()
+        return forked.group
+
+    def take_micros(self) -> int:
+        """The CPU time used since the last call."""
+        before, self._cpu_ns = self._cpu_ns, time.process_time_ns()
+        return (self._cpu_ns - before) // 1000
+
+    def _apply(self, backtrack: int, tokens: list[int]) -> None:
+        self.tokens[len(self.tokens) - backtrack :] = tokens

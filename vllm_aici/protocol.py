@@ -1,0 +1,304 @@
+"""What a guest (one sequence's sandboxed process) and its host say to each other.
+
+The host opens with `Start`. From then on the guest leads. A `Notice` gets no reply; a `Call`
+gets exactly one, and the guest sends nothing until it has it. Any call may be `Refused`.
+
+A mask has one bit for each of the model's logits, padded to whole 32-bit words: bit `t % 8` of
+byte `t // 8` allows token `t`. Fields named `json` hold encoded JSON.
+
+A guest is not trusted. Decoding checks the types and ranges written here, and `core` checks
+whatever depends on the run.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Token = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Name = Annotated[str, Meta(max_length=4096)]
+Language = Literal["python", "javascript", "declctrl", "wasm"]
+
+
+def mask_bytes(vocab_size: int) -> int:
+    return (vocab_size + 31) // 32 * 4
+
+
+def allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token >> 3] >> (token & 7) & 1)
+
+
+class Value(Struct, frozen=True, array_like=True, gc=False):
+    """A part of a message."""
+
+
+class Message(Struct, frozen=True, array_like=True, gc=False, tag=True):
+    pass
+
+
+class Program(Value, frozen=True):
+    """Code to run: inline `source`, or a file of the registry that the host hands over.
+
+    `filename` appears in tracebacks. If it ends in `.zip`, the code is an archive with `main.py`
+    or `main.js` at its top.
+    """
+
+    language: Language
+    filename: str
+    source: bytes = b""
+    path: str = ""
+
+
+class RequestInfo(Value, frozen=True):
+    """The request's own values."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+
+
+class Bias(Value, frozen=True):
+    """Added to the logits: packed native int32 ids, and as many float32 values."""
+
+    ids: bytes
+    values: bytes
+
+
+class Sampling(Value, frozen=True):
+    """How tokens are drawn. `None` is the request's value."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    bias: Bias | None = None
+    track: bool = False  # fill in `Sampled.logprobs` and `Sampled.dropped_mass`
+
+
+class Lease(Value, frozen=True):
+    """Draw up to `max_tokens` under one mask, ending early after a token of the mask `until`."""
+
+    max_tokens: Annotated[int, Meta(ge=1, lt=1 << 31)]
+    until: bytes | None = None
+
+
+# Notices.
+
+
+class SetPrompt(Message, frozen=True):
+    """Replace the prompt. Only before the first token changes."""
+
+    tokens: list[Token]
+
+
+class Splice(Message, frozen=True):
+    """Remove `backtrack` tokens, then append `ff_tokens`. It takes no forward pass."""
+
+    backtrack: Count
+    ff_tokens: list[Token]
+    when_sampled: list[Token] = []  # inside `Sample.splices` only; empty matches any token
+    heal: bool = False  # what follows will spell the removed bytes again
+
+
+class SetResult(Message, frozen=True):
+    json: bytes
+
+
+class CancelOthers(Message, frozen=True):
+    pass
+
+
+class Log(Message, frozen=True):
+    text: str
+
+
+class Exit(Message, frozen=True):
+    """The last message. The pool makes one up, with `killed`, for a guest that cannot."""
+
+    error: str = ""
+    cancelled: bool = False
+    micros: Count = 0
+    killed: bool = False
+
+
+# Calls.
+
+
+class Sample(Message, frozen=True):
+    """Draw a token, or a lease's worth. The reply is `Sampled`."""
+
+    mask: bytes | None = None  # `None` allows every token
+    # The first that matches the token applies, with the token already appended. Not with a lease.
+    splices: Annotated[list[Splice], Meta(max_length=1024)] = []
+    sampling: Sampling | None = None  # stays in force until the next one that is not `None`
+    lease: Lease | None = None
+    # Tokens from this position on may yet be removed. `None`: none of those that stand now, nor
+    # those of the lease before its last.
+    hold: Count | None = None
+    edit_likely: bool = False  # the next message will probably not be another plain `Sample`
+    micros: Count = 0  # controller time since it was last reported
+
+
+class Idle(Message, frozen=True):
+    """Let the other forks take a step. The reply is `Resumed`."""
+
+
+class Fork(Message, frozen=True):
+    """Become `count` sequences. Each gets its own `Forked`."""
+
+    count: Annotated[int, Meta(ge=2, lt=1 << 31)]
+
+
+class ReadVar(Message, frozen=True):
+    """The reply is `Variable`."""
+
+    name: Name
+
+
+class WriteVar(Message, frozen=True):
+    """The reply is `Written`, or `Variable` if `when_version_is` does not match."""
+
+    name: Name
+    value: bytes
+    op: Literal["Set", "Append"] = "Set"
+    when_version_is: Count | None = None
+
+
+class WaitVars(Message, frozen=True):
+    """The reply is `Resumed`, once all are set."""
+
+    names: Annotated[list[Name], Meta(max_length=1024)]
+
+
+class WaitForks(Message, frozen=True):
+    """The reply is `Resumed`, once all have ended."""
+
+    seq_ids: Annotated[list[Count], Meta(max_length=1024)]
+
+
+class ListSequences(Message, frozen=True):
+    """The reply is `Sequences`."""
+
+
+class Gather(Message, frozen=True):
+    """The reply is `Gathered`, once every live fork has sent one."""
+
+    json: bytes
+
+
+class Ask(Message, frozen=True):
+    """The reply is `Answered`."""
+
+    json: bytes
+
+
+class Score(Message, frozen=True):
+    """The reply is `Scores`."""
+
+    continuations: Annotated[list[list[Token]], Meta(max_length=1024)]
+
+
+class TopLogprobs(Message, frozen=True):
+    """The reply is `Likeliest`."""
+
+    k: Annotated[int, Meta(ge=1, le=1024)]
+
+
+# From the host.
+
+
+class Start(Message, frozen=True):
+    program: Program  # the guest always finds the code in `source`
+    arg: str
+    prompt: list[int]
+    request: RequestInfo
+
+
+class Sampled(Message, frozen=True):
+    """The net change to the sequence, and the last token drawn."""
+
+    backtrack: int
+    tokens: list[int]
+    sampled: int
+    logprobs: list[float] = []  # of each token drawn, before mask, bias and temperature
+    dropped_mass: float | None = None  # at the last one
+
+
+class Resumed(Message, frozen=True):
+    pass
+
+
+class Forked(Message, frozen=True):
+    seq_id: int
+    group: list[int]  # in branch order; the first is the parent's
+
+
+class Variable(Message, frozen=True):
+    value: bytes | None
+    version: int
+
+
+class Written(Message, frozen=True):
+    version: int
+
+
+class Sequences(Message, frozen=True):
+    seq_ids: list[int]
+
+
+class Gathered(Message, frozen=True):
+    json: dict[int, bytes]
+
+
+class Answered(Message, frozen=True):
+    json: bytes
+
+
+class Scores(Message, frozen=True):
+    logprobs: list[float]
+
+
+class Likeliest(Message, frozen=True):
+    tokens: list[tuple[int, float]]
+
+
+class Refused(Message, frozen=True):
+    """The call raises in the controller, which may catch it."""
+
+    message: str
+    exception: Literal["ValueError", "RuntimeError", "TimeoutError"] = "ValueError"
+
+
+Notice = SetPrompt | Splice | SetResult | CancelOthers | Log | Exit
+Call = (
+    Sample
+    | Idle
+    | Fork
+    | ReadVar
+    | WriteVar
+    | WaitVars
+    | WaitForks
+    | ListSequences
+    | Gather
+    | Ask
+    | Score
+    | TopLogprobs
+)
+GuestMessage = Notice | Call
+HostMessage = (
+    Start
+    | Sampled
+    | Resumed
+    | Forked
+    | Variable
+    | Written
+    | Sequences
+    | Gathered
+    | Answered
+    | Scores
+    | Likeliest
+    | Refused
+)

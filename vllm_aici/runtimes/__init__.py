@@ -1,0 +1,1 @@
+"""The controller languages. This code runs inside the jail."""

@@ -1,0 +1,32 @@
+"""What the host needs from a source of guests."""
+
+from typing import Protocol
+
+from vllm_aici.protocol import Forked, GuestMessage, HostMessage, Start
+
+
+class Guest(Protocol):
+    """One sequence's process. No method blocks or raises: `Pool.poll` reports every fault."""
+
+    def send(self, message: HostMessage) -> None: ...
+
+    def fork(self, replies: list[Forked]) -> list["Guest"]:
+        """Grant a `Fork`. This guest gets the first reply, and a new guest each of the others."""
+
+    def kill(self) -> None:
+        """End the process. `Pool.poll` reports nothing more from it."""
+
+
+class Pool(Protocol):
+    def spawn(self, start: Start) -> Guest:
+        """Start a run's first guest, without waiting for it."""
+
+    def poll(self, timeout_s: float) -> list[tuple[Guest, GuestMessage]]:
+        """Return what has arrived, in order, waiting up to `timeout_s` if nothing has.
+
+        One call does a bounded amount of work for each guest. A guest that dies, breaks a limit
+        or sends a malformed frame ends with an `Exit` that has `killed` set and names the cause.
+        """
+
+    def close(self) -> None:
+        """End every process."""

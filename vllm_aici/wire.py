@@ -1,0 +1,92 @@
+"""The JSON that `POST /v1/run` sends back. The server encodes these types; clients decode them."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Usage(Struct):
+    sampled_tokens: int = 0
+    ff_tokens: int = 0
+    cost: int = 0
+    computed_tokens: int = 0
+    steps: int = 0
+
+
+class Piece(Struct, omit_defaults=True):
+    """One change to a fork: `backtrack` tokens go, then `token_ids` are appended."""
+
+    kind: Literal["forced", "sampled"]
+    backtrack: int
+    removed_bytes: int  # how many bytes of the text after the prompt go with them
+    token_ids: list[int]
+    text: str
+    dropped_mass: float | None = None
+
+
+class ForkDelta(Struct):
+    """What happened to one fork since the last event.
+
+    `backtrack` and `token_ids` are the net change to the whole sequence, which starts empty: a
+    fork's first delta carries the prompt too. `pieces` has the changes after the prompt one by one.
+    """
+
+    index: int
+    text: str = ""
+    error: str = ""
+    logs: str = ""
+    storage: list[dict[str, Any]] = []
+    micros: int = 0
+    finish_reason: str | None = None
+    backtrack: int = 0
+    token_ids: list[int] = []
+    pieces: list[Piece] = []
+    parent: int | None = None  # in a new fork's first delta, whose `pieces` start at the fork
+
+
+class Event(Struct, tag_field="object"):
+    pass
+
+
+class InitialRun(Event, tag="initial-run"):
+    id: str
+    created: int
+    model: str
+
+
+class RunDelta(Event, tag="run"):
+    forks: list[ForkDelta]
+    usage: Usage
+    result: Any = None  # in the last one
+
+
+class AskEvent(Event, tag="ask"):
+    run_id: str
+    ask_id: int
+    fork: int
+    value: Any
+
+
+class KeepAlive(Event, tag="keep-alive"):
+    """AICI's client raises on an SSE comment, and passes over an event without forks."""
+
+
+StreamEvent = InitialRun | RunDelta | AskEvent | KeepAlive
+
+
+class ForkResult(Struct):
+    index: int
+    text: str
+    token_ids: list[int]
+    logs: str
+    error: str
+    finish_reason: str
+
+
+class RunResult(Event, tag="run-result"):
+    id: str
+    model: str
+    forks: list[ForkResult]
+    variables: dict[str, str]
+    usage: Usage
+    result: Any = None
