@@ -1,0 +1,85 @@
+"""The libraries that turn text into ids, behind one interface. None of them starts a thread."""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from vllm_aici.vocabulary.spec import TokenizerSpec
+
+Encode = Callable[[str], list[int]]
+
+
+class Encoders(NamedTuple):
+    # Text from the middle of a document: nothing is added, and no special token is recognized.
+    plain: Encode
+    # A whole prompt, as the model's own tokenizer sees it, given whether to add BOS and the like.
+    prompt: Callable[[str, bool], list[int]] | None = None
+
+
+def build_encoders(spec: TokenizerSpec, greedy: Callable[[bytes], list[int]]) -> Encoders:
+    match spec.encoder:
+        case "huggingface":
+            return _huggingface(spec)
+        case "sentencepiece":
+            return _sentencepiece(spec)
+        case "tiktoken":
+            return _tiktoken(spec)
+        case "greedy":
+            return Encoders(lambda text: greedy(text.encode()))
+
+
+def _huggingface(spec: TokenizerSpec) -> Encoders:
+    config = json.loads(spec.model)
+    config.update(padding=None, truncation=None)
+    native = Tokenizer.from_str(json.dumps(config))
+
+    config["normalizer"] = _keeping_spaces(config.get("normalizer"))
+    config["pre_tokenizer"] = _keeping_spaces(config.get("pre_tokenizer"))
+    for added in config.get("added_tokens", []):
+        added.update(lstrip=False, rstrip=False)
+    plain = Tokenizer.from_str(json.dumps(config))
+    plain.encode_special_tokens = True
+    plain.model = native.model  # one copy of the large part
+
+    return Encoders(
+        lambda text: plain.encode(text, add_special_tokens=False).ids,
+        lambda text, add_bos: native.encode(text, add_special_tokens=add_bos).ids,
+    )
+
+
+def _keeping_spaces(stage: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A normalizer or pre-tokenizer, less its habits of adding and dropping spaces."""
+    if stage is None or stage["type"] in ("Prepend", "Strip", "WhitespaceSplit"):
+        return None
+    match stage["type"]:
+        case "Sequence":
+            key = "normalizers" if "normalizers" in stage else "pretokenizers"
+            return {**stage, key: [kept for s in stage[key] if (kept := _keeping_spaces(s))]}
+        case "Metaspace":
+            return {**stage, "prepend_scheme": "never", "add_prefix_space": None}
+        case "ByteLevel":
+            return {**stage, "add_prefix_space": False}
+        case "Replace" if stage["pattern"] == {"Regex": " {2,}"}:
+            return None
+    return stage
+
+
+# The next two libraries come with vLLM, and only Mistral's own formats need them.
+
+
+def _sentencepiece(spec: TokenizerSpec) -> Encoders:
+    from sentencepiece import SentencePieceProcessor
+
+    processor = SentencePieceProcessor(model_proto=spec.model)
+    processor.override_normalizer_spec(add_dummy_prefix=False, remove_extra_whitespaces=False)
+    return Encoders(processor.encode)
+
+
+def _tiktoken(spec: TokenizerSpec) -> Encoders:
+    from tiktoken import Encoding
+
+    ranks = {text: token for token, text in enumerate(spec.tokens) if text}
+    encoding = Encoding("", pat_str=spec.model.decode(), mergeable_ranks=ranks, special_tokens={})
+    return Encoders(encoding.encode_ordinary)

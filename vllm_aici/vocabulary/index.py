@@ -1,0 +1,60 @@
+"""Finding tokens by their bytes. Sets of tokens are ints here: bit `t` stands for token `t`."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+
+def bit_set(tokens: Iterable[int], size: int) -> int:
+    bits = bytearray((size + 7) // 8)
+    for token in tokens:
+        bits[token >> 3] |= 1 << (token & 7)
+    return int.from_bytes(bits, "little")
+
+
+class TokenIndex:
+    """A search costs time in proportion to its matches. Single bytes, with most, are tabulated."""
+
+    def __init__(self, tokens: Sequence[bytes]) -> None:
+        self._size = len(tokens)
+        self._ids = sorted((t for t, text in enumerate(tokens) if text), key=tokens.__getitem__)
+        self._texts = [tokens[token] for token in self._ids]
+        self._joined = b"".join(tokens)
+        self._ends = list(accumulate(map(len, tokens)))
+        self.longest = max(map(len, tokens))
+
+        holders: list[list[int]] = [[] for _ in range(256)]
+        for token, text in enumerate(tokens):
+            for byte in text:
+                holders[byte].append(token)
+        self._containing = [bit_set(ids, self._size) for ids in holders]
+        self._starting = [bit_set(self._extensions(bytes([b])), self._size) for b in range(256)]
+
+    def starting_with(self, piece: bytes) -> int:
+        if len(piece) == 1:
+            return self._starting[piece[0]]
+        return bit_set(self._extensions(piece), self._size)
+
+    def containing(self, piece: bytes) -> int:
+        if len(piece) == 1:
+            return self._containing[piece[0]]
+        return bit_set(self._holders(piece) if piece else self._ids, self._size)
+
+    def prefixes_of(self, text: bytes) -> int:
+        lengths = range(1, min(len(text), self.longest) + 1)
+        return bit_set((t for n in lengths for t in self._spelled(text[:n])), self._size)
+
+    def _spelled(self, text: bytes) -> list[int]:
+        return self._ids[bisect_left(self._texts, text) : bisect_right(self._texts, text)]
+
+    def _extensions(self, piece: bytes) -> list[int]:
+        end = bisect_right(self._texts, piece, key=lambda text: text[: len(piece)])
+        return self._ids[bisect_left(self._texts, piece) : end]
+
+    def _holders(self, piece: bytes) -> Iterator[int]:
+        start = 0
+        while (start := self._joined.find(piece, start)) >= 0:
+            token = bisect_right(self._ends, start)
+            if start + len(piece) <= self._ends[token]:
+                yield token
+            start = self._ends[token]

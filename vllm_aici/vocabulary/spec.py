@@ -1,0 +1,22 @@
+"""A tokenizer as plain data."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class TokenizerSpec(Struct, frozen=True, kw_only=True):
+    """Enough to build a `Vocabulary` with no files. Hashable, and encodable with MessagePack."""
+
+    vocab_size: int  # the width of the logits, which need not be the tokenizer's size
+    eos_ids: tuple[int, ...]  # the main one first
+    tokens: tuple[bytes, ...]  # each id's text; empty for special tokens and unused ids
+    special_tokens: tuple[tuple[str, int], ...]  # spelling and id
+    encoder: Literal["greedy", "huggingface", "sentencepiece", "tiktoken"] = "greedy"
+    model: bytes = b""  # for the encoder: tokenizer.json, the model's proto, or the split pattern
+    chat_template: str | None = None
+    tool_chat_template: str | None = None  # where the model has another one for calls with tools
+    template_tokens: tuple[tuple[str, str], ...] = ()  # such as ("bos_token", "<s>")
+
+    def __repr__(self) -> str:
+        return f"TokenizerSpec({self.encoder}, {self.vocab_size} logits, EOS {self.eos_ids})"

@@ -1,0 +1,163 @@
+"""Text to tokens and back, by AICI's rules."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+
+from vllm_aici.protocol import mask_bytes
+from vllm_aici.vocabulary.encoders import build_encoders
+from vllm_aici.vocabulary.index import TokenIndex, bit_set
+from vllm_aici.vocabulary.spec import TokenizerSpec
+
+# How the error handler `surrogateescape` shows bytes that are not UTF-8.
+_INVALID_BYTES = re.compile("([\udc80-\udcff]+)")
+
+
+class Vocabulary:
+    """A model's tokens. Once built it needs no files or threads, so it survives a fork.
+
+    Masks are `bytes` in the protocol's layout. The `tokens_*` searches never return special
+    tokens. They keep their latest results, and share `index`, which is built on first use.
+    """
+
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self.spec = spec
+        self.size = spec.vocab_size
+        self.eos_ids = [token for token in dict.fromkeys(spec.eos_ids) if 0 <= token < self.size]
+        if not self.eos_ids:
+            raise ValueError(f"the model has no EOS token among its {self.size} logits")
+
+        self._special_ids = {name: t for name, t in spec.special_tokens if t < self.size}
+        self._special_names = {token: name for name, token in spec.special_tokens}
+        # A prompt may hold ids that the model reads but cannot produce, so keep them all.
+        self._texts = list(spec.tokens) + [b""] * (self.size - len(spec.tokens))
+        for token in self.eos_ids:
+            self._texts[token] = b""
+        #: The bytes of each of the `size` ids. Special tokens and padding have none.
+        self.tokens = self._texts[: self.size]
+
+        ordinary = {token for token, text in enumerate(self.tokens) if text}
+        self._valid = frozenset(ordinary.union(self.eos_ids, self._special_ids.values()))
+        #: The ids that exist in both the tokenizer and the logits.
+        self.valid_mask = self.mask_of(self._valid)
+        #: Ordinary tokens and the EOS ids.
+        self.text_mask = self.mask_of(ordinary.union(self.eos_ids))
+        self.eos_mask = self.mask_of(self.eos_ids)
+
+        self._ids = {text: token for token, text in enumerate(self.tokens) if text}
+        self._longest = max(map(len, self._ids))
+        names = sorted(self._special_ids, key=len, reverse=True)
+        self._special_pattern = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        self._encoders = build_encoders(spec, self._tokenize_greedily)
+
+    def tokenize(self, text: str | bytes, special: bool = True) -> list[int]:
+        """The ids of `text`, with no BOS and no added space. Invalid UTF-8 goes by its bytes.
+
+        With `special=False`, the spellings of special tokens stay plain text.
+        """
+        if not isinstance(text, str):
+            text = str(text, errors="surrogateescape")
+        tokens: list[int] = []
+        for i, part in enumerate(self._special_pattern.split(text) if special else [text]):
+            if i % 2:
+                tokens.append(self._special_ids[part])
+                continue
+            for j, piece in enumerate(_INVALID_BYTES.split(part)):
+                if j % 2:
+                    tokens += self._tokenize_greedily(piece.encode(errors="surrogateescape"))
+                elif piece:
+                    tokens += self._tokenize_plain(piece)
+        return tokens
+
+    def tokenize_prompt(self, text: str, add_bos: bool = True) -> list[int]:
+        """The ids that the model's own tokenizer gives a whole prompt, leading space and all."""
+        if self._encoders.prompt:
+            return self._encoders.prompt(text, add_bos)
+        bos = dict(self.spec.template_tokens).get("bos_token", "") if add_bos else ""
+        return self.tokenize(bos + text)
+
+    def detokenize(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self.token_bytes, tokens))
+
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for a special token. Raises `ValueError` for an id that does not exist."""
+        if not 0 <= token < len(self._texts):
+            raise ValueError(f"token {token} is outside the vocabulary of {self.size}")
+        return self._texts[token]
+
+    def special_token(self, text: str) -> int:
+        """The id of a special token, or of an added one like `<think>`; else `ValueError`."""
+        token = self._special_ids.get(text, self._ids.get(text.encode()))
+        if token is None:
+            raise ValueError(f"the model has no special token {text!r}")
+        return token
+
+    def token_repr(self, token: int) -> str:
+        """Text for logs: `" there"`, `"\\\\n"`, `"≺EOS≻"` or `"≺<|im_start|>≻"`."""
+        if token == self.eos_ids[0]:
+            return "≺EOS≻"
+        if text := self.token_bytes(token):
+            shown = text.decode(errors="backslashreplace")
+            return "".join(char if char.isprintable() else repr(char)[1:-1] for char in shown)
+        return f"≺{self._special_names.get(token, token)}≻"
+
+    def tokens_repr(self, tokens: Iterable[int]) -> str:
+        return '"' + "‧".join(map(self.token_repr, tokens)) + '"'
+
+    def mask_of(self, tokens: Iterable[int]) -> bytes:
+        return self._mask(bit_set(tokens, self.size))
+
+    @cached_property
+    def index(self) -> TokenIndex:
+        return TokenIndex(self.tokens)
+
+    @lru_cache(maxsize=64)  # noqa: B019 (a vocabulary lives as long as its process)
+    def tokens_containing(self, piece: bytes) -> bytes:
+        return self._mask(self.index.containing(piece))
+
+    @lru_cache(maxsize=64)  # noqa: B019
+    def tokens_starting_with(self, piece: bytes) -> bytes:
+        return self._mask(self.index.starting_with(piece))
+
+    @lru_cache(maxsize=64)  # noqa: B019
+    def tokens_that_may_begin(self, text: bytes) -> bytes:
+        """The tokens that are a prefix of `text`, or that start with it."""
+        return self._mask(self.index.prefixes_of(text) | self.index.starting_with(text))
+
+    @lru_cache(maxsize=64)  # noqa: B019
+    def tokens_that_may_complete(self, text: bytes) -> bytes:
+        """The tokens in which `text` can end: they contain it, or start with a proper suffix."""
+        found = self.index.containing(text)
+        for length in range(1, min(len(text), self.index.longest + 1)):
+            found |= self.index.starting_with(text[-length:])
+        return self._mask(found)
+
+    def _mask(self, bits: int) -> bytes:
+        return bits.to_bytes(mask_bytes(self.size), "little")
+
+    def _tokenize_plain(self, text: str) -> list[int]:
+        text.encode()  # names a lone surrogate better than the encoders do
+        tokens: list[int] = []
+        for token in self._encoders.plain(text):
+            name = self._special_names.get(token)
+            if name and name in text:
+                # Unigram models hold their special tokens as ordinary pieces too.
+                tokens += self._tokenize_greedily(name.encode())
+            elif token not in self._valid or token in self.eos_ids:
+                tokens += self._tokenize_greedily(self.spec.tokens[token])
+            else:
+                tokens.append(token)
+        return tokens
+
+    def _tokenize_greedily(self, text: bytes) -> list[int]:
+        tokens = []
+        start = 0
+        while start < len(text):
+            end = min(len(text), start + self._longest)
+            while end > start and text[start:end] not in self._ids:
+                end -= 1
+            if end == start:
+                raise ValueError(f"the model has no token for the byte {text[start]:#04x}")
+            tokens.append(self._ids[text[start:end]])
+            start = end
+        return tokens
