@@ -1,0 +1,80 @@
+# shellcheck shell=bash disable=SC2034
+# Names and helpers that the scripts in this folder share. Source it.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+cache=${VLLM_AICI_CACHE:-$HOME/.cache/vllm-aici}
+[[ $cache == /* ]] || cache=$PWD/$cache
+venv=$cache/venv
+vllm_version=0.35.0
+model=HuggingFaceTB/SmolLM2-135M-Instruct
+
+export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+# Prints the script's opening comment.
+usage() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }
+
+# Prints "cuda" or "cpu": the kind of vLLM that the venv holds, or is to hold.
+device() {
+  if [[ -n ${VLLM_AICI_DEVICE:-} ]]; then
+    echo "$VLLM_AICI_DEVICE"
+  elif [[ -f $venv/.built-$vllm_version ]]; then
+    echo cpu
+  elif [[ -f $venv/.wheel-$vllm_version || $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then
+    echo cuda
+  else
+    echo cpu
+  fi
+}
+
+# start_server LOG COMMAND...: serves the test model on a free loopback port with COMMAND, which
+# stands for `vllm`. Returns once it answers, with $url and $server set. Call stop_server on exit.
+start_server() {
+  local log=$1 port started=$SECONDS shown=0 options
+  shift
+  port=$("$venv/bin/python" -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+  url=http://127.0.0.1:$port/v1/
+  if [[ $(device) == cpu ]]; then
+    options=(--dtype float32 --block-size 32 --kv-cache-memory-bytes 1500000000)
+  else
+    options=(--gpu-memory-utilization 0.3)
+  fi
+  say "Starting vllm serve $model --plugin aici (log: $log)"
+  "$@" serve "$model" --plugin aici --host 127.0.0.1 --port "$port" --enforce-eager \
+    --max-model-len 2048 "${options[@]}" >"$log" 2>&1 </dev/null &
+  server=$!
+  until is_healthy "$port"; do
+    if ! kill -0 "$server" 2>/dev/null || ((SECONDS - started > 1200)); then
+      tail -n 40 "$log" >&2
+      die "the server did not start; all of its output is in $log"
+    fi
+    if ((SECONDS - started >= shown + 10)); then
+      shown=$((SECONDS - started))
+      printf '    %3d s  %.100s\n' "$shown" "$(tail -n 1 "$log" | tr '\r' ' ' | sed 's/^.*\] //')" >&2
+    fi
+    sleep 2
+  done
+  say "Serving at $url after $((SECONDS - started)) s"
+}
+
+is_healthy() {
+  "$venv/bin/python" -IS - "$1" 2>/dev/null <<'PYTHON'
+import http.client, sys
+connection = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]), timeout=5)
+connection.request("GET", "/health")
+sys.exit(connection.getresponse().status != 200)
+PYTHON
+}
+
+stop_server() {
+  [[ -n ${server:-} ]] || return 0
+  kill "$server" 2>/dev/null || true
+  wait "$server" || true
+  server=
+}
