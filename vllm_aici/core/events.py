@@ -14,8 +14,8 @@ class RunSpec(Value, frozen=True):
 
     program: Program | None  # `None` generates without one
     arg: str = ""
-    # Set by `/v1/run`, whose client sees every event. Without it the client sees one reply.
-    run_id: str = ""
+    run_id: str = ""  # set if the client sees every event, as on `/v1/run`
+    reply: bool = False  # whether it sees one linear reply, as on the OpenAI endpoints
     can_ask: bool = False
     empty_prompt: bool = False  # the request's one token stands in for none
     ignore_eos: bool = True  # without a program only

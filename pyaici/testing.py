@@ -1,0 +1,132 @@
+"""Run a controller with no server and no vLLM, against a scripted model.
+
+    result = pyaici.testing.run(source, prompt="2 + 2 =", script=" 4")
+    assert result.forks[0].text == " 4"
+
+The runtimes, constraints and limits are the server's own. On Linux so is the sandbox.
+"""
+
+import atexit
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pyaici.scripted import Script, ScriptedModel
+from vllm_aici import wire
+from vllm_aici.config import Config
+from vllm_aici.core.events import RunSpec
+from vllm_aici.core.run import Context, Run
+from vllm_aici.core.transcript import Transcript
+from vllm_aici.protocol import Language, Program, RequestInfo
+from vllm_aici.sandbox.base import Pool
+from vllm_aici.supervisor import Supervisor
+from vllm_aici.vocabulary import TokenizerSpec, Vocabulary, byte_spec, load_spec
+
+CONTEXT_LENGTH = 8192
+_LANGUAGES: dict[str, Language] = {".js": "javascript", ".json": "declctrl", ".wasm": "wasm"}
+
+
+class LocalResult(wire.RunResult):
+    trace: list[wire.RunDelta] = msgspec.field(default_factory=list)  # as a stream would have it
+    reply: str = ""  # what an OpenAI client would get
+
+
+def run(
+    program: str | Path | Program,
+    *,
+    arg: str = "",
+    prompt: str = "",
+    tokenizer: str | Path | TokenizerSpec | None = None,
+    script: Script = None,
+    max_tokens: int | None = None,
+    temperature: float = 0.0,
+    seed: int | None = None,
+    answer: Callable[[Any], Any] | None = None,
+    openai: bool = False,
+    **options: Any,
+) -> LocalResult:
+    """Run `program`: Python source, or the path of a .py, .js, .json or .wasm file.
+
+    Args:
+        tokenizer: A Hugging Face name or a path. Without one, each byte is a token.
+        script: The text that the model wants after the prompt, forced text included, or a
+            function from the tokens so far to the next token's logits.
+        answer: Answers `ask`. Without it `ask` raises, as it does without a stream.
+        openai: Fail a backtrack into settled text or the prompt, as those endpoints do.
+        options: The server's options, such as `max_forks`.
+    """
+    config = Config.parse(options).sized_for(max_num_seqs=256, max_model_len=CONTEXT_LENGTH)
+    vocabulary, pool = _sandbox(tokenizer, config)
+    tokens = vocabulary.tokenize(prompt)
+    request = RequestInfo(max_tokens or CONTEXT_LENGTH - len(tokens), temperature, seed=seed)
+    spec = RunSpec(_load(program), arg, "run-local", reply=openai, can_ask=answer is not None)
+    supervisor = Supervisor(Context(config, vocabulary, CONTEXT_LENGTH), pool, wake=lambda: None)
+    local = Run(supervisor.context, spec, tokens, request)
+    model = ScriptedModel(vocabulary, script)
+    transcript = Transcript(spec.run_id, tokens, vocabulary)
+    trace, reply = [], []
+
+    supervisor.submit(local)
+    supervisor.admit()
+    try:
+        while not local.done:
+            supervisor.pump(0 if model.step(local) else 0.05)
+            reply += local.release()
+            supervisor.act(local)
+            for event in transcript.add(local.report()):
+                if isinstance(event, wire.RunDelta):
+                    trace.append(event)
+                elif answer:
+                    supervisor.answer(local, event.ask_id, msgspec.json.encode(answer(event.value)))
+    finally:
+        supervisor.abort(local)
+    result = transcript.result("scripted")
+    if openai:
+        text = vocabulary.detokenize(reply).decode(errors="replace")
+    else:
+        text = next((fork.text for fork in result.forks if fork.finish_reason != "abort"), "")
+    return LocalResult(**msgspec.structs.asdict(result), trace=trace, reply=text)
+
+
+def _load(program: str | Path | Program) -> Program:
+    if isinstance(program, str):
+        return Program("python", "main.py", program.encode())
+    if isinstance(program, Path):
+        return Program(_LANGUAGES.get(program.suffix, "python"), program.name, program.read_bytes())
+    return program
+
+
+@functools.cache
+def _spec(tokenizer: str | Path | None) -> TokenizerSpec:
+    return byte_spec() if tokenizer is None else load_spec(str(tokenizer))
+
+
+_open: dict[bytes, tuple[Vocabulary, Pool]] = {}
+_MAX_OPEN = 4
+
+
+def _sandbox(
+    tokenizer: str | Path | TokenizerSpec | None, config: Config
+) -> tuple[Vocabulary, Pool]:
+    """Reuse a recent pool, since starting one takes far longer than a run does."""
+    spec = tokenizer if isinstance(tokenizer, TokenizerSpec) else _spec(tokenizer)
+    key = msgspec.msgpack.encode((spec, config))
+    _open[key] = _open.pop(key, None) or (Vocabulary(spec), _open_pool(spec, config))
+    if len(_open) > _MAX_OPEN:
+        _open.pop(next(iter(_open)))[1].close()
+    return _open[key]
+
+
+def _open_pool(spec: TokenizerSpec, config: Config) -> Pool:
+    from vllm_aici.sandbox import open_pool
+
+    return open_pool(spec, config, lambda: None)
+
+
+@atexit.register
+def _close_pools() -> None:
+    while _open:
+        _open.popitem()[1][1].close()

@@ -1,0 +1,464 @@
+"""A run: every transition of its sequences.
+
+Messages from guests and draws from the engine come in. What has to happen in the sandbox goes out
+as `actions`, and what the client should know as a `Report`. The engine reads what it needs from
+each `Sequence`. A `ControllerError` fails the one sequence at fault, and never leaves this module.
+"""
+
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+
+from vllm_aici import protocol as p
+from vllm_aici.config import MAX_LOG_BYTES, Config, flag
+from vllm_aici.core import events
+from vllm_aici.core.checks import Checks, check_json
+from vllm_aici.core.events import FinishReason, Report, RunSpec, Usage
+from vllm_aici.core.reply import Reply
+from vllm_aici.core.sequence import Draw, Sequence
+from vllm_aici.core.variables import Variables
+from vllm_aici.errors import ControllerError
+from vllm_aici.vocabulary import Vocabulary
+
+MAX_MESSAGES_PER_STEP = 100_000
+MAX_ERROR_CHARS = 1 << 16
+
+Wait = p.WaitVars | p.WaitForks | p.Gather
+
+
+@dataclass
+class Context:
+    """What all the runs of one engine share."""
+
+    config: Config
+    vocabulary: Vocabulary
+    max_model_len: int
+    num_sequences: int = 0
+    counts: Counter[str] = field(default_factory=Counter)  # for metrics
+
+    def __post_init__(self) -> None:
+        self.checks = Checks(self.vocabulary)
+        self.pad_token = self.vocabulary.tokenize(" ")[0]
+
+
+@dataclass(slots=True)
+class Tell:
+    sequence: Sequence
+    message: p.HostMessage
+
+
+@dataclass(slots=True)
+class Split:
+    group: list[Sequence]  # the parent first
+
+
+@dataclass(slots=True)
+class End:
+    sequence: Sequence
+
+
+@dataclass(slots=True)
+class TimeAsk:
+    sequence: Sequence
+    ask_id: int
+
+
+class Run:
+    def __init__(
+        self, context: Context, spec: RunSpec, prompt: list[int], request: p.RequestInfo
+    ) -> None:
+        self.context = context
+        self.spec = spec
+        self.prompt = prompt
+        self.request = request
+        self.usage = Usage()
+        self.actions: list[Tell | Split | End | TimeAsk] = []
+        self.reply = Reply(prompt, context.vocabulary) if spec.reply else None
+        self.error = ""  # of the first fork to fail
+
+        first = Sequence(0, array("i"), 0, request.seed)
+        first.set_prompt(prompt)
+        self.sequences = [first]
+        self.live: dict[int, Sequence] = {}
+
+        self._variables = Variables()
+        self._asks: dict[int, Sequence] = {}
+        self._num_asks = 0
+        self._log_bytes = 0
+        self._events: list = []
+        self._micros: Counter[int] = Counter()
+
+    @property
+    def done(self) -> bool:
+        return not self.live and self.sequences[0].finish_reason is not None
+
+    @property
+    def chosen(self) -> Sequence | None:
+        """The fork whose text is the reply, if that is decided."""
+        candidates = [s for s in self.sequences if s.finish_reason != "abort"]
+        return candidates[0] if candidates and (self.done or len(candidates) == 1) else None
+
+    def limit(self, sequence: Sequence) -> int:
+        """The most tokens that `sequence` may have."""
+        return min(
+            sequence.prompt_len + self.request.max_tokens,
+            self.context.max_model_len - sequence.pad,
+        )
+
+    def start(self) -> None:
+        first = self.sequences[0]
+        self._add(first)
+        if self.spec.program is None:
+            self.on_message(first, p.Sample(lease=p.Lease(self.request.max_tokens)))
+
+    def stop(self, reason: FinishReason, error: str = "") -> None:
+        if not self.live and not self.done:
+            self._add(self.sequences[0])
+        for sequence in list(self.live.values()):
+            self._finish(sequence, reason, error)
+
+    def fail(self, sequence: Sequence, error: str) -> None:
+        self._finish(sequence, "fail", error)
+        self._wake()
+
+    def release(self) -> list[int]:
+        """Return the tokens of the reply that have become final."""
+        if self.reply is None or self.error or (chosen := self.chosen) is None:
+            return []
+        try:
+            return self.reply.release(chosen)
+        except ControllerError as error:
+            self.error = str(error)
+            self.stop("fail", self.error)
+            return []
+
+    def report(self) -> Report:
+        results = (s.result for s in self.sequences if s.result and s.finish_reason != "abort")
+        result = next(results, None) if self.done else None
+        report = Report(self._events, dict(self._micros), self.usage, self.done, result)
+        self._events = []
+        self._micros.clear()
+        return report
+
+    # From a guest.
+
+    def on_message(self, sequence: Sequence, message: p.GuestMessage) -> None:
+        if sequence.finish_reason is not None:
+            return
+        steps = self.usage.sampled_tokens
+        try:
+            sequence.messages += 1
+            if sequence.call is not None and not isinstance(message, p.Exit):
+                raise ControllerError("the controller sent a message while it waited for a reply")
+            if sequence.messages > MAX_MESSAGES_PER_STEP:
+                raise ControllerError(f"more than {MAX_MESSAGES_PER_STEP} calls in one step")
+            self._handle(sequence, message)
+        except ControllerError as error:
+            self._finish(sequence, "fail", str(error))
+        self._wake(stepped=self.usage.sampled_tokens > steps and sequence.call is not message)
+
+    def _handle(self, sequence: Sequence, message: p.GuestMessage) -> None:
+        match message:
+            case p.Sample():
+                self._sample(sequence, message)
+            case p.Splice():
+                if not sequence.spliced:
+                    self._step(sequence)
+                sequence.spliced = True
+                self._splice(sequence, message)
+            case p.Log(text):
+                self._log(sequence, text)
+            case p.ReadVar(name):
+                self._tell(sequence, self._variables.read(name))
+            case p.WriteVar():
+                outcome = self._variables.write(message)
+                if isinstance(outcome, p.Written):
+                    self._emit(events.Wrote(sequence.id, message))
+                self._tell(sequence, outcome)
+            case p.Fork(count):
+                self._fork(sequence, count)
+            case p.Idle():
+                self._step(sequence)
+                sequence.call = message
+            case p.Gather(json):
+                check_json(json)
+                self._step(sequence)
+                sequence.call = message
+            case p.WaitForks(ids) if any(i >= len(self.sequences) for i in ids):
+                self._tell(sequence, p.Refused(f"this run has no fork {max(ids)}"))
+            case p.WaitVars() | p.WaitForks():
+                sequence.call = message
+            case p.ListSequences():
+                self._tell(sequence, p.Sequences(list(self.live)))
+            case p.Score() | p.TopLogprobs():
+                self._probe(sequence, message)
+            case p.Ask():
+                self._ask(sequence, message)
+            case p.SetResult(json):
+                check_json(json)
+                sequence.result = json
+            case p.SetPrompt(tokens):
+                self._set_prompt(sequence, tokens)
+            case p.CancelOthers():
+                for other in [s for s in self.live.values() if s is not sequence]:
+                    self._finish(other, "abort")
+            case p.Exit(error, cancelled, micros, killed):
+                self._micros[sequence.id] += micros
+                self.context.counts["controller_micros"] += micros
+                self.context.counts["sandbox_kills"] += killed
+                reason: FinishReason = "fail" if error else "abort" if cancelled else "aici-stop"
+                self._finish(sequence, reason, error[-MAX_ERROR_CHARS:])
+
+    def _set_prompt(self, sequence: Sequence, tokens: list[int]) -> None:
+        if self.usage.sampled_tokens:
+            raise ControllerError("the prompt can only be replaced before the first step")
+        if len(tokens) >= self.context.max_model_len:
+            raise ControllerError(f"a prompt of {len(tokens)} tokens fills the model's context")
+        self.context.checks.tokens(tokens)
+        sequence.set_prompt(tokens)
+        if self.reply:
+            self.reply = Reply(tokens, self.context.vocabulary)
+        self._emit(events.PromptSet(sequence.id, tokens))
+
+    def _sample(self, sequence: Sequence, sample: p.Sample) -> None:
+        checks = self.context.checks
+        self._micros[sequence.id] += sample.micros
+        self.context.counts["controller_micros"] += sample.micros
+        if len(sequence) >= self.limit(sequence):
+            self._finish(sequence, "length")
+            return
+        if sample.lease and sample.splices:
+            raise ControllerError("a lease cannot have splices")
+        if sample.lease and sample.lease.until is not None:
+            checks.mask_size(sample.lease.until)
+        sequence.mask = checks.mask(sample.mask)
+        if sample.sampling is not None and sample.sampling != sequence.sampling:
+            if sample.sampling.bias and sample.sampling.bias != sequence.sampling.bias:
+                checks.bias(sample.sampling.bias)
+            sequence.sampling = sample.sampling
+            sequence.discard_draws()
+        hold = len(sequence) if sample.hold is None else min(sample.hold, len(sequence))
+        sequence.settled = max(sequence.settled, hold)
+        sequence.leased = sample.lease is not None
+        sequence.call = sample
+        self._pad(sequence)
+        self._accept(sequence)
+
+    def _splice(self, sequence: Sequence, splice: p.Splice, unreported: int = 0) -> None:
+        """`unreported` is 1 if the last token was just sampled and is in no event yet."""
+        backtrack = splice.backtrack
+        if backtrack > len(sequence):
+            raise ControllerError(f"cannot backtrack {backtrack} of {len(sequence)} tokens")
+        if self.reply:
+            self.reply.check(sequence, splice)
+        room = max(0, self.limit(sequence) - len(sequence) + backtrack)
+        tokens = splice.ff_tokens[:room]
+        self.context.checks.tokens(tokens)
+        if backtrack or tokens:
+            sequence.splice(backtrack, tokens)
+            self.usage.ff_tokens += len(tokens)
+            self.context.counts.update(forced_tokens=len(tokens), backtracked_tokens=backtrack)
+            self._emit(events.Spliced(sequence.id, backtrack - unreported, tokens, forced=True))
+        if len(tokens) < len(splice.ff_tokens):
+            self._finish(sequence, "length")
+
+    def _fork(self, parent: Sequence, count: int) -> None:
+        config = self.context.config
+        # Forks may pass the limit on sandboxes, or a busy server would fail runs at random.
+        ceiling = max(2 * config.max_sequences, config.max_forks)
+        if len(self.live) + count - 1 > config.max_forks:
+            limit = f"{flag('max_forks')} is {config.max_forks}"
+            self._tell(parent, p.Refused(f"{len(self.live) + count - 1} live forks, but {limit}"))
+        elif self.context.num_sequences + count - 1 > ceiling:
+            full = f"the server has no sandbox left for a fork ({flag('max_sequences')})"
+            self._tell(parent, p.Refused(full, "RuntimeError"))
+        else:
+            self._step(parent)
+            self.usage.sampled_tokens += count - 1
+            self.context.counts["forks"] += count - 1
+            children = [parent.child(len(self.sequences) + i, i + 1) for i in range(count - 1)]
+            parent.reseed("branch 0")
+            self.sequences += children
+            for child in children:
+                self._add(child)
+                self._emit(events.Branched(child.id, parent.id))
+            self.actions.append(Split([parent, *children]))
+
+    def _probe(self, sequence: Sequence, call: p.Score | p.TopLogprobs) -> None:
+        self._pad(sequence)
+        continuations = call.continuations if isinstance(call, p.Score) else [[]]
+        length = len(sequence.context) + max(map(len, continuations), default=0)
+        if length >= self.context.max_model_len:
+            self._tell(sequence, p.Refused(f"{length} tokens to score fill the model's context"))
+            return
+        for continuation in continuations:
+            self.context.checks.tokens(continuation)
+            self.usage.ff_tokens += len(continuation) + 1
+        self._step(sequence)
+        sequence.call = call
+
+    def _ask(self, sequence: Sequence, ask: p.Ask) -> None:
+        check_json(ask.json)
+        if not self.spec.can_ask:
+            self._tell(sequence, p.Refused("ask needs a streamed /v1/run request", "RuntimeError"))
+            return
+        ask_id, self._num_asks = self._num_asks, self._num_asks + 1
+        self._asks[ask_id] = sequence
+        sequence.call = ask
+        self._emit(events.Asked(sequence.id, ask_id, ask.json))
+        self.actions.append(TimeAsk(sequence, ask_id))
+
+    def _log(self, sequence: Sequence, text: str) -> None:
+        self._log_bytes += len(text.encode())
+        if self._log_bytes > MAX_LOG_BYTES:
+            raise ControllerError(f"a run's logs may take {MAX_LOG_BYTES} bytes")
+        self._emit(events.Logged(sequence.id, text))
+
+    # From the engine and the client.
+
+    def on_draws(self, sequence: Sequence, draws: list[Draw]) -> None:
+        """Take draws that continue `sequence` as of its current `edits`."""
+        sequence.ahead.extend(draws)
+        try:
+            self._accept(sequence)
+        except ControllerError as error:
+            self._finish(sequence, "fail", str(error))
+        self._wake(stepped=True)
+
+    def on_probed(self, sequence: Sequence, reply: p.Scores | p.Likeliest | p.Refused) -> None:
+        self._tell(sequence, reply)
+
+    def on_answer(self, ask_id: int, json: bytes | None) -> bool:
+        """Resume an `ask`, with `None` if it timed out. Return whether it was open."""
+        sequence = self._asks.pop(ask_id, None)
+        if sequence is None or sequence.finish_reason is not None:
+            return False
+        if json is None:
+            limit = f"{self.context.config.ask_timeout_s:g} s ({flag('ask_timeout_s')})"
+            self._tell(sequence, p.Refused(f"no answer within {limit}", "TimeoutError"))
+        else:
+            self._tell(sequence, p.Answered(json))
+        return True
+
+    def _accept(self, sequence: Sequence) -> None:
+        while sequence.ahead and isinstance(sample := sequence.call, p.Sample):
+            draw = sequence.ahead.popleft()
+            if draw.mask != sequence.mask:
+                sequence.discard_draws()
+                return
+            if draw.mask is not None and not p.allows(draw.mask, draw.token):
+                # Every logit was -inf or NaN, and the sampler returned an arbitrary id.
+                raise ControllerError("the mask and the logit biases together allow no token")
+            self._append(sequence, sample, draw)
+
+    def _append(self, sequence: Sequence, sample: p.Sample, draw: Draw) -> None:
+        token = draw.token
+        self._step(sequence)
+        sequence.context.append(token)
+        sequence.unfed += 1
+        sequence.drawn.append(draw)
+        self.context.counts["sampled_tokens"] += 1
+
+        matches = (s for s in sample.splices if not s.when_sampled or token in s.when_sampled)
+        splice = next(matches, None)
+        replaced = 1 if splice and splice.backtrack else 0
+        if not replaced:
+            self._emit(events.Spliced(sequence.id, 0, [token], False, draw.dropped_mass))
+        if splice:
+            self._splice(sequence, splice, unreported=replaced)
+
+        if self.spec.program is None:
+            sequence.drawn.clear()
+            if not self.spec.ignore_eos and token in self.context.vocabulary.eos_ids:
+                self._finish(sequence, "eos")
+            elif len(sequence) >= self.limit(sequence):
+                self._finish(sequence, "length")
+        elif not self._lease_goes_on(sequence, sample.lease, token):
+            self._deliver(sequence, splice, replaced)
+        elif sample.hold is None:
+            sequence.settled = len(sequence)
+
+    def _lease_goes_on(self, sequence: Sequence, lease: p.Lease | None, token: int) -> bool:
+        return (
+            lease is not None
+            and len(sequence.drawn) < lease.max_tokens
+            and len(sequence) < self.limit(sequence)
+            and not (lease.until is not None and p.allows(lease.until, token))
+        )
+
+    def _deliver(self, sequence: Sequence, splice: p.Splice | None, replaced: int) -> None:
+        drawn, sequence.drawn = sequence.drawn, []
+        tokens = [] if replaced else [draw.token for draw in drawn]
+        sampled = p.Sampled(
+            backtrack=splice.backtrack - replaced if splice else 0,
+            tokens=tokens + splice.ff_tokens if splice else tokens,
+            sampled=drawn[-1].token,
+            logprobs=[draw.logprob for draw in drawn if draw.logprob is not None],
+            dropped_mass=drawn[-1].dropped_mass,
+        )
+        self._tell(sequence, sampled)
+
+    # Shared.
+
+    def _wake(self, stepped: bool = False) -> None:
+        """Enforce the fuel limit, and resume the sequences that can go on."""
+        max_fuel = self.context.config.max_fuel
+        if self.usage.cost > max_fuel:
+            self.stop("aici-out-of-fuel", f"the run's cost passed {max_fuel} ({flag('max_fuel')})")
+        live = list(self.live.values())
+        if not any(isinstance(s.call, Wait | p.Idle) for s in live):
+            return
+        gathered = {s.id: s.call.json for s in live if isinstance(s.call, p.Gather)}
+        for sequence in live:
+            match sequence.call:
+                case p.WaitVars(names) if all(name in self._variables for name in names):
+                    self._tell(sequence, p.Resumed())
+                case p.WaitForks(ids) if not any(i in self.live for i in ids):
+                    self._tell(sequence, p.Resumed())
+                case p.Gather() if len(gathered) == len(live):
+                    self._tell(sequence, p.Gathered(gathered))
+        if all(isinstance(s.call, Wait) for s in live):
+            self.stop("deadlock", "every fork waits for another")
+        # An idle step takes no forward pass, so it keeps the pace of the forks that do work.
+        # Otherwise a loop that polls a variable would burn the run's fuel at once.
+        elif stepped or all(isinstance(s.call, Wait | p.Idle) for s in live):
+            for sequence in live:
+                if isinstance(sequence.call, p.Idle):
+                    self._tell(sequence, p.Resumed())
+
+    def _step(self, sequence: Sequence) -> None:
+        self.usage.sampled_tokens += 1
+        self.usage.ff_tokens += sequence.unfed
+        sequence.unfed = sequence.messages = 0
+        sequence.spliced = False
+
+    def _pad(self, sequence: Sequence) -> None:
+        if not sequence.context:
+            sequence.context.append(self.context.pad_token)
+            sequence.pad = 1
+
+    def _add(self, sequence: Sequence) -> None:
+        self.live[sequence.id] = sequence
+        self.context.num_sequences += 1
+
+    def _finish(self, sequence: Sequence, reason: FinishReason, error: str = "") -> None:
+        if self.live.pop(sequence.id, None) is None:
+            return
+        self.context.num_sequences -= 1
+        sequence.finish_reason = reason
+        sequence.call = sequence.mask = None
+        sequence.discard_draws()
+        if reason == "abort" or not self.reply:
+            del sequence.context[:]  # a run may go through thousands of forks
+        self.error = self.error or error
+        self._emit(events.Finished(sequence.id, reason, error))
+        self.actions.append(End(sequence))
+
+    def _tell(self, sequence: Sequence, message: p.HostMessage) -> None:
+        if sequence.finish_reason is None:
+            sequence.call = None
+            self.actions.append(Tell(sequence, message))
+
+    def _emit(self, event: events.Event) -> None:
+        if self.spec.run_id:
+            self._events.append(event)

@@ -1,0 +1,98 @@
+"""One fork of a run.
+
+The tokens here are the truth; an engine only offers `Draw`s. A draw is labelled with the mask it
+was made under, and is accepted only if the controller turns out to ask for that same mask at that
+position. So an engine may sample ahead of a controller, under any guess, and can lose nothing but
+work. Whenever draws made so far no longer continue the sequence, `edits` goes up and the engine
+starts again from `context`.
+"""
+
+import copy
+import hashlib
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm_aici.core.events import FinishReason
+from vllm_aici.protocol import Call, Sampling
+
+
+class Draw(NamedTuple):
+    token: int
+    mask: bytes | None
+    logprob: float | None = None
+    dropped_mass: float | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    id: int
+    # What the model sees. It needs at least one token, so an empty sequence is given one, `pad`,
+    # which nobody else sees. Positions elsewhere in `core` don't count it.
+    context: "array[int]"
+    prompt_len: int
+    seed: int | None
+    pad: int = 0
+
+    call: Call | None = None  # what the guest waits for; `None` while it thinks
+    mask: bytes | None = None  # of its latest `Sample`
+    leased: bool = False  # whether that had a lease
+    sampling: Sampling = field(default_factory=Sampling)
+    edits: int = 0
+    ahead: deque[Draw] = field(default_factory=deque)  # offered before they were asked for
+    drawn: list[Draw] = field(default_factory=list)  # accepted for `call`, not yet delivered
+
+    settled: int = 0  # the controller has promised to keep this many tokens
+    prompt_kept: int = 0  # how much of the prompt has never been removed
+    unfed: int = 0  # tokens that `usage.ff_tokens` has yet to count
+    spliced: bool = False  # whether the latest step was a splice
+    messages: int = 0  # since the latest step
+    result: bytes | None = None
+    finish_reason: FinishReason | None = None
+
+    def __len__(self) -> int:
+        return len(self.context) - self.pad
+
+    def __bool__(self) -> bool:
+        return True
+
+    def tokens(self, start: int, stop: int) -> list[int]:
+        return self.context[self.pad + start : self.pad + stop].tolist()
+
+    def set_prompt(self, prompt: list[int]) -> None:
+        self.context = array("i", prompt)
+        self.prompt_len = self.settled = self.prompt_kept = self.unfed = len(prompt)
+
+    def splice(self, backtrack: int, tokens: list[int]) -> None:
+        kept = len(self) - backtrack
+        if not kept:
+            self.pad = 0
+        del self.context[self.pad + kept :]
+        self.context.fromlist(tokens)
+        self.settled = min(self.settled, kept)
+        self.prompt_kept = min(self.prompt_kept, kept)
+        if backtrack:
+            # Noise depends on seed and position, so the same seed would repeat the same mistake.
+            self.reseed("backtrack")
+        self.discard_draws()
+
+    def discard_draws(self) -> None:
+        self.ahead.clear()
+        self.edits += 1
+
+    def child(self, seq_id: int, branch: int) -> "Sequence":
+        child = copy.copy(self)
+        child.id = seq_id
+        child.context = self.context[:]
+        child.ahead, child.drawn = deque(), []
+        child.unfed = 0
+        # The branch, not the id: ids depend on the order in which forks happen to arrive.
+        child.reseed(f"branch {branch}")
+        return child
+
+    def reseed(self, reason: str) -> None:
+        if self.seed is not None:
+            digest = hashlib.blake2b(f"{self.seed} {reason}".encode(), digest_size=7).digest()
+            self.seed = int.from_bytes(digest)
+            self.discard_draws()

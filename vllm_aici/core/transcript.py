@@ -1,0 +1,151 @@
+"""Turns a run's reports into what a `/v1/run` client sees."""
+
+import codecs
+from typing import Any
+
+import msgspec
+
+from vllm_aici import wire
+from vllm_aici.core import events
+from vllm_aici.protocol import WriteVar
+from vllm_aici.vocabulary import Vocabulary
+
+BACKTRACK_MARK = " ↩ "
+
+
+class _Fork:
+    def __init__(self, prompt: list[int], vocabulary: Vocabulary) -> None:
+        self.prompt = prompt
+        self.tokens = list(prompt)
+        self.prompt_kept = len(prompt)
+        self.reported = 0  # how many of `tokens` the client has
+        self.text = ""  # after the prompt, less an incomplete character
+        self.logs: list[str] = []
+        self.error = ""
+        self.finish_reason = ""
+        self._vocabulary = vocabulary
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def child(self) -> "_Fork":
+        child = _Fork(self.prompt, self._vocabulary)
+        child.tokens, child.prompt_kept, child.text = self.tokens[:], self.prompt_kept, self.text
+        child._decoder.setstate(self._decoder.getstate())
+        return child
+
+    def splice(self, event: events.Spliced) -> wire.Piece:
+        before = self.text
+        del self.tokens[len(self.tokens) - event.backtrack :]
+        self.prompt_kept = min(self.prompt_kept, len(self.tokens))
+        if event.backtrack:
+            self._decode_all()
+        kept = self.text if before.startswith(self.text) else ""
+        self.tokens += event.tokens
+        if self.prompt_kept < len(self.prompt) and not self.text:
+            self._decode_all()
+        else:
+            self.text += self._decoder.decode(self._vocabulary.detokenize(event.tokens))
+        return wire.Piece(
+            "forced" if event.forced else "sampled",
+            event.backtrack,
+            len(before[len(kept) :].encode()),
+            event.tokens,
+            self.text[len(kept) :],
+            event.dropped_mass,
+        )
+
+    def flush(self) -> str:
+        tail = self._decoder.decode(b"", final=True)
+        self.text += tail
+        return tail
+
+    def _decode_all(self) -> None:
+        data = self._vocabulary.detokenize(self.tokens[self.prompt_kept :])
+        # Healing spells the end of the prompt again, with other tokens.
+        removed = self._vocabulary.detokenize(self.prompt[self.prompt_kept :])
+        data = b"" if removed.startswith(data) else data.removeprefix(removed)
+        self._decoder.reset()
+        self.text = self._decoder.decode(data)
+
+
+class Transcript:
+    def __init__(self, run_id: str, prompt: list[int], vocabulary: Vocabulary) -> None:
+        self._run_id = run_id
+        self._vocabulary = vocabulary
+        self._forks = [_Fork(prompt, vocabulary)]
+        self._variables: dict[str, bytes] = {}
+        self._usage = wire.Usage()
+        self._result: Any = None
+
+    def add(self, report: events.Report) -> list[wire.RunDelta | wire.AskEvent]:
+        deltas: dict[int, wire.ForkDelta] = {}
+        asks = []
+        for event in report.events:
+            delta = deltas.setdefault(event.seq_id, wire.ForkDelta(event.seq_id))
+            if isinstance(event, events.Asked):
+                value = _json(event.json)
+                asks.append(wire.AskEvent(self._run_id, event.ask_id, event.seq_id, value))
+            else:
+                self._apply(event, delta)
+        for index, micros in report.micros.items():
+            deltas.setdefault(index, wire.ForkDelta(index)).micros = micros
+        for index, delta in deltas.items():
+            fork = self._forks[index]
+            delta.token_ids = fork.tokens[fork.reported :]
+            fork.reported = len(fork.tokens)
+        self._usage = wire.Usage(cost=report.usage.cost, **msgspec.structs.asdict(report.usage))
+        self._result = report.result and _json(report.result)
+        forks = [deltas[index] for index in sorted(deltas)]
+        return [wire.RunDelta(forks, self._usage, self._result), *asks] if forks else []
+
+    def result(self, model: str) -> wire.RunResult:
+        forks = [
+            wire.ForkResult(i, f.text, f.tokens, "".join(f.logs), f.error, f.finish_reason)
+            for i, f in enumerate(self._forks)
+        ]
+        variables = {k: v.decode(errors="replace") for k, v in self._variables.items()}
+        return wire.RunResult(self._run_id, model, forks, variables, self._usage, self._result)
+
+    def _apply(self, event: events.Event, delta: wire.ForkDelta) -> None:
+        if isinstance(event, events.Branched):
+            self._forks.append(self._forks[event.parent].child())
+        fork = self._forks[event.seq_id]
+        match event:
+            case events.Branched(_, parent):
+                delta.parent, delta.text = parent, fork.text
+            case events.PromptSet(index, tokens):
+                delta.backtrack += fork.reported
+                self._forks[index] = _Fork(tokens, self._vocabulary)
+            case events.Spliced(_, backtrack):
+                unreported = len(fork.tokens) - fork.reported
+                retracted = max(0, backtrack - unreported)
+                delta.backtrack += retracted
+                fork.reported -= retracted
+                delta.pieces.append(piece := fork.splice(event))
+                delta.text += BACKTRACK_MARK + piece.text if backtrack else piece.text
+            case events.Logged(_, text):
+                fork.logs.append(text)
+                delta.logs += text
+            case events.Wrote(_, write):
+                self._write(write)
+                fields = {**msgspec.structs.asdict(write), "value": write.value.hex()}
+                delta.storage.append({"WriteVar": fields})
+            case events.Finished(index, reason, error):
+                if tail := fork.flush():
+                    delta.pieces.append(wire.Piece("sampled", 0, 0, [], tail))
+                    delta.text += tail
+                fork.finish_reason = delta.finish_reason = reason
+                fork.error = delta.error = error
+                if error:
+                    self._apply(events.Logged(index, error.rstrip("\n") + "\n"), delta)
+
+    def _write(self, write: WriteVar) -> None:
+        old = self._variables.get(write.name, b"") if write.op == "Append" else b""
+        self._variables[write.name] = old + write.value
+
+
+def _json(encoded: bytes) -> Any:
+    try:
+        return msgspec.json.decode(encoded)
+    except (ValueError, RecursionError):
+        # Well-formed, but beyond what Python holds: 1e999, invalid UTF-8, very deep nesting.
+        return encoded.decode(errors="replace")

@@ -1,0 +1,134 @@
+"""Connects runs to their guests: admits runs, carries messages and times asks."""
+
+import logging
+import threading
+from array import array
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from vllm_aici.config import flag
+from vllm_aici.core.run import Context, End, Run, Split, Tell, TimeAsk
+from vllm_aici.core.sequence import Sequence
+from vllm_aici.errors import Refusal
+from vllm_aici.protocol import Forked, Start
+from vllm_aici.sandbox.base import Guest, Pool
+
+logger = logging.getLogger(__name__)
+
+
+class Birth(NamedTuple):
+    """New sequences, for the engine. `context` is what they had in common with their parent."""
+
+    run: Run
+    parent: Sequence | None
+    children: list[Sequence]
+    context: "array[int]"
+
+
+class Supervisor:
+    """Not thread-safe. `wake` is called from other threads when `pump` has something to do."""
+
+    def __init__(self, context: Context, pool: Pool, wake: Callable[[], None]) -> None:
+        self.context = context
+        self.pool = pool
+        self.births: list[Birth] = []
+        self.changed: dict[Run, None] = {}  # runs with something to report, in order
+        self.queue: deque[Run] = deque()
+        self._wake = wake
+        self._guests: dict[Sequence, Guest] = {}
+        self._owners: dict[Guest, tuple[Run, Sequence]] = {}
+        self._timers: dict[Sequence, threading.Timer] = {}
+        self._expired: deque[tuple[Run, int]] = deque()
+
+    def submit(self, run: Run) -> None:
+        limit = self.context.config.max_sequences
+        free = max(0, limit - self.context.num_sequences)
+        if len(self.queue) - free >= limit:
+            raise Refusal(f"{limit} runs already wait for a sandbox ({flag('max_sequences')})", 429)
+        self.queue.append(run)
+        self.changed[run] = None
+
+    @property
+    def can_admit(self) -> bool:
+        return bool(self.queue) and self.context.num_sequences < self.context.config.max_sequences
+
+    def admit(self) -> None:
+        while self.can_admit:
+            run = self.queue.popleft()
+            first = run.sequences[0]
+            if (program := run.spec.program) is not None:
+                guest = self.pool.spawn(Start(program, run.spec.arg, run.prompt, run.request))
+                self._adopt(guest, run, first)
+            self.births.append(Birth(run, None, [first], first.context))
+            run.start()
+            self.act(run)
+
+    def abort(self, run: Run) -> None:
+        if run in self.queue:
+            self.queue.remove(run)
+        run.stop("abort")
+        self.act(run)
+
+    def answer(self, run: Run, ask_id: int, json: bytes | None) -> bool:
+        was_open = run.on_answer(ask_id, json)
+        self.act(run)
+        return was_open
+
+    def pump(self, timeout_s: float = 0) -> None:
+        while self._expired:
+            self.answer(*self._expired.popleft(), None)
+        for guest, message in self.pool.poll(timeout_s):
+            if owner := self._owners.get(guest):
+                run, sequence = owner
+                try:
+                    run.on_message(sequence, message)
+                except Exception:
+                    # Our bug, but a controller reached it, and that must not stop the engine.
+                    logger.exception("Failed to handle a controller's %s", type(message).__name__)
+                    run.stop("fail", "internal error; see the server's log")
+                self.act(run)
+
+    def act(self, run: Run) -> None:
+        """Carry out what `run` asks for. Call it after anything that may change a run."""
+        self.changed[run] = None
+        actions, run.actions = run.actions, []
+        for action in actions:
+            match action:
+                case Tell(sequence, message):
+                    self._cancel_timer(sequence)
+                    self._guests[sequence].send(message)
+                case Split([parent, *children] as group):
+                    ids = [sequence.id for sequence in group]
+                    guests = self._guests[parent].fork([Forked(i, ids) for i in ids])
+                    for guest, child in zip(guests[-len(children) :], children, strict=True):
+                        self._adopt(guest, run, child)
+                    self.births.append(Birth(run, parent, children, parent.context[:]))
+                case End(sequence):
+                    self._cancel_timer(sequence)
+                    if ended := self._guests.pop(sequence, None):
+                        del self._owners[ended]
+                        ended.kill()
+                case TimeAsk(sequence, ask_id):
+                    timeout_s = self.context.config.ask_timeout_s
+                    timer = threading.Timer(timeout_s, self._expire, (run, ask_id))
+                    timer.daemon = True
+                    timer.start()
+                    self._timers[sequence] = timer
+
+    def close(self) -> None:
+        for timer in self._timers.values():
+            timer.cancel()
+        self.pool.close()
+
+    def _adopt(self, guest: Guest, run: Run, sequence: Sequence) -> None:
+        self._guests[sequence] = guest
+        self._owners[guest] = run, sequence
+
+    def _expire(self, run: Run, ask_id: int) -> None:
+        self._expired.append((run, ask_id))
+        self._wake()
+
+    def _cancel_timer(self, sequence: Sequence) -> None:
+        if timer := self._timers.pop(sequence, None):
+            timer.cancel()
