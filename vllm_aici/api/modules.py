@@ -1,0 +1,67 @@
+"""The routes that upload and tag controllers."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request
+
+from vllm_aici.api.bodies import read_body
+from vllm_aici.config import MAX_UPLOAD_BYTES, MIB
+from vllm_aici.errors import Refusal
+from vllm_aici.registry import Registry
+from vllm_aici.registry.builder import MAX_JOBS
+
+MAX_PENDING_UPLOADS = 16  # each holds its body in memory
+
+
+class TagRequest(msgspec.Struct):
+    module_id: str
+    tags: list[str]
+
+
+def router(registry: Registry) -> APIRouter:
+    routes = APIRouter()
+    # Threads of their own, so that slow compilations cannot take up those that vLLM uses.
+    uploaders = ThreadPoolExecutor(MAX_JOBS, thread_name_prefix="aici-upload")
+    pending = asyncio.Semaphore(MAX_PENDING_UPLOADS)
+
+    @routes.post("/v1/controllers")
+    async def upload(request: Request, filename: str = "") -> dict[str, Any]:
+        admin = request.state.aici_admin
+        registry.check_may_upload(admin)  # before the body is read
+        if pending.locked():
+            raise Refusal(f"{MAX_PENDING_UPLOADS} uploads are in progress; try again later", 429)
+        async with pending:
+            data = await read_body(request, MAX_UPLOAD_BYTES, "the upload")
+            started = time.monotonic()
+            module_id, module = await asyncio.get_running_loop().run_in_executor(
+                uploaders, partial(registry.upload, data, filename, admin=admin)
+            )
+        return {
+            "module_id": module_id,
+            "wasm_size": module.wasm_size,
+            "compiled_size": module.compiled_size,
+            "time": round((time.monotonic() - started) * 1000),
+        }
+
+    @routes.post("/v1/controllers/tags")
+    async def set_tags(request: Request) -> dict[str, Any]:
+        body = await read_body(request, MIB, "the request")
+        try:
+            asked = msgspec.json.decode(body.decode("utf-8-sig"), type=TagRequest)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise Refusal(f"bad request: {error}") from None
+        tags = await asyncio.to_thread(
+            registry.tag, asked.module_id, asked.tags, admin=request.state.aici_admin
+        )
+        return {"tags": msgspec.to_builtins(tags)}
+
+    @routes.get("/v1/controllers/tags")
+    async def list_tags() -> dict[str, Any]:
+        return {"tags": msgspec.to_builtins(await asyncio.to_thread(registry.tags))}
+
+    return routes

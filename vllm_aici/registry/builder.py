@@ -1,0 +1,69 @@
+"""Makes uploads ready to run. Whatever parses one does so in a jail."""
+
+import logging
+import threading
+from functools import cached_property
+
+import msgspec
+
+from vllm_aici.config import Config
+from vllm_aici.errors import ControllerError, Refusal
+from vllm_aici.protocol import Program
+from vllm_aici.registry.store import Store
+
+logger = logging.getLogger(__name__)
+
+MAX_JOBS = 2
+_CHECK_LIMITS = (20.0, 1024)  # seconds, MiB
+_COMPILE_LIMITS = (120.0, 4096)
+
+
+class Builder:
+    def __init__(self, config: Config, store: Store) -> None:
+        self._config = config
+        self._store = store
+        self._slots = threading.Semaphore(MAX_JOBS)
+        self._rebuilding: set[str] = set()
+
+    @cached_property
+    def cache_key(self) -> str:
+        from vllm_aici.runtimes.wasm import cache_key
+
+        return cache_key()
+
+    def check(self, data: bytes, filename: str) -> Program:
+        request = msgspec.msgpack.encode((data, filename))
+        reply = self._run("vllm_aici.registry.check:check_upload", request, *_CHECK_LIMITS)
+        outcome: Program | str = msgspec.msgpack.decode(reply, type=Program | str)
+        if isinstance(outcome, str):
+            raise Refusal(outcome)
+        return outcome
+
+    def compile(self, wasm: bytes) -> bytes:
+        return self._run("vllm_aici.runtimes.wasm:compile_module", wasm, *_COMPILE_LIMITS)
+
+    def rebuild_later(self, module_id: str) -> None:
+        if module_id not in self._rebuilding:
+            self._rebuilding.add(module_id)
+            threading.Thread(target=self._rebuild, args=[module_id], daemon=True).start()
+
+    def _rebuild(self, module_id: str) -> None:
+        try:
+            compiled = self.compile(self._store.code_path(module_id).read_bytes())
+            self._store.add_compiled(module_id, self.cache_key, compiled)
+        except (Refusal, OSError) as error:
+            # It stays in the set, so that each request does not try again.
+            logger.warning("cannot cache the compiled form of module %s: %s", module_id, error)
+        else:
+            self._rebuilding.discard(module_id)
+
+    def _run(self, function: str, data: bytes, timeout_s: float, memory_mb: int) -> bytes:
+        from vllm_aici.sandbox.job import run_job  # for Linux only
+
+        with self._slots:
+            try:
+                return run_job(
+                    function, data, self._config, timeout_s=timeout_s, memory_mb=memory_mb
+                )
+            except ControllerError as error:
+                raise Refusal(f"invalid module: {error}") from None

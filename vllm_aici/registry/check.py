@@ -1,0 +1,50 @@
+"""Unpacks and parses an upload. It runs in a jail, where nothing more can be imported."""
+
+import encodings.cp437
+import encodings.utf_16  # noqa: F401
+import io
+import zipfile
+
+import msgspec
+
+from vllm_aici.protocol import Program
+from vllm_aici.registry.sources import decode_text, read_program
+
+
+def check_upload(request: bytes) -> bytes:
+    """From a packed `(data, filename)` to a packed `Program`, or the reason why there is none."""
+    data, filename = msgspec.msgpack.decode(request)
+    try:
+        program = read_program(data, filename)
+        _check_syntax(program)
+    except ValueError as error:
+        return msgspec.msgpack.encode(str(error))
+    return msgspec.msgpack.encode(program)
+
+
+def _check_syntax(program: Program) -> None:
+    if program.language == "declctrl":
+        _check_steps(program)
+    elif program.language == "python" and program.filename.endswith(".zip"):
+        with zipfile.ZipFile(io.BytesIO(program.source)) as archive:
+            for name in archive.namelist():
+                if name.endswith(".py"):
+                    _check_python(archive.read(name), name)
+    elif program.language == "python":
+        _check_python(program.source, program.filename)
+
+
+def _check_python(source: bytes, name: str) -> None:
+    try:
+        compile(decode_text(source, name), name, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise ValueError(f"{name}, line {error.lineno}: SyntaxError: {error.msg}") from None
+
+
+def _check_steps(program: Program) -> None:
+    try:
+        document = msgspec.json.decode(program.source)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"{program.filename}: {error}") from None
+    if not isinstance(document, dict) or not isinstance(document.get("steps"), list):
+        raise ValueError(f'{program.filename} is not a DeclCtrl program: it has no list of "steps"')
