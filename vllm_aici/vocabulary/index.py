@@ -35,6 +35,14 @@ class TokenIndex:
             return self._starting[piece[0]]
         return bit_set(self._extensions(piece), self._size)
 
+    def extending(self, piece: bytes) -> int:
+        """The tokens that start with `piece` and go on."""
+        spelled = self._spelled(piece)
+        if len(piece) == 1:
+            return self._starting[piece[0]] & ~sum(1 << token for token in spelled)
+        longer = self._extensions(piece)[len(spelled) :]
+        return bit_set(longer, self._size) if longer else 0
+
     def containing(self, piece: bytes) -> int:
         if len(piece) == 1:
             return self._containing[piece[0]]

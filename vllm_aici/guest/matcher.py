@@ -1,0 +1,144 @@
+"""llguidance, with errors that raise and masks that follow AICI's rules."""
+
+import json
+import re
+from functools import cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+
+from vllm_aici.protocol import mask_bytes
+from vllm_aici.vocabulary import Vocabulary
+
+# Makes a Lark grammar's regexes match bytes, with Unicode off, as AICI's do.
+BYTE_MODE = '%llguidance {"allow_invalid_utf8": true}\n'
+
+# Higher than llguidance's defaults, which a C grammar or a long list of options would pass. The
+# sandbox's own limits on time and memory apply as well.
+LIMITS = LLParserLimits(
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=5_000_000,
+    max_items_in_row=20_000,
+    step_max_items=2_000_000,
+    verbose_errors=False,
+)
+
+# llguidance puts this byte, which UTF-8 never uses, in front of a special token's spelling.
+_MARKER = b"\xff"
+
+
+def regex_terminal(pattern: str) -> str:
+    """`pattern` in Lark's notation, where `//` would be a comment."""
+    return f"/{regex_to_lark(pattern or '(?:)', '')}/"
+
+
+def escape(text: str | bytes) -> str:
+    """A regex for exactly these bytes, in `BYTE_MODE`. It also serves inside a class."""
+    data = text.encode() if isinstance(text, str) else text
+    return re.sub(rb"\W", lambda match: rb"\x%02x" % match[0][0], data).decode()
+
+
+class _Tokens:
+    """A vocabulary in the shape that `TokenizerWrapper` reads."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.eos_token_id = vocabulary.eos_ids[0]
+        self.tokens = [b"" if _MARKER in text else text for text in vocabulary.tokens]
+        for name, token in vocabulary.spec.special_tokens:
+            if token < vocabulary.size:
+                self.tokens[token] = _MARKER + name.encode()
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._vocabulary.tokenize(text, special=False)
+
+
+@cache
+def token_trie(vocabulary: Vocabulary) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), eos_token=vocabulary.eos_ids)
+
+
+class Matcher:
+    """Matches `prefix`, and then `grammar`: Lark text, or an entry of llguidance's JSON format.
+
+    `what` names the grammar in errors. `special` lets through the special tokens that it names.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        what: str,
+        grammar: str | dict[str, Any],
+        prefix: bytes = b"",
+        special: bool = False,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._what = what
+        self._special = special
+        # In byte mode `.` matches the marker, so special tokens must be taken out of each mask.
+        self._eligible = _number(vocabulary.valid_mask if special else vocabulary.text_mask)
+        self._allowed: int | None = None
+
+        # Without `no_forcing`, a mask inside forced text would hold the canonical token alone.
+        outer = BYTE_MODE + '%llguidance {"no_forcing": true}\n'
+        outer += f"start: /{escape(prefix)}/ @body" if prefix else "start: @body"
+        body = {"lark_grammar": grammar} if isinstance(grammar, str) else grammar
+        both = json.dumps({"grammars": [{"lark_grammar": outer}, {"name": "body", **body}]})
+        self._matcher = LLMatcher(token_trie(vocabulary), both, log_level=0, limits=LIMITS)
+        self._check("bad")
+
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def allowed(self) -> int:
+        """The next tokens as bits of an int, EOS included."""
+        if self._allowed is None:
+            self._allowed = self._allowed_by(self._matcher)
+            self._check("cannot go on with the")
+        return self._allowed
+
+    def mask(self) -> bytes:
+        return self.allowed().to_bytes(mask_bytes(self._vocabulary.size), "little")
+
+    def consume(self, token: int) -> None:
+        """`token` must be allowed, and not an EOS."""
+        self._allowed = None
+        self._matcher.consume_token(token)
+        self._check("cannot go on with the")
+
+    def accepts(self, token: int) -> bool:
+        if self._allowed is not None or self._special:
+            return bool(self.allowed() >> token & 1)
+        text = self._vocabulary.tokens[token]
+        return bool(text) and _MARKER not in text and self._matcher.validate_tokens([token]) == 1
+
+    def after(self, tokens: list[int]) -> int:
+        """What `allowed` would be after `tokens`."""
+        if not tokens:
+            return self.allowed()
+        probe = self._matcher.deep_copy()
+        probe.consume_tokens(tokens)
+        return self._allowed_by(probe)
+
+    def forced_bytes(self) -> bytes:
+        forced = self._matcher.compute_ff_bytes()
+        self._check("cannot go on with the")
+        return forced.partition(_MARKER)[0]
+
+    def _allowed_by(self, matcher: LLMatcher) -> int:
+        return _number(matcher.compute_bitmask()) & self._eligible
+
+    def _check(self, lead: str) -> None:
+        if not self._matcher.is_error():
+            return
+        cause = self._matcher.get_error()
+        if not self._special:
+            # The place and the excerpt are of Lark text that the user never saw.
+            cause = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| (?s:.*)", "", cause)
+        raise RuntimeError(f"{lead} {self._what}: {cause.strip()[:2000]}")
+
+
+def _number(mask: bytes) -> int:
+    return int.from_bytes(mask, "little")
