@@ -1,0 +1,5 @@
+import sys
+
+from pyaici.cli import main
+
+sys.exit(main())

@@ -1,0 +1,42 @@
+"""`aici upload`."""
+
+import argparse
+import json
+from pathlib import Path
+
+import msgspec
+
+from pyaici.cli.options import add_tagging
+from pyaici.cli.tags import print_tags
+from pyaici.cli.terminal import harmless
+from pyaici.client import Client
+from vllm_aici.registry.names import check_tag, release_tags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "module",
+        type=Path,
+        metavar="MODULE",
+        help="a .py, .js, .json, .wasm or .zip file, or a folder with main.py or main.js",
+    )
+    add_tagging(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    return publish(args.module, args)
+
+
+def publish(module: Path, args: argparse.Namespace) -> int:
+    names = args.tag + (release_tags(args.release) if args.release else [])
+    for name in names:
+        check_tag(name)  # so that a slip stores nothing
+    with Client(args.url) as client:
+        upload = client.upload(module)
+        tags = client.tag(upload.module_id, *names) if names else []
+    if args.json:
+        print(json.dumps(msgspec.to_builtins(upload) | {"tags": msgspec.to_builtins(tags)}))
+    else:
+        print(harmless(upload.module_id))
+        print_tags(tags)
+    return 0
