@@ -2,7 +2,7 @@
 # Names and helpers that the scripts in this folder share. Source it.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
-cache=${VLLM_AICI_CACHE:-$HOME/.cache/vllm-aici}
+cache=${VLLM_AICI_CACHE:-~/.cache/vllm-aici}
 [[ $cache == /* ]] || cache=$PWD/$cache
 venv=$cache/venv
 vllm_version=0.35.0
