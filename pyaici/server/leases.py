@@ -1,0 +1,67 @@
+"""Sampling many tokens for one answer, so that the engine does not wait for the controller."""
+
+from collections.abc import Iterable
+
+import regex
+
+from pyaici.server.branches import mask_of
+from pyaici.server.checks import as_bytes, check_count, check_list
+from pyaici.server.session import current, ready
+from pyaici.server.tokens import Token, TokenSet
+from vllm_aici.guest.callbacks import check_mask
+from vllm_aici.protocol import Lease
+
+# Whatever makes a match depend on text around it, or on the direction of matching.
+_CONTEXT = regex.compile(rb"\(\?(?![ims]*[:)]|P?<\w)|\(\*|\\[bBmMGKg0-9]|[*+?}]\+")
+
+
+async def sample_until(
+    until: TokenSet | None = None, *, mask: TokenSet | None = None, max_tokens: int | None = None
+) -> list[Token]:
+    """Sample under one mask, up to and including EOS or a token of `until`.
+
+    It gives what a loop of `NextToken` would, at the speed of a plain request.
+    """
+    session = await ready()
+    ends = TokenSet()
+    ends.add_mask(session.vocabulary.eos_mask)
+    if until is not None:
+        ends.add_mask(mask_of("until", until))
+    allowed = None if mask is None else mask_of("mask", mask)
+    if allowed is not None:
+        check_mask(allowed)
+    session.undo_heal()
+    if max_tokens is None:
+        max_tokens = max(1, session.tokens_left())
+    lease = Lease(check_count("max_tokens", max_tokens, least=1), bytes(ends.bits))
+    return session.sample(allowed, lease=lease).tokens
+
+
+def tokens_completing(
+    texts: Iterable[str | bytes] = (), regexes: Iterable[str | bytes] = ()
+) -> TokenSet:
+    """Every token in which one of the texts, or a match of one of the regexes, can end.
+
+    The regexes are over bytes. The set may hold further tokens, but never lacks one.
+    """
+    check_list("texts", texts)
+    check_list("regexes", regexes)
+    vocabulary = current().vocabulary
+    tokens = TokenSet()
+    for text in texts:
+        tokens.add_mask(vocabulary.tokens_that_may_complete(as_bytes("a text", text)))
+    last_bytes = set().union(*(_last_bytes(as_bytes("a regex", source)) for source in regexes))
+    if len(last_bytes) == 256:
+        tokens.set_all(True)
+    else:
+        for byte in last_bytes:
+            tokens.add_mask(vocabulary.tokens_containing(byte))
+    return tokens
+
+
+def _last_bytes(source: bytes) -> list[bytes]:
+    candidates = [bytes([byte]) for byte in range(256)]
+    if _CONTEXT.search(source):
+        return candidates
+    backwards = regex.compile(source, regex.REVERSE)
+    return [byte for byte in candidates if backwards.match(byte, partial=True)]

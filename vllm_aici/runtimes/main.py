@@ -1,0 +1,53 @@
+"""A guest's life, from `Start` to `Exit`."""
+
+import contextlib
+import importlib
+import typing
+from types import ModuleType
+
+from pyaici.server.session import Cancelled
+from vllm_aici import protocol
+from vllm_aici.errors import ControllerError
+from vllm_aici.guest.link import Channel, Link
+from vllm_aici.runtimes.logs import LoggingChannel, LogStream, encodable
+from vllm_aici.runtimes.tracebacks import describe
+from vllm_aici.vocabulary import Vocabulary
+
+MAX_ERROR_CHARS = 1 << 15
+
+
+def preload(vocabulary: Vocabulary) -> None:
+    """Import and warm up every runtime, while files can still be read."""
+    for language in typing.get_args(protocol.Language):
+        _runtime(language).preload(vocabulary)
+
+
+def serve(channel: Channel, vocabulary: Vocabulary) -> None:
+    """Run the program that the host sends. After a fork, this returns in each process."""
+    start = channel.receive()
+    assert isinstance(start, protocol.Start)
+    logging_channel = LoggingChannel(channel)
+    link = Link(logging_channel, vocabulary, start)
+    stream = typing.cast(typing.TextIO, LogStream(logging_channel))
+    error, cancelled = "", False
+    try:
+        with contextlib.redirect_stdout(stream), contextlib.redirect_stderr(stream):
+            _runtime(start.program.language).run(link, start.program)
+    except Cancelled:
+        cancelled = True
+    except BaseException as exception:  # the CPU limit is not an `Exception`
+        error = str(exception) if isinstance(exception, ControllerError) else ""
+        error = error or describe(exception)
+    link.notify(protocol.Exit(_shortened(encodable(error)), cancelled, link.take_micros()))
+    channel.flush()
+
+
+def _runtime(language: protocol.Language) -> ModuleType:
+    return importlib.import_module(f"vllm_aici.runtimes.{language}")
+
+
+def _shortened(error: str) -> str:
+    if len(error) <= MAX_ERROR_CHARS:
+        return error
+    half = MAX_ERROR_CHARS // 2
+    return f"{error[:half]}\n[{len(error) - 2 * half} characters left out]\n{error[-half:]}"

@@ -1,0 +1,48 @@
+"""Runs a Python controller as the module `__main__`."""
+
+import importlib
+import sys
+from types import ModuleType
+
+from pyaici.server.driver import run_program
+from pyaici.server.session import Cancelled
+from vllm_aici.errors import ControllerError
+from vllm_aici.guest import constraints
+from vllm_aici.guest.link import Link
+from vllm_aici.protocol import Program
+from vllm_aici.runtimes.python_sources import Sources
+from vllm_aici.runtimes.tracebacks import describe
+from vllm_aici.vocabulary import Vocabulary
+
+# Imported on first use by `traceback`, `zipfile`, the source decoder or a program.
+LATE_IMPORTS = (
+    "ast",
+    "unicodedata",
+    "encodings.cp437",
+    "encodings.utf_8_sig",
+    "pyaici.server_native",
+)
+# Given up on failure, so that a program that has used all its memory still gets a traceback.
+RESERVE_BYTES = 2 << 20
+
+
+def preload(vocabulary: Vocabulary) -> None:
+    for name in LATE_IMPORTS:
+        importlib.import_module(name)
+    constraints.preload(vocabulary)
+
+
+def run(link: Link, program: Program) -> None:
+    sources = Sources(program)
+    if sources.is_archive:
+        sys.meta_path.insert(0, sources)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    reserve = [bytes(RESERVE_BYTES)]
+    try:
+        run_program(link, lambda: sources.execute(sources.main, main))
+    except (Cancelled, ControllerError):
+        raise
+    except BaseException as exception:
+        reserve.clear()
+        if not (isinstance(exception, SystemExit) and exception.code in (None, 0)):
+            raise ControllerError(describe(exception, sources.files)) from None

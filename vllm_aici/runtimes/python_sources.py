@@ -1,0 +1,57 @@
+"""A Python program's files, compiled and imported from memory."""
+
+import importlib.util
+import io
+import linecache
+import zipfile
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from vllm_aici.errors import ControllerError
+from vllm_aici.protocol import Program
+
+
+class Sources:
+    """The files by name. It is also their finder and loader, for `sys.meta_path`."""
+
+    def __init__(self, program: Program) -> None:
+        self.main = program.filename
+        self.files = {program.filename: program.source}
+        self.is_archive = program.filename.endswith(".zip")
+        if self.is_archive:
+            self.main = "main.py"
+            with zipfile.ZipFile(io.BytesIO(program.source)) as archive:
+                self.files = {n: archive.read(n) for n in archive.namelist() if n.endswith(".py")}
+            if self.main not in self.files:
+                raise ControllerError(f"{program.filename} has no main.py at its top")
+
+    def execute(self, filename: str, module: ModuleType) -> None:
+        try:
+            # This honours a BOM and a coding line, and translates newlines.
+            text = importlib.util.decode_source(self.files[filename])
+        except (SyntaxError, UnicodeDecodeError) as error:
+            raise ControllerError(f"cannot decode {filename}: {error}") from None
+        # Tracebacks take their lines from here. With no time, the entry is never checked on disk.
+        lines = [line + "\n" for line in text.split("\n")]
+        linecache.cache[filename] = (len(text), None, lines, filename)
+        module.__file__ = filename
+        exec(compile(text, filename, "exec", dont_inherit=True), module.__dict__)
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        stem = fullname.replace(".", "/")
+        for filename, is_package in (f"{stem}/__init__.py", True), (f"{stem}.py", False):
+            if filename in self.files:
+                return ModuleSpec(fullname, self, origin=filename, is_package=is_package)  # type: ignore[arg-type]
+        if any(filename.startswith(f"{stem}/") for filename in self.files):
+            return ModuleSpec(fullname, None, is_package=True)  # a folder with no __init__.py
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Have Python make the module."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None and module.__spec__.origin is not None
+        self.execute(module.__spec__.origin, module)
