@@ -19,7 +19,7 @@ LIMITS = LLParserLimits(
     initial_lexer_fuel=20_000_000,
     step_lexer_fuel=5_000_000,
     max_items_in_row=20_000,
-    step_max_items=2_000_000,
+    step_max_items=500_000,
     verbose_errors=False,
 )
 
@@ -29,6 +29,8 @@ _MARKER = b"\xff"
 
 def regex_terminal(pattern: str) -> str:
     """`pattern` in Lark's notation, where `//` would be a comment."""
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise RuntimeError(f"bad regex: {pattern!r} ends in a lone backslash")
     return f"/{regex_to_lark(pattern or '(?:)', '')}/"
 
 
@@ -48,7 +50,8 @@ class _Tokens:
         self.eos_token_id = vocabulary.eos_ids[0]
         self.tokens = [b"" if _MARKER in text else text for text in vocabulary.tokens]
         for name, token in vocabulary.spec.special_tokens:
-            if token < vocabulary.size:
+            # With no bytes, an EOS is allowed only where the match is complete.
+            if token < vocabulary.size and token not in vocabulary.eos_ids:
                 self.tokens[token] = _MARKER + name.encode()
 
     def __call__(self, text: bytes) -> list[int]:
@@ -123,7 +126,9 @@ class Matcher:
         return self._allowed_by(probe)
 
     def forced_bytes(self) -> bytes:
-        forced = self._matcher.compute_ff_bytes()
+        # Asking commits a matcher to those bytes, after which it finds no forced special token.
+        matcher = self._matcher.deep_copy() if self._special else self._matcher
+        forced = matcher.compute_ff_bytes()
         self._check("cannot go on with the")
         return forced.partition(_MARKER)[0]
 
@@ -133,7 +138,8 @@ class Matcher:
     def _check(self, lead: str) -> None:
         if not self._matcher.is_error():
             return
-        cause = self._matcher.get_error()
+        cause = self._matcher.get_error().removesuffix("<non-verbose/>")
+        cause = cause.replace("NoExtensionBias", "no token can continue the text")
         if not self._special:
             # The place and the excerpt are of Lark text that the user never saw.
             cause = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| (?s:.*)", "", cause)

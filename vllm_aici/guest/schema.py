@@ -8,10 +8,11 @@ MAX_DEPTH = 100  # of the schema's own arrays and objects
 
 _HOLDS_SCHEMAS = {"items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _HOLDS_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _ASSERTIONS = {
     *("type", "enum", "const", "$ref", "required", "minProperties", "maxProperties"),
     *("minItems", "maxItems", "minLength", "maxLength", "pattern", "format"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("multipleOf", *_BOUNDS),
 }
 _ANNOTATIONS = {
     *("$schema", "$id", "$anchor", "$comment", "title", "description", "default", "examples"),
@@ -22,6 +23,11 @@ _KNOWN = _HOLDS_SCHEMAS | _HOLDS_NAMED_SCHEMAS | _ASSERTIONS | _ANNOTATIONS
 
 # llguidance repeats a whitespace pattern without limit, so the separators carry the spaces.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# With `\u` escapes, a freely chosen key could spell a declared property and replace its value.
+_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+
+# llguidance holds numbers as doubles.
+_LARGEST_EXACT = 2**53
 
 
 def prepare(schema: Mapping[str, Any] | bool | str) -> dict[str, Any]:
@@ -37,7 +43,7 @@ def prepare(schema: Mapping[str, Any] | bool | str) -> dict[str, Any]:
     _check(root, "#")
     if root is False:
         raise _bad("no value is valid under `false`")
-    return {**({} if root is True else root), "x-guidance": _LAYOUT}
+    return {**({} if root is True else root), "x-guidance": _LAYOUT | _ESCAPES}
 
 
 def _check(schema: Any, path: str) -> None:
@@ -55,6 +61,12 @@ def _check(schema: Any, path: str) -> None:
                 _check(child, f"{here}/{position}")
         elif keyword in _HOLDS_SCHEMAS:
             _check(value, here)
+        elif keyword in ("const", "enum") and _holds_inexact(value):
+            raise _bad(f"{keyword!r} at {path} holds an integer beyond 2**53")
+        elif keyword in _BOUNDS and _holds_inexact(value) and isinstance(value, int):
+            if (value > 0) != keyword.lower().endswith("maximum"):
+                raise _bad(f"{keyword!r} at {path} leaves only numbers beyond 2**53")
+            schema[keyword] = _LARGEST_EXACT if value > 0 else -_LARGEST_EXACT
         elif keyword not in _KNOWN and (keyword == "x-guidance" or not keyword.startswith("x-")):
             raise _bad(f"the keyword {keyword!r} at {path} is not supported")
 
@@ -62,6 +74,12 @@ def _check(schema: Any, path: str) -> None:
     least, required = schema.get("minProperties"), schema.get("required", [])
     if isinstance(least, int | float) and isinstance(required, list) and least > len(required) + 1:
         raise _bad(f"'minProperties' at {path} may exceed the required properties by 1 at most")
+
+
+def _holds_inexact(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_inexact, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _LARGEST_EXACT
 
 
 def _check_depth(value: Any, depth: int) -> None:
