@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from vllm_aici import protocol as p
 from vllm_aici.config import MAX_LOG_BYTES, Config, flag
 from vllm_aici.core import events
-from vllm_aici.core.checks import Checks, check_json
+from vllm_aici.core.checks import Checks, check_json, is_banned
 from vllm_aici.core.events import FinishReason, Report, RunSpec, Usage
 from vllm_aici.core.reply import Reply
 from vllm_aici.core.sequence import Draw, Sequence
@@ -346,8 +346,9 @@ class Run:
             if draw.mask != sequence.mask:
                 sequence.discard_draws()
                 return
-            if draw.mask is not None and not p.allows(draw.mask, draw.token):
-                # Every logit was -inf or NaN, and the sampler returned an arbitrary id.
+            masked = draw.mask is not None and not p.allows(draw.mask, draw.token)
+            if masked or is_banned(sequence.sampling.bias, draw.token):
+                # A sampler returns some id even when nothing is left to choose from.
                 raise ControllerError("the mask and the logit biases together allow no token")
             self._append(sequence, sample, draw)
 

@@ -1,0 +1,147 @@
+"""A carrier is the request that a client submitted. It is never scheduled; it reports its run.
+
+So vLLM itself routes runs to engines, aborts them when a client goes away, and passes the reply
+through its detokenizer, stop strings and parsers.
+"""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from vllm.outputs import RequestError
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, FinishReason
+from vllm.v1.request import Request
+
+from vllm_aici.core.events import RunSpec, Spliced
+from vllm_aici.core.run import Context, Run
+from vllm_aici.errors import Refusal
+from vllm_aici.protocol import RequestInfo
+
+# In `extra_args`, an encoded `RunSpec`. JSON has no bytes, so an HTTP client cannot forge one.
+SPEC_KEY = "aici"
+# In an output's `kv_transfer_params`, from where `frontend` takes them out again.
+REPORT_KEY = "aici_report"
+METRICS_KEY = "aici_metrics"
+# The code of a `RequestError` of ours is this, then the HTTP status.
+ERROR_CODE = "aici-"
+
+
+def is_carrier(request: Request) -> bool:
+    params = request.sampling_params
+    return bool(params and params.extra_args) and type(params.extra_args.get(SPEC_KEY)) is bytes
+
+
+@dataclass(eq=False)
+class Carrier:
+    request: Request
+    run: Run
+    refusal: Refusal | None = None
+    num_cached_tokens: int | None = None  # of the prompt, once a segment is scheduled
+
+    @classmethod
+    def of(cls, request: Request, context: Context) -> "Carrier":
+        params = request.sampling_params
+        spec = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec)
+        prompt = [] if spec.empty_prompt else list(request.prompt_token_ids)
+        info = RequestInfo(
+            request.max_tokens,
+            params.temperature,
+            params.top_p,
+            params.top_k,
+            params.min_p,
+            params.seed,
+        )
+        request.record_event(EngineCoreEventType.QUEUED)
+        return cls(request, Run(context, spec, prompt, info))
+
+    def on_scheduled(self, num_cached_tokens: int) -> None:
+        if self.num_cached_tokens is None:
+            self.num_cached_tokens = min(num_cached_tokens, self.request.num_prompt_tokens)
+            self.request.record_event(EngineCoreEventType.SCHEDULED)
+
+    def take_outputs(self) -> list[EngineCoreOutput]:
+        """Return what is new. If the last one is finished, so is the carrier."""
+        if self.refusal:
+            return [self._error(str(self.refusal), self.refusal.status)]
+        return self._reply_outputs() if self.run.reply else self._event_outputs()
+
+    def _event_outputs(self) -> list[EngineCoreOutput]:
+        report = self.run.report()
+        # Nobody reads these tokens; they keep vLLM's token counts and latencies true.
+        spliced = (event for event in report.events if isinstance(event, Spliced))
+        tokens = [token for event in spliced if not event.forced for token in event.tokens]
+        cut = any(sequence.finish_reason == "length" for sequence in self.run.sequences[:1])
+        reason = FinishReason.LENGTH if cut else FinishReason.STOP
+        if self.run.error:
+            reason = FinishReason.ERROR
+        output = self._output(tokens, reason if report.done else None)
+        output.kv_transfer_params = {REPORT_KEY: (self.run.spec.run_id, _encode(report))}
+        return [output]
+
+    def _reply_outputs(self) -> list[EngineCoreOutput]:
+        run = self.run
+        tokens, report = run.release(), run.report()
+        if run.error:
+            return [self._error(run.error)]
+        stop_ids = self.request.sampling_params.stop_token_ids
+        for index, token in enumerate(tokens):
+            if token in stop_ids:
+                return [self._output(tokens[: index + 1], FinishReason.STOP, token)]
+        outputs = [self._output(tokens)] if tokens else []
+        if run.done:
+            if run.chosen is None:
+                return [self._error("the controller cancelled every fork")]
+            cut = run.chosen.finish_reason == "length"
+            # Of all the fields of a choice, only `stop_reason` reaches every kind of caller.
+            result = report.result and f'{{"result": {report.result.decode(errors="replace")}}}'
+            # An output of its own, because the detokenizer drops the last token of a stop.
+            reason = FinishReason.LENGTH if cut else FinishReason.STOP
+            outputs.append(self._output([], reason, result or None))
+        return outputs
+
+    def _error(self, message: str, status: int = 400) -> EngineCoreOutput:
+        output = self._output([], FinishReason.ERROR, message)
+        output.error = RequestError(f"{ERROR_CODE}{status}", message)
+        return output
+
+    def _output(
+        self, tokens: list[int], reason: FinishReason | None = None, stop_reason: Any = None
+    ) -> EngineCoreOutput:
+        request = self.request
+        output = EngineCoreOutput(
+            request.request_id,
+            tokens,
+            finish_reason=reason,
+            stop_reason=stop_reason,
+            trace_headers=request.trace_headers,
+        )
+        # vLLM sees only outputs that have tokens or are the last, and times the first of them.
+        if (tokens or reason is not None) and (stats := request.take_prefill_stats()):
+            self.on_scheduled(0)
+            stats.set(request.num_prompt_tokens, self.num_cached_tokens, 0)
+            output.prefill_stats, output.events = stats, request.take_events()
+        return output
+
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class MetricsFeed:
+    """Sends the engine's counts to an API process, on an output that belongs to no request."""
+
+    INTERVAL_S = 0.5
+
+    def __init__(self, context: Context, engine_index: int) -> None:
+        self._context = context
+        self._engine_index = engine_index
+        self._due = 0.0
+
+    def take_output(self, force: bool) -> EngineCoreOutput | None:
+        counts = self._context.counts
+        if not counts or not (force or time.monotonic() > self._due):
+            return None
+        self._due = time.monotonic() + self.INTERVAL_S
+        values = self._engine_index, self._context.num_sequences, dict(counts)
+        counts.clear()
+        return EngineCoreOutput(METRICS_KEY, [], kv_transfer_params={METRICS_KEY: values})

@@ -1,0 +1,243 @@
+"""What the plugin does at each point of an engine step."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.request import Request
+
+from vllm_aici import protocol as p
+from vllm_aici.core.run import Context, Run, Wait
+from vllm_aici.engine.carriers import Carrier, MetricsFeed
+from vllm_aici.engine.lanes import Lane, Lanes
+from vllm_aici.engine.pace import NEGLIGIBLE_S, SLOW_STEP_S, StepClock
+from vllm_aici.errors import Refusal
+from vllm_aici.sandbox.base import Pool
+from vllm_aici.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+# With nothing to compute, how long to wait for controllers before looking for new requests.
+IDLE_WAIT_S = 0.005
+
+
+@dataclass
+class Step:
+    """A forward pass in flight."""
+
+    scheduled_at: float
+    sampling: list[str]  # the segments that it samples for
+    masks: dict[str, bytes | None] = field(default_factory=dict)
+    waits: dict[Lane, float] = field(default_factory=dict)  # seconds spent on each one's mask
+
+
+class Driver:
+    def __init__(
+        self, scheduler: "Scheduler", context: Context, pool: Pool, wake: Callable[[], None]
+    ) -> None:
+        self.context = context
+        self.supervisor = Supervisor(context, pool, wake)
+        self.lanes = Lanes(scheduler)
+        self.carriers: dict[str, Carrier] = {}
+        self._by_run: dict[Run, Carrier] = {}
+        self._scheduler = scheduler
+        self._clock = StepClock(context.config.step_timeout_ms / 1000)
+        self._steps: deque[Step] = deque()
+        self._metrics = MetricsFeed(context, scheduler.parallel_config.data_parallel_index)
+        self._run_ended = False
+
+    # Runs.
+
+    def add(self, request: Request) -> None:
+        carrier = Carrier.of(request, self.context)
+        self.carriers[request.request_id] = self._by_run[carrier.run] = carrier
+        try:
+            self.supervisor.submit(carrier.run)
+        except Refusal as refusal:
+            carrier.refusal = refusal
+            self.supervisor.changed[carrier.run] = None
+
+    def abort(self, request_ids: Iterable[str]) -> list[Request]:
+        carriers = [self.carriers[i] for i in request_ids if i in self.carriers]
+        for carrier in carriers:
+            self._remove(carrier)
+        if carriers:
+            # Under a pause no step follows, and the blocks must still come back.
+            self.lanes.reconcile(launch=False)
+        return [carrier.request for carrier in carriers]
+
+    def answer(self, run_id: str, ask_id: int, json: bytes) -> bool:
+        run = next((run for run in self._by_run if run.spec.run_id == run_id), None)
+        return run is not None and self.supervisor.answer(run, ask_id, json)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a step would do anything. A run that waits for its client is not work."""
+        return bool(self.supervisor.changed or self._run_ended) or any(
+            not isinstance(sequence.call, Wait | p.Ask | p.Idle)
+            for sequence in self.lanes.by_sequence
+        )
+
+    def _remove(self, carrier: Carrier) -> None:
+        run = carrier.run
+        self._adopt_births()
+        reason = "fail" if run.error else run.chosen and run.chosen.finish_reason
+        self.context.counts[f"runs:{'refused' if carrier.refusal else reason or 'abort'}"] += 1
+        self.supervisor.abort(run)
+        del self.supervisor.changed[run], self._by_run[run]
+        del self.carriers[carrier.request.request_id]
+        self._run_ended = True
+        # Data-parallel front ends count an engine's load by these ids.
+        if (finished := self._scheduler.finished_req_ids_dict) is not None:
+            finished[carrier.request.client_index].add(carrier.request.request_id)
+
+    # A step.
+
+    def post_pre_process(self, admit: bool) -> None:
+        """Between one step's output and the next `schedule`: apply the edits that are ready."""
+        if admit:
+            self.supervisor.admit()
+        self._pump(0)
+        # Asynchronous scheduling gets its speed from running ahead, so it never waits for all.
+        synchronous = not self._scheduler.scheduler_config.async_scheduling
+        careful = synchronous and self._clock.step_s > SLOW_STEP_S
+        self._await_edits(careful)
+        deadline = time.monotonic() + IDLE_WAIT_S
+        while True:
+            self.lanes.reconcile()
+            self._flush_actions()
+            if self.lanes.hold(careful) or self._others_have_work():
+                return
+            remaining = deadline - time.monotonic()
+            if remaining <= 0 or not any(lane.thinking for lane in self.lanes.by_sequence.values()):
+                return
+            self._pump(remaining)
+
+    def on_scheduled(self, output: SchedulerOutput) -> None:
+        step = Step(time.monotonic(), [])
+        runs = set()
+        for request_id, num_tokens in output.num_scheduled_tokens.items():
+            if (lane := self.lanes.by_segment.get(request_id)) is None:
+                continue
+            segment = self._scheduler.requests[request_id]
+            self.lanes.pins.release(segment.pin)
+            segment.pin = None
+            self._by_run[lane.run].on_scheduled(segment.num_computed_tokens - num_tokens)
+            lane.run.usage.computed_tokens += num_tokens
+            runs.add(lane.run)
+            if not segment.is_prefill_chunk:
+                step.sampling.append(request_id)
+                # This makes vLLM deliver the token in flight before it asks for the mask.
+                if segment.num_output_placeholder_steps > 1 and not lane.sequence.leased:
+                    output.pending_structured_output_tokens = True
+        for run in runs:
+            run.usage.steps += 1
+        if output.total_num_scheduled_tokens:
+            self._steps.append(step)
+
+    def masks(self, output: SchedulerOutput) -> dict[str, bytes]:
+        """While the model runs: the mask of each segment that samples in the newest step."""
+        if not output.total_num_scheduled_tokens or not (step := self._steps[-1]).sampling:
+            return {}
+        self._pump(0)
+        lanes = {i: lane for i in step.sampling if (lane := self.lanes.by_segment.get(i))}
+        due = [lane for lane in lanes.values() if lane.current and not lane.sequence.leased]
+        step.waits = self._wait(due, self._clock.timeout_s)
+        masks = {}
+        for request_id, lane in lanes.items():
+            segment = self._scheduler.requests[request_id]
+            # Without an answer the last mask is a guess, which `core` checks afterwards.
+            mask = step.masks[request_id] = lane.sequence.mask if segment is lane.segment else None
+            if mask is not None:
+                masks[request_id] = mask
+            elif segment.has_extras:
+                # The sampler hook runs as part of applying a mask.
+                masks[request_id] = b"\xff" * len(self.context.vocabulary.valid_mask)
+        return masks
+
+    def on_outputs(self, outputs: list[EngineCoreOutput]) -> None:
+        """After a forward pass: hand each controller its tokens."""
+        step = self._steps.popleft()
+        duration = self._clock.on_step_end(step.scheduled_at)
+        for lane, waited in step.waits.items():
+            if waited > max(NEGLIGIBLE_S, 0.8 * duration):
+                self._on_late(lane)
+        for output in outputs:
+            if lane := self.lanes.by_segment.get(output.request_id):
+                self.lanes.on_output(lane, output, step.masks.get(output.request_id))
+                if lane.run in self._by_run:
+                    self.supervisor.act(lane.run)
+
+    def take_outputs(self) -> list[tuple[int, EngineCoreOutput]]:
+        """What the carriers have to tell their clients, with each client's index."""
+        taken = []
+        for run in list(self.supervisor.changed):
+            carrier = self._by_run[run]
+            outputs = carrier.take_outputs()
+            taken += [(carrier.request.client_index, output) for output in outputs]
+            if outputs and outputs[-1].finished:
+                self._remove(carrier)
+        self.supervisor.changed.clear()
+        if self._run_ended:
+            # So that an engine with no requests left has no blocks in use either.
+            self.lanes.reconcile(launch=False)
+        if metrics := self._metrics.take_output(force=self._run_ended):
+            taken.append((0, metrics))
+        self._run_ended = False
+        return taken
+
+    def _await_edits(self, careful: bool) -> None:
+        """Wait briefly where an edit is likely: one that is known now costs no forward pass."""
+        due = [
+            lane
+            for lane in self.lanes.by_sequence.values()
+            if lane.awaited and (careful or lane.edit_likely or not lane.current)
+        ]
+        if due:
+            self._wait([lane for lane in due if not lane.pace.slow], self._edit_budget_s())
+            for lane in due:
+                lane.awaited = False
+
+    def _edit_budget_s(self) -> float:
+        return min(self._clock.timeout_s, self._clock.step_s / 4)
+
+    def _wait(self, lanes: list[Lane], limit_s: float) -> dict[Lane, float]:
+        """Wait for answers. Return how long each took; those that never came count as late."""
+        waits = {}
+        start = time.monotonic()
+        pending = [lane for lane in lanes if lane.thinking]
+        while pending and (remaining := start + limit_s - time.monotonic()) > 0:
+            self._pump(remaining)
+            waited = time.monotonic() - start
+            if waited > NEGLIGIBLE_S:
+                waits.update((lane, waited) for lane in pending if not lane.thinking)
+            pending = [lane for lane in pending if lane.thinking]
+        for lane in pending:
+            self._on_late(lane)
+        return waits
+
+    def _on_late(self, lane: Lane) -> None:
+        lane.pace.on_late()
+        self.context.counts["late_steps"] += 1
+
+    def _others_have_work(self) -> bool:
+        return bool(self._steps) or len(self._scheduler.requests) > len(self.lanes.by_segment)
+
+    def _pump(self, timeout_s: float) -> None:
+        self.supervisor.pump(timeout_s)
+        self._adopt_births()
+
+    def _adopt_births(self) -> None:
+        for birth in self.supervisor.births:
+            self.lanes.add(birth, self._by_run[birth.run].request)
+        self.supervisor.births.clear()
+
+    def _flush_actions(self) -> None:
+        for run in self._by_run:
+            if run.actions:
+                self.supervisor.act(run)

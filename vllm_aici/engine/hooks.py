@@ -1,0 +1,104 @@
+"""Every place where the plugin attaches to vLLM's classes.
+
+vLLM loads plugins before it knows its configuration, in every process. So each hook looks at the
+configuration when it is called, and does nothing unless the plugin is switched on.
+"""
+
+import functools
+from typing import Any
+
+from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.worker.worker_base import WorkerBase
+
+import vllm.plugins
+from vllm_aici.config import Config
+from vllm_aici.engine.setup import config_of, tokenizer_spec
+from vllm_aici.wrapping import wrap
+
+
+def install() -> None:
+    wrap(InputProcessor, "__init__", _init_input_processor)
+    # An engine process loads plugins inside `EngineCore.__init__`, too late to wrap that. This
+    # is the last thing it calls before it picks a scheduler.
+    wrap(EngineCore, "_initialize_kv_caches", _initialize_kv_caches)
+    # An entry point for routes would load only if VLLM_PLUGINS named it, and setting that variable
+    # switches off every plugin that it omits.
+    wrap(vllm.plugins, "load_endpoint_plugins", _load_endpoint_plugins)
+    WorkerBase.aici_install_sampler_hook = _install_sampler_hook
+
+
+def _init_input_processor(init: Any, self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    if config := config_of(vllm_config):
+        from vllm_aici.engine.frontend import Frontend
+
+        self.aici = Frontend(config, self.process_inputs)
+        self.process_inputs = self.aici.process_inputs
+    init(self, vllm_config, *args, **kwargs)
+
+
+def _initialize_kv_caches(initialize: Any, core: Any, vllm_config: Any) -> Any:
+    kv_cache_config = initialize(core, vllm_config)
+    # Sizing the cache may have changed the context length, so read the options only now.
+    if config := config_of(vllm_config):
+        _attach_to_engine(core, vllm_config, config)
+    return kv_cache_config
+
+
+def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
+    from vllm_aici.core.run import Context
+    from vllm_aici.engine.scheduler import AiciScheduler
+    from vllm_aici.sandbox import open_pool
+    from vllm_aici.vocabulary import Vocabulary
+
+    def wake() -> None:
+        # An engine in the caller's own process has no queue, and never sleeps.
+        if hasattr(core, "input_queue"):
+            core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+    def make_scheduler(**kwargs: Any) -> AiciScheduler:
+        del vllm_config.scheduler_config.__dict__["get_scheduler_cls"]
+        spec = tokenizer_spec(vllm_config)
+        context = Context(config, Vocabulary(spec), vllm_config.model_config.max_model_len)
+        return scheduler_cls(context, functools.partial(open_pool, spec, config), wake, **kwargs)
+
+    def sandbox_info() -> dict[str, list[str]]:
+        pool = core.scheduler.aici.supervisor.pool
+        return {"layers": list(pool.layers), "modules": list(pool.modules)}
+
+    core.collective_rpc("aici_install_sampler_hook")
+    scheduler_cls = AiciScheduler.on_top_of(vllm_config.scheduler_config.get_scheduler_cls())
+    vllm_config.scheduler_config.__dict__["get_scheduler_cls"] = lambda: make_scheduler
+    # Utilities, which any API process may call.
+    core.aici_answer = lambda run_id, ask_id, json: core.scheduler.aici.answer(run_id, ask_id, json)
+    core.aici_sandbox_info = sandbox_info
+
+
+def _install_sampler_hook(worker: Any) -> None:
+    from vllm_aici.engine.worker import SamplerHook
+
+    SamplerHook(worker.model_runner)
+
+
+class _Endpoints:
+    """A `vllm.plugins.endpoint_plugins.interface.EndpointPlugin`."""
+
+    name = "aici"
+    required_tasks = ("generate",)
+
+    def attach_router(self, app: Any) -> None:
+        from vllm_aici.plugin import options_of
+
+        if options_of(app.state.args) is not None:
+            from vllm_aici.api.app import attach
+
+            attach(app)
+
+    async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
+        if hasattr(state, "aici"):
+            await state.aici.start(engine_client, state)
+
+
+def _load_endpoint_plugins(load: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    return [*load(*args, **kwargs), _Endpoints()]

@@ -1,0 +1,37 @@
+"""Reads the plugin's options and the model's vocabulary from vLLM's configuration."""
+
+from typing import TYPE_CHECKING
+
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from vllm_aici.config import Config
+from vllm_aici.vocabulary import TokenizerSpec, spec_from_tokenizer
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def config_of(vllm_config: "VllmConfig") -> Config | None:
+    """The plugin's options, or `None` if it is switched off."""
+    additional = vllm_config.additional_config
+    if not isinstance(additional, dict) or "aici" not in additional:
+        return None
+    return Config.parse(additional["aici"]).sized_for(
+        vllm_config.scheduler_config.max_num_seqs, vllm_config.model_config.max_model_len
+    )
+
+
+def tokenizer_spec(vllm_config: "VllmConfig") -> TokenizerSpec:
+    model = vllm_config.model_config
+    tokenizer = cached_tokenizer_from_config(model)
+    eos_ids = [tokenizer.eos_token_id]
+    generation_eos = model.try_get_generation_config().get("eos_token_id")
+    for ids in generation_eos, getattr(model.hf_text_config, "eos_token_id", None):
+        eos_ids += ids if isinstance(ids, list) else [ids]
+    size = model.get_vocab_size()
+    return spec_from_tokenizer(
+        tokenizer,
+        vocab_size=size,
+        eos_ids=list(dict.fromkeys(i for i in eos_ids if i is not None and i < size)),
+        chat_template=vllm_config.additional_config.get("aici_chat_template"),
+    )

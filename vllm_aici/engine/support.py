@@ -1,0 +1,56 @@
+"""The modes and request features that cannot work with controllers, each refused by name."""
+
+from typing import TYPE_CHECKING
+
+from vllm.exceptions import VLLMValidationError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.engine import EngineCoreRequest
+
+
+def check_modes(config: "VllmConfig") -> None:
+    model, parallel = config.model_config, config.parallel_config
+    modes = {
+        "a model that does not generate text": model.runner_type != "generate",
+        "an encoder-decoder model": model.is_encoder_decoder,
+        "a diffusion model": model.is_diffusion,
+        "--skip-tokenizer-init": model.skip_tokenizer_init,
+        "--return-sampling-mask": model.return_sampling_mask,
+        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
+        "--kv-transfer-config (KV connectors and offloading)": config.kv_transfer_config,
+        "--ec-transfer-config": config.ec_transfer_config,
+        "--aux-output-config (routed experts)": config.aux_output_config.enabled,
+        # Without it a long splice may never fit in a step, and would block the queue.
+        "--no-enable-chunked-prefill with --max-num-batched-tokens below the context length": (
+            not config.scheduler_config.enable_chunked_prefill
+            and config.scheduler_config.max_num_batched_tokens < model.max_model_len
+        ),
+    }
+    if found := [name for name, active in modes.items() if active]:
+        raise ValueError(f"the aici plugin does not support {'; '.join(found)}")
+
+
+def check_request(request: "EngineCoreRequest") -> None:
+    params = request.sampling_params
+    features = {
+        "response_format, structured outputs or a forced tool choice": params.structured_outputs,
+        "logprobs": params.num_logprobs is not None,
+        "prompt_logprobs": params.prompt_logprobs is not None,
+        "prompt_logprob_token_ids": params.prompt_logprob_token_ids is not None,
+        "min_tokens": params.min_tokens,
+        "allowed_token_ids": params.allowed_token_ids,
+        "bad_words": params.bad_words,
+        "thinking_token_budget": params.thinking_token_budget is not None,
+        "repetition_detection": params.repetition_detection,
+        "trace_decode_token_ids": params.trace_decode_token_ids,
+        "kv_transfer_params": params.extra_args.get("kv_transfer_params"),
+        "prompt embeddings": request.prompt_embeds is not None,
+        "multimodal inputs": request.mm_features,
+        "streaming input": request.resumable,
+    }
+    if found := [name for name, active in features.items() if active]:
+        raise VLLMValidationError(f"a controller cannot be combined with {'; '.join(found)}")

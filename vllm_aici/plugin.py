@@ -1,0 +1,93 @@
+"""The entry point that vLLM loads: `--plugin aici`, the `--aici-*` flags and the version check."""
+
+import argparse
+import importlib.metadata
+from typing import Any
+
+import msgspec
+
+from vllm_aici.config import Config, flag, key_digest
+from vllm_aici.wrapping import wrap
+
+SUPPORTED_VLLM = "0.35"
+
+
+def check_vllm_version() -> str:
+    try:
+        version = importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        version = "none"
+    if not version.startswith(f"{SUPPORTED_VLLM}."):
+        raise RuntimeError(
+            f"vllm-aici needs vLLM {SUPPORTED_VLLM}.x, whose internals it extends, and the version "
+            f"installed is {version}. Run: pip install 'vllm=={SUPPORTED_VLLM}.*'"
+        )
+    return version
+
+
+def register() -> None:
+    """Runs in every vLLM process, of any version, whether or not the plugin is switched on."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    wrap(EngineArgs, "add_cli_args", _add_cli_args)
+    wrap(EngineArgs, "from_cli_args", _from_cli_args)
+    wrap(EngineArgs, "create_engine_config", _create_engine_config)
+    try:
+        check_vllm_version()
+    except RuntimeError:
+        return  # only an engine that asks for the plugin is refused
+    from vllm_aici.engine import hooks
+
+    hooks.install()
+
+
+def options_of(args: argparse.Namespace) -> dict[str, Any] | None:
+    """The plugin's options on a command line, or `None` if it is switched off."""
+    names = (field.name for field in msgspec.structs.fields(Config))
+    flags = {name: v for name in names if (v := getattr(args, f"aici_{name}", None)) is not None}
+    additional = getattr(args, "additional_config", None) or {}
+    if "aici" in (getattr(args, "plugin", None) or ()) or "aici" in additional:
+        return {**additional.get("aici", {}), **flags}
+    if flags:
+        raise ValueError(f"{flag(next(iter(flags)))} needs --plugin aici")
+    return None
+
+
+def _add_cli_args(add_cli_args: Any, parser: argparse.ArgumentParser, *args: Any) -> Any:
+    parser = add_cli_args(parser, *args)
+    group = parser.add_argument_group("aici", "Sandboxed controllers (vllm-aici).")
+    if "--plugin" not in parser._option_string_actions:
+        group.add_argument("--plugin", action="append", choices=["aici"], help="Switch a plugin on.")
+    for field in msgspec.structs.fields(Config):
+        kind, meta = field.type.__origin__, field.type.__metadata__[0]
+        how: dict[str, Any] = {"type": key_digest if field.name == "admin_key" else kind}
+        if kind is bool:
+            how = {"action": "store_true"}
+        default = f" By default {field.default:g}." if field.default else ""
+        group.add_argument(flag(field.name), default=None, help=meta.description + default, **how)
+    return parser
+
+
+def _from_cli_args(from_cli_args: Any, cls: type, args: argparse.Namespace) -> Any:
+    engine_args = from_cli_args(cls, args)
+    if (options := options_of(args)) is not None:
+        engine_args.additional_config = {**engine_args.additional_config, "aici": options}
+        if template := getattr(args, "chat_template", None):
+            check_vllm_version()
+            from vllm.entrypoints.chat_utils import load_chat_template
+
+            engine_args.additional_config["aici_chat_template"] = load_chat_template(template)
+    return engine_args
+
+
+def _create_engine_config(create: Any, engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+    additional = getattr(engine_args, "additional_config", None)
+    if not isinstance(additional, dict) or "aici" not in additional:
+        return create(engine_args, *args, **kwargs)
+    check_vllm_version()
+    Config.parse(additional["aici"])
+    from vllm_aici.engine.support import check_modes
+
+    vllm_config = create(engine_args, *args, **kwargs)
+    check_modes(vllm_config)
+    return vllm_config
