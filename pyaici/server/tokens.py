@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from vllm_aici.guest.chat import chat_tokens
+from vllm_aici.guest.chat import render_chat
 
 from pyaici.server.checks import as_bytes
 from pyaici.server.session import current
@@ -90,4 +90,5 @@ def chat(
 
     With `append`, they are further turns of the conversation in the sequence.
     """
-    return chat_tokens(current().vocabulary, messages, tools, append)
+    session = current()
+    return render_chat(session.vocabulary, messages, tools, append, session.tokens)

@@ -7,7 +7,7 @@ from types import ModuleType
 from pyaici.server.driver import run_program
 from pyaici.server.session import Cancelled
 from vllm_aici.errors import ControllerError
-from vllm_aici.guest import constraints
+from vllm_aici.guest import chat, constraints
 from vllm_aici.guest.link import Link
 from vllm_aici.protocol import Program
 from vllm_aici.runtimes.python_sources import Sources
@@ -30,6 +30,7 @@ def preload(vocabulary: Vocabulary) -> None:
     for name in LATE_IMPORTS:
         importlib.import_module(name)
     constraints.preload(vocabulary)
+    chat.preload(vocabulary)
 
 
 def run(link: Link, program: Program) -> None:
