@@ -1,0 +1,304 @@
+// The API of JavaScript controllers.
+
+type Token = number;
+type SeqId = number;
+type Buffer = Uint8Array;
+
+interface GenOptions {
+  /** A whole match, in Rust's syntax over bytes. The flags of a RegExp are ignored. */
+  regex?: string | RegExp;
+  yacc?: string;
+  lark?: string;
+  /** A JSON Schema. */
+  json?: object | boolean | string;
+  /** One of these, in its own tokenization. */
+  options?: (string | Buffer)[];
+  /** One of these, in any tokenization. */
+  oneOf?: (string | Buffer)[];
+  /** A quote from this text, then `substringEnd`. */
+  substring?: string;
+  substringEnd?: string;
+  substringSplit?: "word" | "char" | "sentence";
+  constraint?: import("_aici").Constraint;
+  /** Splice in what the constraint forces instead of sampling it. True by default. */
+  fastForward?: boolean;
+  storeVar?: string;
+  stopAt?: string | Buffer | Token | (string | Buffer | Token)[];
+  stopRegex?: string | RegExp;
+  /** False cuts the text just before the stop. */
+  keepStop?: boolean;
+  /** End when the model picks this text. */
+  followedBy?: string;
+  /** 20 by default, except with `json` and `lark`. Null lifts the limit. */
+  maxTokens?: number | null;
+  maxBytes?: number;
+  maxWords?: number;
+  temperature?: number;
+  topP?: number;
+  topK?: number;
+}
+
+declare const $: typeof import("aici").$;
+declare const fixed: typeof import("aici").fixed;
+declare const gen: typeof import("aici").gen;
+declare const genTokens: typeof import("aici").genTokens;
+declare const fork: typeof import("aici").fork;
+declare const waitVars: typeof import("aici").waitVars;
+declare const start: typeof import("aici").start;
+declare const assert: typeof import("aici").assert;
+declare const console: Record<
+  "log" | "info" | "warn" | "error" | "debug" | "trace",
+  (...values: unknown[]) => void
+>;
+
+interface String {
+  /** As UTF-8. */
+  toBuffer(): Buffer;
+}
+
+interface StringConstructor {
+  fromBuffer(bytes: Buffer): string;
+}
+
+interface Uint8Array {
+  /** From UTF-8, with replacement characters. */
+  decode(): string;
+}
+
+declare module "_aici" {
+  /** With `special: false`, the spelling of a special token stays plain text. */
+  export function tokenize(text: string | Buffer, options?: { special?: boolean }): Token[];
+  export function detokenize(tokens: Token[]): Buffer;
+  export function eosToken(): Token;
+  export function tokenRepr(token: Token): string;
+  export function tokensRepr(tokens: Token[]): string;
+
+  export function getVar(name: string): Buffer | null;
+  export function setVar(name: string, value: string | Buffer): void;
+  export function appendVar(name: string, value: string | Buffer): void;
+
+  export function getConfig(name: string): number;
+  export function selfSeqId(): SeqId;
+  /** Fail this fork. */
+  export function panic(error: unknown): never;
+
+  export function stringToBuffer(text: string): Buffer;
+  export function bufferToString(bytes: Buffer): string;
+  export function bufferRepr(bytes: Buffer): string;
+
+  /** Empty at first. */
+  export class TokenSet {
+    /** The size of the vocabulary. */
+    readonly length: number;
+    add(token: Token): void;
+    delete(token: Token): void;
+    has(token: Token): boolean;
+    clear(): void;
+    setAll(allowed: boolean): void;
+    numSet(): number;
+  }
+
+  /** Any text, or EOS. Subclass it for a constraint of your own. */
+  export class Constraint {
+    eosAllowed(): boolean;
+    eosForced(): boolean;
+    tokenAllowed(token: Token): boolean;
+    appendToken(token: Token): void;
+    allowTokens(set: TokenSet): void;
+  }
+
+  export function regexConstraint(pattern: string | RegExp): Constraint;
+  export function cfgConstraint(yacc: string): Constraint;
+  export function substrConstraint(
+    text: string,
+    stopAt?: string,
+    split?: GenOptions["substringSplit"],
+  ): Constraint;
+}
+
+declare module "aici" {
+  import { Constraint, TokenSet } from "_aici";
+  import * as native from "_aici";
+  export * from "_aici";
+
+  type Forced = string | Buffer | Token[];
+  /** Pass `special: false` for untrusted text. */
+  type ForceOptions = { special?: boolean };
+
+  export class AssertionError extends Error {}
+  export class TimeoutError extends Error {}
+
+  export class AiciAsync {
+    static instance: AiciAsync | null;
+    constructor(main: () => Promise<unknown>);
+    readonly forkGroup: SeqId[];
+  }
+
+  export function start(main: () => Promise<unknown>): AiciAsync;
+  /** Like `start`, and log `TEST OK` at the end. */
+  export function test(main: () => Promise<unknown>): AiciAsync;
+  export function assert(condition: unknown, message?: string): asserts condition;
+  export function checkVar(name: string, value: string): void;
+  export function checkVars(expected: Record<string, string>): void;
+  export function inspect(value: unknown): string;
+  export function log(...values: unknown[]): void;
+  /** 0 stops the logging of what is forced and generated. */
+  export function setLogLevel(level: number): void;
+
+  /** Force the template's text. */
+  export function $(strings: TemplateStringsArray, ...values: unknown[]): Promise<Token[]>;
+  export function fixed(text: Forced, options?: ForceOptions): Promise<Token[]>;
+  export function gen(options?: GenOptions): Promise<string>;
+  export function genTokens(options?: GenOptions): Promise<Token[]>;
+  /** What ended the last generation. `reason` is "eos", "constraint", "stop_at", "max_tokens"... */
+  export function lastStop(): {
+    reason: string;
+    complete: boolean;
+    match: string | Token | null;
+  } | null;
+  /** Sample under one mask, up to and including EOS or a token of `until`. */
+  export function sampleUntil(
+    until?: TokenSet | null,
+    options?: { mask?: TokenSet; maxTokens?: number },
+  ): Promise<Token[]>;
+  /** At least every token in which one of the texts, or a match of a regex, can end. */
+  export function tokensCompleting(texts?: string[], regexes?: (string | RegExp)[]): TokenSet;
+  export function backtrack(count: number): Promise<void>;
+  /** Let all but the last `keep` tokens be streamed, whatever labels there are. */
+  export function commit(keep?: number): void;
+  /** Remove the last token or two, and make the next generation start with their bytes. */
+  export function heal(): Promise<void>;
+
+  /** The current end of the sequence. */
+  export class Label {
+    ptr: number;
+    tokensSince(): Token[];
+    textSince(): string;
+    /** Needs `track({logprobs: true})`. */
+    logprobSince(): number;
+    /** Replace all that follows the label. */
+    fixedAfter(text: Forced, options?: ForceOptions): Promise<Token[]>;
+  }
+
+  export function getPrompt(): Promise<Token[]>;
+  /** A copy of the sequence, prompt included. */
+  export function getTokens(): Token[];
+  export function getPromptLen(): number;
+  export function allTokens(): TokenSet;
+  export function isCanonical(tokens: Token[]): boolean;
+  export function eosTokens(): Token[];
+  export function specialToken(text: string): Token;
+  export function chat(messages: object[], options?: { tools?: object[]; append?: boolean }): Token[];
+
+  /** From the next token on. Null restores the request's value. */
+  export function setSampling(options: {
+    temperature?: number | null;
+    topP?: number | null;
+    topK?: number | null;
+    minP?: number | null;
+    logitBias?: Map<Token, number> | Record<Token, number> | null;
+  }): void;
+  export function track(options?: { logprobs?: boolean; droppedMass?: boolean }): void;
+  export function droppedMass(): number;
+  export function topLogprobs(k: number): Promise<[Token, number][]>;
+  export function score(texts: Forced[], options?: { end?: string | Token }): Promise<number[]>;
+
+  /** Gives this fork's position among the new ones, from 0. */
+  export function fork(forks: number | Branch[]): Promise<number>;
+  export function waitVars(...names: string[]): Promise<Buffer[]>;
+  export function waitForks(...ids: SeqId[]): Promise<void>;
+  export function gather<Value>(value: Value): Promise<Record<SeqId, Value>>;
+  export function runningSequences(): SeqId[];
+  export function cancel(): never;
+  export function cancelOthers(): void;
+  export function forkSupported(): boolean;
+  export function backtrackSupported(): boolean;
+
+  export function getArg(): string;
+  export function getRequest(): {
+    maxTokens: number;
+    tokensLeft: number;
+    temperature: number;
+    topP: number;
+    topK: number;
+    minP: number;
+    seed: number | null;
+  };
+  export function setResult(value: unknown): void;
+  /** Send JSON to the client, and wait for its answer. */
+  export function ask(value: unknown): Promise<any>;
+
+  export class Splice {
+    constructor(fields?: Partial<Splice>);
+    whenSampled: Token[];
+    backtrack: number;
+    ffTokens: Token[];
+  }
+
+  export class Branch {
+    constructor(fields?: { splices?: Splice[]; sampleMask?: TokenSet | null });
+    splices: Splice[];
+    sampleMask: TokenSet | null;
+    isSplice(): boolean;
+    static noop(): Branch;
+  }
+
+  export class MidProcessResult {
+    constructor(branches: Branch[]);
+    branches: Branch[];
+    skipMe: boolean;
+    isSplice(): boolean;
+    static bias(allowed: TokenSet): MidProcessResult;
+    static splice(backtrack: number, ffTokens: Token[]): MidProcessResult;
+    static stop(): MidProcessResult;
+    static noop(): MidProcessResult;
+    static skipMe(): MidProcessResult;
+  }
+
+  /** One step for each `await token.run()`. Override `midProcess` to say what may come. */
+  export class NextToken {
+    finished: boolean;
+    currTokens: Token[] | null;
+    run(): Promise<Token[]>;
+    midProcess(): MidProcessResult;
+    postProcess(backtrack: number, tokens: Token[]): void;
+    isFixed(): boolean;
+  }
+
+  export class FixedTokens extends NextToken {
+    constructor(text: Forced, following?: Label | null, options?: ForceOptions);
+    readonly fixedTokens: Token[];
+  }
+
+  export class StopToken extends NextToken {}
+  export class Noop extends NextToken {}
+
+  export class ConstrainedToken extends NextToken {
+    constructor(mkConstraint: () => Constraint);
+  }
+
+  export class ChooseConstraint extends Constraint {
+    constructor(options: (string | Buffer)[]);
+    readonly options: Token[][];
+    readonly ptr: number;
+  }
+
+  export class DynamicLexer {
+    constructor(additionalIdChars?: string);
+    add(identifier: string): void;
+    constraint(): Constraint;
+  }
+
+  export function larkConstraint(grammar: string): Constraint;
+  export function jsonConstraint(schema: object | boolean | string): Constraint;
+  export function oneOfConstraint(options: (string | Buffer)[]): Constraint;
+
+  export const helpers: {
+    regex_constraint: typeof native.regexConstraint;
+    cfg_constraint: typeof native.cfgConstraint;
+    substr_constraint: typeof native.substrConstraint;
+    panic: typeof native.panic;
+    FixedTokens: typeof FixedTokens;
+    StopToken: typeof StopToken;
+  };
+}

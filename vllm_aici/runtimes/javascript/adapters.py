@@ -1,0 +1,132 @@
+"""What lib/ may call beside the functions of `pyaici.server`."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pyaici.server as aici
+from pyaici.server.session import current
+from pyaici.server.steps import allowed_by
+
+Hook = Callable[..., Any]
+
+
+class _Step(aici.NextToken):
+    """A JavaScript `NextToken`."""
+
+    def __init__(self, mid_process: Hook, post_process: Hook, is_fixed: bool) -> None:
+        self._mid_process = mid_process
+        self._post_process = post_process
+        self._is_fixed = is_fixed
+
+    def mid_process(self) -> aici.MidProcessResult:
+        branches, skip = self._mid_process()
+        return aici.MidProcessResult.skip() if skip else aici.MidProcessResult(_branches(branches))
+
+    def post_process(self, backtrack: int, tokens: list[int]) -> None:
+        self._post_process(backtrack, tokens, self.finished)
+
+    def is_fixed(self) -> bool:
+        return self._is_fixed
+
+
+class _Constraint(aici.Constraint):
+    """A constraint written in JavaScript."""
+
+    def __init__(self, call: Hook) -> None:
+        self._call = call
+
+    def eos_allowed(self) -> bool:
+        return bool(self._call("eosAllowed"))
+
+    def eos_forced(self) -> bool:
+        return bool(self._call("eosForced"))
+
+    def token_allowed(self, token: int) -> bool:
+        return bool(self._call("tokenAllowed", token))
+
+    def append_token(self, token: int) -> None:
+        self._call("appendToken", token)
+
+    def allow_tokens(self, tokens: aici.TokenSet) -> None:
+        tokens.bits[:] = self._call("allowTokens", tokens).bits
+
+
+def _constraint(constraint: Any) -> Any:
+    return _Constraint(constraint) if callable(constraint) else constraint
+
+
+def _gen_options(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {"constraint": _constraint(options.get("constraint"))}
+
+
+def _branches(branches: list[dict[str, Any]]) -> list[aici.Branch]:
+    return [
+        aici.Branch(
+            sample_mask=branch.get("sampleMask"),
+            splices=[
+                aici.Splice(
+                    when_sampled=splice.get("whenSampled", ()),
+                    backtrack=splice.get("backtrack", 0),
+                    ff_tokens=splice.get("ffTokens", ()),
+                )
+                for splice in branch.get("splices", ())
+            ],
+        )
+        for branch in branches
+    ]
+
+
+async def _step(mid_process: Hook, post_process: Hook, is_fixed: bool) -> list[int]:
+    return await _Step(mid_process, post_process, is_fixed)
+
+
+async def _fork(forks: int | list[dict[str, Any]]) -> int:
+    return await aici.fork(_branches(forks) if isinstance(forks, list) else forks)
+
+
+async def _get_prompt() -> list[int]:
+    return await aici.GetPrompt()
+
+
+# Someone else's JSON goes back as text, so that nothing in it can pass for a tagged value.
+async def _ask(value: object) -> str:
+    return json.dumps(await aici.ask(value))
+
+
+async def _gather(value: object) -> str:
+    return json.dumps(await aici.gather(value))
+
+
+def _fixed_splice(fixed: aici.FixedTokens) -> tuple[int, list[int]]:
+    (splice,) = fixed.mid_process().branches[0].splices
+    return splice.backtrack, splice.ff_tokens
+
+
+def _allow_tokens(constraint: aici.Constraint, tokens: aici.TokenSet) -> aici.TokenSet:
+    constraint.allow_tokens(tokens)
+    return tokens
+
+
+ADAPTERS: dict[str, Hook] = {
+    "get": getattr,
+    "set": setattr,
+    "method": lambda target, name, *arguments: getattr(target, name)(*arguments),
+    "write": lambda text: sys.stdout.write(text),
+    "encode": lambda text: text.encode(errors="replace"),
+    "decode": lambda data: data.decode(errors="replace"),
+    "vocab_size": lambda: current().vocabulary.size,
+    "fork_group": lambda: current().fork_group,
+    "set_log_level": lambda level: setattr(aici, "log_level", level),
+    "step": _step,
+    "fork": _fork,
+    "get_prompt": _get_prompt,
+    "ask": _ask,
+    "gather": _gather,
+    "fixed_splice": _fixed_splice,
+    "allow_tokens": _allow_tokens,
+    "allowed_by": lambda constraint: allowed_by(_constraint(constraint)),
+    "gen_text": lambda **options: aici.gen_text(**_gen_options(options)),
+    "gen_tokens": lambda **options: aici.gen_tokens(**_gen_options(options)),
+}

@@ -1,0 +1,76 @@
+"""The event loop.
+
+Every asynchronous function of the API first waits for a turn. Turns are given one at a time, in
+order, and only when no job is left. So a rejection that is unhandled then fails the fork, and the
+labels that the program has dropped no longer hold text back.
+"""
+
+import contextlib
+import json
+
+import _quickjs
+
+import pyaici.server as aici
+from pyaici.server.driver import run_program
+from pyaici.server.session import ready
+from vllm_aici.errors import ControllerError
+from vllm_aici.guest.link import Link
+from vllm_aici.protocol import Program
+from vllm_aici.runtimes.javascript.bridge import Bridge, Stopped
+from vllm_aici.runtimes.javascript.engine import Engine
+from vllm_aici.runtimes.javascript.modules import LIBRARY, Modules, library
+from vllm_aici.vocabulary import Vocabulary
+
+# Given up on failure, so that a program that has used all its memory can still be reported.
+_RESERVE_BYTES = 2 << 20
+
+
+def preload(vocabulary: Vocabulary) -> None:
+    library()
+
+
+def run(link: Link, program: Program) -> None:
+    loop = _Loop(Modules(program))
+    with contextlib.suppress(Stopped):
+        run_program(link, lambda: aici.start(loop.run()))
+
+
+class _Loop:
+    def __init__(self, modules: Modules) -> None:
+        self._main = modules.main
+        self._engine = Engine(modules.find)
+        self._context = self._engine.context
+        self._bridge = Bridge(lambda *arguments: self._context.get("__callBack")(*arguments))
+        self._context.add_callable("__call", self._bridge.call)
+        self._context.add_callable("__release", self._bridge.release)
+
+    async def run(self) -> None:
+        reserve = bytes(_RESERVE_BYTES)
+        try:
+            self._context.module(
+                f'import {{ load }} from "{LIBRARY}runtime.js"; load({json.dumps(self._main)});'
+            )
+            self._settle()
+            await ready()
+            next_turn = self._context.get("__nextTurn")
+            while next_turn():
+                self._settle()
+            self._settle()
+        except _quickjs.JSException as error:
+            del reserve
+            raise self._bridge.fatal or _failure(str(error)) from None
+
+    def _settle(self) -> None:
+        while self._bridge.fatal is None and self._context.execute_pending_job():
+            pass
+        if self._bridge.fatal:
+            raise self._bridge.fatal
+        if report := self._context.get("__failure")():
+            raise _failure(json.loads(report))
+
+
+def _failure(report: str) -> BaseException:
+    # With no memory left for an error object, QuickJS throws null.
+    if report.startswith(("InternalError: out of memory", "null\n")):
+        return MemoryError()
+    return ControllerError(report)

@@ -1,0 +1,97 @@
+// Calls into Python. bridge.py is the other half, and describes the format.
+
+const TAG = "\0";
+const { __call, __release } = globalThis;
+
+/** A class whose instances cross the bridge gives their `[kind, payload]` under this key. */
+export const WIRE = Symbol("wire");
+
+export class AssertionError extends Error {
+  name = "AssertionError";
+}
+
+export class TimeoutError extends Error {
+  name = "TimeoutError";
+}
+
+// Anything else becomes a TypeError, which is what AICI throws for a bad pattern.
+const ERRORS = { AssertionError, TimeoutError, ValueError: RangeError, IndexError: RangeError };
+
+const handles = new FinalizationRegistry(__release);
+
+class Handle {
+  constructor(id) {
+    this[WIRE] = ["handle", id];
+    handles.register(this, id);
+  }
+}
+
+/** A function that Python may call, for as long as the call that passes it lasts. */
+export class Callback {
+  constructor(f) {
+    this.f = f;
+  }
+
+  get [WIRE]() {
+    return ["function", callbacks.push(this.f) - 1];
+  }
+}
+
+const callbacks = [];
+let thrown;
+
+const snakeCase = (name) => name.replace(/[A-Z]/g, (letter) => "_" + letter.toLowerCase());
+const camelCase = (name) => name.replace(/_([a-z])/g, (_, letter) => letter.toUpperCase());
+
+function wire(value) {
+  if (typeof value === "number") return Number.isFinite(value) ? null : ["number", `${value}`];
+  if (value instanceof Uint8Array) return ["bytes", value.toHex()];
+  if (value instanceof Map) return ["map", [...value]];
+  return value?.[WIRE];
+}
+
+function replace(key, value) {
+  if (value instanceof RegExp) return value.source;
+  const tagged = wire(value);
+  return tagged ? { [TAG]: tagged } : value;
+}
+
+function revive(key, value) {
+  if (!value?.[TAG]) return value;
+  const [kind, payload] = value[TAG];
+  if (kind === "bytes") return Uint8Array.fromHex(payload);
+  if (kind === "number") return Number(payload);
+  if (kind === "handle") return new Handle(payload);
+  return Object.fromEntries(payload.map(([name, item]) => [camelCase(name), item]));
+}
+
+// Most replies are long lists of ids with nothing to revive.
+const decode = (text) => JSON.parse(text, text.includes("\\u0000") ? revive : undefined);
+
+/** Call a function of `pyaici.server` or adapters.py. `options` become its keyword arguments. */
+export function call(name, args = [], options = {}) {
+  if (typeof options !== "object" || options === null || Array.isArray(options)) {
+    throw new TypeError(`options must be an object, such as {maxTokens: 5}, not ${typeof options}`);
+  }
+  const keys = Object.keys(options);
+  const keywords = Object.fromEntries(keys.map((key) => [snakeCase(key), options[key]]));
+  const outer = callbacks.length;
+  const [value, error] = decode(__call(JSON.stringify([name, args, keywords], replace)));
+  callbacks.length = outer;
+  if (!error) return value;
+  const [type, message] = error;
+  if (type === "_Thrown") throw thrown;
+  const spelled = keys.reduce((text, key) => text.replaceAll(snakeCase(key), key), message);
+  throw new (ERRORS[type] ?? TypeError)(spelled);
+}
+
+export const method = (target, name, ...args) => call("method", [target, name, ...args]);
+
+globalThis.__callBack = (number, args) => {
+  try {
+    return JSON.stringify([callbacks[number](...decode(args)), false], replace);
+  } catch (error) {
+    thrown = error;
+    return "[null, true]";
+  }
+};
