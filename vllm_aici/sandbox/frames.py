@@ -1,0 +1,101 @@
+"""Messages on a byte stream: a 32-bit length, then that much MessagePack."""
+
+import struct
+
+import msgspec
+
+from vllm_aici import protocol
+from vllm_aici.config import MIB
+from vllm_aici.errors import ControllerError
+from vllm_aici.protocol import GuestMessage, HostMessage, Message
+
+MAX_FRAME_BYTES = 17 * MIB
+# Lists cost far more to decode than bytes do, so messages that hold them get less room.
+MAX_LIST_FRAME_BYTES = 3 * MIB
+
+
+class Branch(Message, frozen=True):
+    """Fork once. It comes with the copy's two sockets: its channel, and one to say hello on."""
+
+
+class Replay(Message, frozen=True):
+    """Precedes `Start`. The guest takes its first replies from here, and is silent meanwhile."""
+
+    history: bytes  # their frames
+    replies: int
+    fingerprint: int  # of what it should have said by the last
+    seed: int  # for `random`, if the request has none
+
+
+HostFrame = HostMessage | Branch | Replay
+
+_HEADER = struct.Struct("<I")
+_encode = msgspec.msgpack.Encoder().encode
+_decode_guest = msgspec.msgpack.Decoder(GuestMessage).decode
+decode_host = msgspec.msgpack.Decoder(HostFrame).decode
+
+_BULK = (
+    protocol.Ask,
+    protocol.Exit,
+    protocol.Gather,
+    protocol.Log,
+    protocol.SetResult,
+    protocol.WriteVar,
+)
+# The array's length is part of each, or a list could ride along as a field to be skipped.
+_BULK_PREFIXES = tuple(
+    bytes([0x90 + 1 + len(kind.__struct_fields__)]) + _encode(kind.__name__) for kind in _BULK
+)
+
+
+def encode(message: Message) -> bytes:
+    body = _encode(message)
+    return _HEADER.pack(len(body)) + body
+
+
+def check_size(body: bytes | bytearray, start: int = 0) -> None:
+    """Raise if the guest message that fills `body[start:]` is too large for its kind."""
+    size = len(body) - start
+    if size > MAX_LIST_FRAME_BYTES:
+        is_bulk = body.startswith(_BULK_PREFIXES, start)
+        limit = MAX_FRAME_BYTES if is_bulk else MAX_LIST_FRAME_BYTES
+        if size > limit:
+            raise _too_large(size, limit)
+
+
+def decode_guest(body: bytes | bytearray) -> GuestMessage:
+    check_size(body)
+    try:
+        message: GuestMessage = _decode_guest(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ControllerError(f"the controller sent a malformed message: {error!s:.200}") from None
+    return message
+
+
+def _too_large(size: int, limit: int) -> ControllerError:
+    return ControllerError(f"a message of {size} bytes is over the limit of {limit // MIB} MiB")
+
+
+class Splitter:
+    """Cuts a stream into the bodies of its frames."""
+
+    __slots__ = ("_limit", "buffer")
+
+    def __init__(self, limit: int = MAX_FRAME_BYTES) -> None:
+        self.buffer = bytearray()
+        self._limit = limit
+
+    def take(self) -> bytearray | None:
+        """Remove the first frame from `buffer`, if it is whole."""
+        buffer = self.buffer
+        if len(buffer) < 4:
+            return None
+        (size,) = _HEADER.unpack_from(buffer)
+        if size > self._limit:
+            raise _too_large(size, self._limit)
+        end = 4 + size
+        if len(buffer) < end:
+            return None
+        body = buffer[4:end]
+        del buffer[:end]
+        return body

@@ -1,0 +1,111 @@
+"""A jailed guest's life, from the zygote's fork to its exit."""
+
+import fcntl
+import os
+import signal
+import socket
+from array import array
+from collections.abc import Collection
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from vllm_aici.config import MIB, Config
+from vllm_aici.protocol import Exit, GuestMessage, Start
+from vllm_aici.sandbox import jail, linux, seccomp
+from vllm_aici.sandbox.channel import StreamChannel
+from vllm_aici.sandbox.seccomp import LIFELINE_FD
+
+HELLO = b"\0"
+OUT_OF_MEMORY = 12  # the exit status of a guest that cannot even report it
+_ROOM_FOR_FDS = socket.CMSG_SPACE(8)
+
+
+def enter_jail(config: Config, layers: Collection[str], fd: int, hello_fd: int) -> "SocketChannel":
+    """Turn a fresh copy of the zygote into the first guest of a run."""
+    os.dup2(hello_fd, LIFELINE_FD)
+    lifeline = _wrap(LIFELINE_FD, socket.SOCK_SEQPACKET)
+    try:
+        os.setpgid(0, 0)
+        jail.keep_only(fd, LIFELINE_FD)
+        _tie_to_host()
+        jail.yield_to_engine()
+        channel = SocketChannel(config, fd)
+        jail.drop_privileges(layers)
+        listeners = [seccomp.listen_for_forks()] if jail.FORK_GRANTS in layers else []
+    except OSError as error:
+        lifeline.send(str(error).encode())
+        raise
+    socket.send_fds(lifeline, [HELLO], listeners)
+    lifeline.detach()
+    for listener in listeners:
+        os.close(listener)
+    if jail.SECCOMP in layers:
+        seccomp.restrict(may_fork=bool(listeners))
+    return channel
+
+
+def _tie_to_host() -> None:
+    """Have the kernel kill this process group when the host's end of the lifeline closes.
+
+    That holds however the host ends. Guests can neither leave the group nor close their end.
+    """
+    fcntl.fcntl(LIFELINE_FD, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(LIFELINE_FD, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(LIFELINE_FD, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _wrap(fd: int, kind: int) -> socket.socket:
+    return socket.socket(socket.AF_UNIX, kind, 0, fd)
+
+
+class SocketChannel(StreamChannel):
+    def __init__(self, config: Config, fd: int) -> None:
+        super().__init__(config)
+        self._socket = _wrap(fd, socket.SOCK_STREAM)
+        self._fds = array("i")  # those that came with the frame being read
+        self._status = linux.read_sizes("/proc/self/status")
+
+    def send(self, message: GuestMessage) -> None:
+        if type(message) is Exit:
+            jail.release_memory_reserve()
+        super().send(message)
+
+    def read(self) -> bytes:
+        data, ancillary, _, _ = self._socket.recvmsg(1 << 16, _ROOM_FOR_FDS)
+        if not data:
+            os._exit(0)
+        for _, _, fds in ancillary:
+            self._fds.frombytes(fds)
+        return data
+
+    def write(self, data: bytearray) -> int:
+        return os.write(self._socket.fileno(), data)
+
+    def begin(self, start: Start) -> Start:
+        program = start.program
+        if program.path:
+            fd = self._fds.pop()
+            size = os.lseek(fd, 0, os.SEEK_END)
+            os.lseek(fd, 0, os.SEEK_SET)
+            program = replace(program, source=os.read(fd, size), path="")
+            os.close(fd)
+        jail.limit_memory(self._status, len(program.source) + self.config.memory_mb * MIB)
+        return replace(start, program=program)
+
+    def branch(self) -> None:
+        fds, self._fds = self._fds, array("i")
+        self.alarm.stop()  # a signal would interrupt the wait for the grant
+        # If the fork fails, the host sees the copy's sockets close.
+        with suppress(OSError):
+            if len(fds) == 2 and linux.fork_sibling():
+                self._become_copy(fds.pop(0), fds[0])
+        for fd in fds:
+            os.close(fd)
+        self.alarm.start()
+
+    def _become_copy(self, fd: int, hello_fd: int) -> None:
+        self._socket.close()
+        self._socket = _wrap(fd, socket.SOCK_STREAM)
+        self._incoming.buffer.clear()
+        os.write(hello_fd, HELLO)

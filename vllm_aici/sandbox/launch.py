@@ -1,0 +1,36 @@
+"""Starting helper processes, and describing how they ended."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; import {0}; {0}.{1}()"
+
+
+def command(module: str, function: str, *, isolated: bool = True) -> list[str]:
+    """Call a function in a new Python that finds the same packages as this one."""
+    paths = [path for path in sys.path if os.path.isabs(path)]
+    paths.append(str(Path(__file__).parents[2]))
+    options = ["-I"] if isolated else []
+    return [
+        sys.executable,
+        *options,
+        "-X",
+        "utf8",
+        "-c",
+        _BOOTSTRAP.format(module, function),
+        *paths,
+    ]
+
+
+def bare_environment() -> dict[str, str]:
+    """Nothing of the server's, but for where some builds of Python find their own library."""
+    return {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+
+
+def describe_death(status: int) -> str:
+    """How a process ended, from its exit code in the form that `subprocess` uses."""
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"died of signal {-status} ({signal.strsignal(-status)})"

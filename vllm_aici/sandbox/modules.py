@@ -1,0 +1,108 @@
+"""Imports without files: code is read into memory before the jail closes."""
+
+import importlib
+import importlib.util
+import marshal
+import os
+import pkgutil
+import struct
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec
+from types import ModuleType
+
+# What controllers may import besides the standard library.
+LIBRARIES = ("jinja2", "markupsafe", "pyaici", "regex")
+OWN_PACKAGES = ("llguidance", "msgspec", "vllm_aici", "wasmtime")
+
+# Of no use without files, sockets or a screen, or large, or doing something when imported.
+_LEFT_OUT = frozenset(
+    """
+    antigravity cgi cgitb compileall crypt curses dbm distutils ensurepip ftplib idlelib imaplib
+    lib2to3 mailbox mailcap msilib multiprocessing nntplib poplib pydoc_data smtpd smtplib sqlite3
+    ssl telnetlib test tests this tkinter turtle turtledemo venv webbrowser wsgiref xmlrpc __main__
+    """.split()  # noqa: SIM905
+)
+# Shared libraries cannot be loaded later. Which of these exist depends on the Python build.
+_EXTENSIONS = """
+    _asyncio _bisect _blake2 _bz2 _codecs_cn _codecs_hk _codecs_iso2022 _codecs_jp _codecs_kr
+    _codecs_tw _contextvars _csv _ctypes _datetime _decimal _elementtree _hashlib _heapq _json
+    _lsprof _lzma _md5 _multibytecodec _opcode _pickle _posixsubprocess _queue _random _sha1 _sha2
+    _sha256 _sha3 _sha512 _socket _statistics _struct _typing _zoneinfo array binascii cmath fcntl
+    grp math mmap pyexpat resource select termios unicodedata zlib markupsafe regex
+    """.split()  # noqa: SIM905
+
+
+class Archive:
+    """An importer for the standard library and some packages."""
+
+    def __init__(self, packages: Iterable[str]) -> None:
+        found = dict(_walk(sysconfig.get_path("stdlib"), ""))
+        for package in packages:
+            spec = importlib.util.find_spec(package)
+            if spec and spec.origin:
+                found[package] = spec.origin
+                for folder in spec.submodule_search_locations or ():
+                    found.update(_walk(folder, package + "."))
+        self._modules = {name: (path, *_read(path)) for name, path in found.items()}
+
+    def install(self) -> None:
+        """Load the C extensions, and from then on import from memory alone."""
+        for name in _EXTENSIONS:
+            with suppress(ImportError):
+                importlib.import_module(name)
+        sys.meta_path[:] = [BuiltinImporter, FrozenImporter, self]  # type: ignore[list-item]
+
+    def public_names(self) -> list[str]:
+        names = {*self._modules, *sys.modules, *sys.builtin_module_names}
+        offered = {*sys.stdlib_module_names, *LIBRARIES}
+        return sorted(name for name in names & offered if not name.startswith("_"))
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._modules:
+            return None
+        origin = self._modules[name][0]
+        is_package = origin.endswith("__init__.py")
+        spec = ModuleSpec(name, self, origin=origin, is_package=is_package)  # type: ignore[arg-type]
+        spec.has_location = True
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        path, data, is_compiled = self._modules[module.__name__]
+        if is_compiled:
+            code = marshal.loads(data)
+        else:
+            with warnings.catch_warnings(action="ignore"):
+                code = compile(data, path, "exec", dont_inherit=True)
+        exec(code, module.__dict__)
+
+
+def _walk(folder: str, prefix: str) -> Iterator[tuple[str, str]]:
+    for _, name, is_package in pkgutil.iter_modules([folder]):
+        if name in _LEFT_OUT:
+            continue
+        stem = os.path.join(folder, name)
+        path = os.path.join(stem, "__init__.py") if is_package else stem + ".py"
+        if os.path.exists(path):
+            yield prefix + name, path
+        if is_package:
+            yield from _walk(stem, f"{prefix}{name}.")
+
+
+def _read(path: str) -> tuple[bytes, bool]:
+    """A module's bytecode if it is cached and current, or else its source."""
+    stat = os.stat(path)
+    stamp = struct.pack("<III", 0, int(stat.st_mtime) & 0xFFFFFFFF, stat.st_size)
+    with suppress(OSError), open(importlib.util.cache_from_source(path), "rb") as file:
+        if file.read(16) == importlib.util.MAGIC_NUMBER + stamp:
+            return file.read(), True
+    with open(path, "rb") as file:
+        return file.read(), False

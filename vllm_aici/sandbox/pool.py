@@ -1,0 +1,306 @@
+"""The pool of jailed guests, as the engine's thread sees it.
+
+`poll` and `send` are on the critical path of every step. They touch only the guests that have
+something to say, and leave all that concerns processes to the warden's thread.
+"""
+
+import os
+import resource
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+
+from msgspec.structs import replace
+
+from vllm_aici.config import Config
+from vllm_aici.errors import ControllerError
+from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
+from vllm_aici.sandbox import frames
+from vllm_aici.sandbox.base import Guest
+from vllm_aici.sandbox.budget import CALLS, QUERIES, QUERY_REPLIES
+from vllm_aici.sandbox.connection import Connection
+from vllm_aici.sandbox.nursery import Nursery
+from vllm_aici.sandbox.process import Group, Process
+from vllm_aici.sandbox.warden import Warden
+from vllm_aici.vocabulary import TokenizerSpec
+
+_SPARES = 2  # jailed in advance, so that a run does not wait for a fork
+_READ_BYTES = 1 << 18
+# A guest whose messages cost the host more than this for one answer is not read for a while.
+_ALLOWANCE_S = 0.002
+_REST_PER_COST = 9
+_FD_SETSIZE = 1024
+_BRANCH = frames.encode(frames.Branch())
+
+Events = list[tuple[Guest, GuestMessage]]
+
+
+class JailedGuest:
+    __slots__ = ("_pool", "connection", "ended", "process", "reaped")
+
+    def __init__(self, pool: "JailedPool", process: Process) -> None:
+        self.process = process
+        self.connection = Connection(process.channel)
+        self.ended = False
+        self.reaped = False
+        self._pool = pool
+
+    def send(self, message: HostMessage) -> None:
+        process = self.process
+        if type(message) not in QUERY_REPLIES:
+            process.renewals += 1
+            self.connection.cost_s = 0.0
+        self.write(frames.encode(message))
+        process.waiting = False
+
+    def write(self, frame: bytes, fds: Sequence[int] = ()) -> None:
+        if self.ended:
+            for fd in fds:
+                os.close(fd)
+        elif not self.connection.write(frame, fds):
+            self.process.unsent = True
+            self._pool.listen(self)
+
+    def fork(self, replies: list[Forked]) -> list[Guest]:
+        children = [self._pool.branch(self, reply) for reply in replies[1:]]
+        self.send(replies[0])
+        return children
+
+    def kill(self) -> None:
+        self._pool.release(self)
+
+
+class Stillborn:
+    """A guest that could not be made. The pool reports its `Exit`."""
+
+    def __init__(self, pool: "JailedPool", cause: str) -> None:
+        self._pool = pool
+        pool.stillborn[self] = f"the sandbox could not be started: {cause}"
+
+    def send(self, message: HostMessage) -> None:
+        pass
+
+    def fork(self, replies: list[Forked]) -> list[Guest]:
+        return [Stillborn(self._pool, "its parent has ended") for _ in replies[1:]]
+
+    def kill(self) -> None:
+        self._pool.stillborn.pop(self, None)
+
+
+class JailedPool:
+    def __init__(self, spec: TokenizerSpec, config: Config, wake: Callable[[], None]) -> None:
+        _raise_descriptor_limit()
+        self.nursery = Nursery(spec, config)
+        self.layers = self.nursery.ready.layers
+        self.modules = self.nursery.ready.modules
+        self.stillborn: dict[Stillborn, str] = {}
+        self._wake = wake
+        self._guests: dict[Process, JailedGuest] = {}
+        self._listening: dict[int, JailedGuest] = {}
+        self._backlog: set[JailedGuest] = set()
+        self._resting: dict[JailedGuest, float] = {}  # until when
+        self._spares: deque[JailedGuest] = deque()
+        self._gone: deque[Process] = deque()
+        self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._epoll = select.epoll()
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._epoll.register(self._bell, select.EPOLLIN)
+        self._warden = Warden(self.nursery, config, self._report)
+        self._restock()
+
+    def spawn(self, start: Start, preamble: bytes = b"") -> Guest:
+        fds = []
+        try:
+            if path := start.program.path:
+                fds.append(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+                start = replace(start, program=replace(start.program, path="attached"))
+            size = os.fstat(fds[0]).st_size if fds else len(start.program.source)
+            guest = self._take_spare()
+        except OSError as error:
+            for fd in fds:
+                os.close(fd)
+            return Stillborn(self, str(error.strerror))
+        guest.process.source_bytes = size
+        guest.process.in_use = True
+        self.listen(guest)
+        guest.write(preamble + frames.encode(start), fds)
+        self._restock()
+        return guest
+
+    def poll(self, timeout_s: float) -> Events:
+        events: Events = []
+        deadline = time.monotonic() + timeout_s
+        while self.stillborn:
+            guest, cause = self.stillborn.popitem()
+            events.append((guest, Exit(cause, killed=True)))
+        while True:
+            if self._resting:
+                timeout_s = min(timeout_s, self._end_rests())
+            backlog, self._backlog = self._backlog, set()
+            for fd, flags in self._wait(0 if events or backlog else timeout_s):
+                if ready := self._listening.get(fd):
+                    if flags & select.EPOLLOUT and ready.connection.flush():
+                        ready.process.unsent = False
+                        self.listen(ready)
+                    if ready not in backlog:
+                        self._read(ready, events)
+                elif fd == self._bell:
+                    self._collect_gone()
+            for ready in backlog:
+                self._read(ready, events)
+            timeout_s = deadline - time.monotonic()
+            if events or timeout_s <= 0:
+                return events
+
+    def close(self) -> None:
+        if self._epoll.closed:
+            return
+        for guest in list(self._guests.values()):
+            self.release(guest)
+        self._warden.close()
+        self._epoll.close()
+        os.close(self._bell)
+
+    # The next three are for guests.
+
+    def listen(self, guest: JailedGuest) -> None:
+        if guest in self._resting:
+            return
+        fd = guest.connection.fd
+        flags = select.EPOLLIN | (select.EPOLLOUT if guest.process.unsent else 0)
+        (self._epoll.modify if fd in self._listening else self._epoll.register)(fd, flags)
+        self._listening[fd] = guest
+
+    def branch(self, parent: JailedGuest, reply: Forked) -> Guest:
+        if parent.ended:
+            return Stillborn(self, "its parent has ended")
+        try:
+            child, far_ends = self._make_guest(parent.process)
+        except OSError as error:
+            return Stillborn(self, str(error.strerror))
+        self.listen(child)
+        child.send(reply)
+        parent.write(_BRANCH, [end.detach() for end in far_ends])
+        return child
+
+    def release(self, guest: JailedGuest) -> None:
+        if not guest.ended:
+            guest.ended = True
+            guest.process.in_use = False
+            self._ignore(guest)
+            self._resting.pop(guest, None)
+            del self._guests[guest.process]
+            self._warden.stop(guest.process)
+            guest.connection.close()
+
+    def _ignore(self, guest: JailedGuest) -> None:
+        self._backlog.discard(guest)
+        if self._listening.pop(guest.connection.fd, None):
+            self._epoll.unregister(guest.connection.fd)
+
+    def _wait(self, timeout_s: float) -> list[tuple[int, int]]:
+        most = len(self._listening) + 1
+        # epoll rounds a timeout up to whole milliseconds, and select does not.
+        if 0 < timeout_s < 0.005 and self._epoll.fileno() < _FD_SETSIZE:
+            select.select([self._epoll], [], [], timeout_s)
+            timeout_s = 0
+        return self._epoll.poll(max(timeout_s, 0), most)
+
+    def _read(self, guest: JailedGuest, events: Events) -> None:
+        connection, process = guest.connection, guest.process
+        messages: list[GuestMessage] = []
+        try:
+            connection.read(self._scratch, messages)
+        except ControllerError as error:
+            messages.append(Exit(str(error), killed=True))
+        if connection.at_end and guest.reaped:
+            messages.append(Exit(process.cause, killed=True))
+        for message in messages:
+            events.append((guest, message))
+            kind = type(message)
+            if kind in CALLS:
+                process.waiting = True
+                if kind not in QUERIES:
+                    process.starting = False
+            elif kind is Exit:
+                self.release(guest)
+                return
+        if connection.at_end:  # the warden will say why
+            self._ignore(guest)
+            self._warden.stop(process)
+        elif connection.cost_s > _ALLOWANCE_S:
+            self._ignore(guest)
+            self._resting[guest] = time.monotonic() + _REST_PER_COST * connection.cost_s
+            connection.cost_s = 0.0
+        elif connection.backlog:
+            self._backlog.add(guest)
+
+    def _end_rests(self) -> float:
+        """Listen again to guests that have rested, and return the time until the next has."""
+        now = time.monotonic()
+        for guest in [guest for guest, until in self._resting.items() if until <= now]:
+            del self._resting[guest]
+            self.listen(guest)
+            if guest.connection.backlog:
+                self._backlog.add(guest)
+        return min(self._resting.values(), default=float("inf")) - now
+
+    def _report(self, process: Process) -> None:
+        """Called on the warden's thread."""
+        self._gone.append(process)
+        os.eventfd_write(self._bell, 1)
+        if process.in_use:
+            self._wake()
+
+    def _collect_gone(self) -> None:
+        os.eventfd_read(self._bell)
+        while self._gone:
+            guest = self._guests.get(self._gone.popleft())
+            if guest and guest.process.in_use:
+                # Its last logs come before its `Exit`.
+                guest.reaped = True
+                guest.connection.drain()
+                self.listen(guest)
+
+    def _take_spare(self) -> JailedGuest:
+        while self._spares:
+            guest = self._spares.popleft()
+            if not guest.process.stopped and guest.connection.is_quiet():
+                return guest
+            self.release(guest)
+        return self._order_guest()
+
+    def _restock(self) -> None:
+        with suppress(OSError):
+            while len(self._spares) < _SPARES:
+                self._spares.append(self._order_guest())
+
+    def _order_guest(self) -> JailedGuest:
+        guest, far_ends = self._make_guest(None)
+        self.nursery.request(far_ends)
+        return guest
+
+    def _make_guest(self, parent: Process | None) -> tuple[JailedGuest, list[socket.socket]]:
+        """A guest that has no process yet, and the sockets that its process will need."""
+        with ExitStack() as undo:
+            channel, far_channel = map(undo.enter_context, socket.socketpair())
+            hello, far_hello = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            undo.pop_all()
+        channel.setblocking(False)
+        hello.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        process = Process(channel, hello, parent.group if parent else Group(), parent)
+        if parent:
+            process.in_use, process.starting = True, False
+            process.source_bytes = parent.source_bytes
+        guest = self._guests[process] = JailedGuest(self, process)
+        self._warden.adopt(process)
+        return guest, [far_channel, far_hello]
+
+
+def _raise_descriptor_limit() -> None:
+    """A run takes three descriptors, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))

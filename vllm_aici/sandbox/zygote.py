@@ -1,0 +1,66 @@
+"""The process that every run is forked from. It holds the runtimes, and never sees a program.
+
+Its standard input is a file with a `Setup`, and its standard output is a socket. On that it says
+`Ready`, and then receives a pair of descriptors for each guest to make.
+"""
+
+import gc
+import os
+import socket
+import traceback
+from contextlib import suppress
+
+import msgspec
+
+from vllm_aici.runtimes import main as runtimes
+from vllm_aici.sandbox import guest, jail, linux, modules, seccomp
+from vllm_aici.sandbox.nursery import Ready, Setup
+from vllm_aici.vocabulary import Vocabulary
+
+
+def main() -> None:
+    # It takes the lowest descriptor, so none that arrives later has the lifeline's number.
+    control = socket.socket(fileno=os.dup(1))
+    assert control.fileno() == seccomp.LIFELINE_FD
+    os.dup2(2, 1)
+    os.chdir("/")
+    os.environ.clear()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # threads do not survive a fork
+    try:
+        setup = msgspec.msgpack.decode(os.pread(0, os.fstat(0).st_size, 0), type=Setup)
+        layers = jail.usable_layers(setup.config)
+        vocabulary = Vocabulary(setup.spec)
+        runtimes.preload(vocabulary)
+        archive = modules.Archive(modules.LIBRARIES + modules.OWN_PACKAGES)
+        archive.install()
+    except Exception as error:
+        cause = str(error) if type(error) is RuntimeError else traceback.format_exc()
+        control.send(msgspec.msgpack.encode(Ready(error=cause[-8000:])))
+        return
+    if jail.SECCOMP in layers:
+        seccomp.allow_list(jail.FORK_GRANTS in layers)  # assemble it once for all guests
+    gc.collect()
+    gc.freeze()  # a collection in a guest would write to, and so copy, every page
+    memory = linux.read_sizes("/proc/self/status")["RssAnon"]
+    control.send(msgspec.msgpack.encode(Ready(layers, archive.public_names(), memory)))
+
+    while True:
+        data, fds, _, _ = socket.recv_fds(control, 1, 2)
+        if not data:
+            os._exit(0)
+        # If the fork fails, the host sees the guest's sockets close.
+        with suppress(OSError):
+            if len(fds) == 2 and linux.fork_sibling():
+                control.detach()
+                _live(setup, layers, vocabulary, *fds)
+        for fd in fds:
+            os.close(fd)
+
+
+def _live(setup: Setup, layers: list[str], vocabulary: Vocabulary, fd: int, hello_fd: int) -> None:
+    try:
+        runtimes.serve(guest.enter_jail(setup.config, layers, fd, hello_fd), vocabulary)
+    except MemoryError:
+        os._exit(guest.OUT_OF_MEMORY)
+    finally:
+        os._exit(1)
