@@ -7,5 +7,16 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["vllm_aici*", "pyaici*"]), "vllm_aici.controllers"],
     package_dir={"vllm_aici.controllers": "controllers"},
-    package_data={"": ["py.typed", "**/*.js", "**/*.ts", "**/*.json", "**/*.html", "**/*.css", "**/*.lark", "**/*.y"]},
+    package_data={
+        "": [
+            "py.typed",
+            "**/*.js",
+            "**/*.ts",
+            "**/*.json",
+            "**/*.html",
+            "**/*.css",
+            "**/*.lark",
+            "**/*.y",
+        ]
+    },
 )

@@ -64,7 +64,9 @@ class ScriptedModel:
         return self._by_bytes
 
     def _score(self, run: Run, tokens: list[int], more: list[int]) -> float:
-        return sum(_log_softmax(self._logits(run, tokens + more[:i]))[t] for i, t in enumerate(more))
+        return sum(
+            _log_softmax(self._logits(run, tokens + more[:i]))[t] for i, t in enumerate(more)
+        )
 
     def _draw(self, run: Run, sequence: Sequence, tokens: list[int]) -> Draw:
         raw = self._logits(run, tokens)

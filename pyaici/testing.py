@@ -8,6 +8,7 @@ The runtimes, constraints and limits are the server's own. On Linux so is the sa
 
 import atexit
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import msgspec
 
 from pyaici.scripted import Script, ScriptedModel
-from vllm_aici import wire
+from vllm_aici import sandbox, wire
 from vllm_aici.config import Config
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.run import Context, Run
@@ -60,7 +61,7 @@ def run(
     """
     config = Config.parse(options).sized_for(max_num_seqs=256, max_model_len=CONTEXT_LENGTH)
     vocabulary, pool = _sandbox(tokenizer, config)
-    tokens = vocabulary.tokenize(prompt)
+    tokens = vocabulary.tokenize_prompt(prompt)
     request = RequestInfo(max_tokens or CONTEXT_LENGTH - len(tokens), temperature, seed=seed)
     spec = RunSpec(_load(program), arg, "run-local", reply=openai, can_ask=answer is not None)
     supervisor = Supervisor(Context(config, vocabulary, CONTEXT_LENGTH), pool, wake=lambda: None)
@@ -121,9 +122,9 @@ def _sandbox(
 
 
 def _open_pool(spec: TokenizerSpec, config: Config) -> Pool:
-    from vllm_aici.sandbox import open_pool
-
-    return open_pool(spec, config, lambda: None)
+    if sys.platform == "linux":
+        return sandbox.open_pool(spec, config, lambda: None)
+    return sandbox.open_portable_pool(spec, config)
 
 
 @atexit.register

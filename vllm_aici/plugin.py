@@ -36,9 +36,31 @@ def register() -> None:
         check_vllm_version()
     except RuntimeError:
         return  # only an engine that asks for the plugin is refused
+    import vllm.plugins
+
     from vllm_aici.engine import hooks
 
     hooks.install()
+    # An entry point for routes would load only if VLLM_PLUGINS named it, and setting that variable
+    # switches off every plugin that it omits.
+    wrap(vllm.plugins, "load_endpoint_plugins", lambda load, *args: [*load(*args), _Endpoints()])
+
+
+class _Endpoints:
+    """A `vllm.plugins.endpoint_plugins.interface.EndpointPlugin`."""
+
+    name = "aici"
+    required_tasks = ("generate",)
+
+    def attach_router(self, app: Any) -> None:
+        if (options := options_of(app.state.args)) is not None:
+            from vllm_aici.api.app import attach
+
+            attach(app, Config.parse(options))
+
+    async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
+        if hasattr(state, "aici"):
+            await state.aici.start(engine_client, state)
 
 
 def options_of(args: argparse.Namespace) -> dict[str, Any] | None:
@@ -57,7 +79,9 @@ def _add_cli_args(add_cli_args: Any, parser: argparse.ArgumentParser, *args: Any
     parser = add_cli_args(parser, *args)
     group = parser.add_argument_group("aici", "Sandboxed controllers (vllm-aici).")
     if "--plugin" not in parser._option_string_actions:
-        group.add_argument("--plugin", action="append", choices=["aici"], help="Switch a plugin on.")
+        group.add_argument(
+            "--plugin", action="append", choices=["aici"], help="Switch a plugin on."
+        )
     for field in msgspec.structs.fields(Config):
         kind, meta = field.type.__origin__, field.type.__metadata__[0]
         how: dict[str, Any] = {"type": key_digest if field.name == "admin_key" else kind}
@@ -74,7 +98,7 @@ def _from_cli_args(from_cli_args: Any, cls: type, args: argparse.Namespace) -> A
         engine_args.additional_config = {**engine_args.additional_config, "aici": options}
         if template := getattr(args, "chat_template", None):
             check_vllm_version()
-            from vllm.entrypoints.chat_utils import load_chat_template
+            from vllm.renderers.chat_utils.chat_template import load_chat_template
 
             engine_args.additional_config["aici_chat_template"] = load_chat_template(template)
     return engine_args

@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from vllm_aici.protocol import Message, Program, Value, WriteVar
 
-FinishReason = Literal["aici-stop", "length", "eos", "abort", "fail", "deadlock", "aici-out-of-fuel"]
+FinishReason = Literal[
+    "aici-stop", "length", "eos", "abort", "fail", "deadlock", "aici-out-of-fuel"
+]
 
 
 class RunSpec(Value, frozen=True):

@@ -73,7 +73,7 @@ class Transcript:
         self._vocabulary = vocabulary
         self._forks = [_Fork(prompt, vocabulary)]
         self._variables: dict[str, bytes] = {}
-        self._usage = wire.Usage()
+        self._usage = events.Usage()
         self._result: Any = None
 
     def add(self, report: events.Report) -> list[wire.RunDelta | wire.AskEvent]:
@@ -92,10 +92,18 @@ class Transcript:
             fork = self._forks[index]
             delta.token_ids = fork.tokens[fork.reported :]
             fork.reported = len(fork.tokens)
-        self._usage = wire.Usage(cost=report.usage.cost, **msgspec.structs.asdict(report.usage))
+        self._usage = report.usage
         self._result = report.result and _json(report.result)
         forks = [deltas[index] for index in sorted(deltas)]
-        return [wire.RunDelta(forks, self._usage, self._result), *asks] if forks else []
+        return [wire.RunDelta(forks, self._wire_usage(), self._result), *asks] if forks else []
+
+    def cut_short(
+        self, reason: events.FinishReason, error: str
+    ) -> list[wire.RunDelta | wire.AskEvent]:
+        """End the forks of a run that will report no more."""
+        live = (index for index, fork in enumerate(self._forks) if not fork.finish_reason)
+        ends: list = [events.Finished(index, reason, error) for index in live]
+        return self.add(events.Report(ends, {}, self._usage))
 
     def result(self, model: str) -> wire.RunResult:
         forks = [
@@ -103,7 +111,12 @@ class Transcript:
             for i, f in enumerate(self._forks)
         ]
         variables = {k: v.decode(errors="replace") for k, v in self._variables.items()}
-        return wire.RunResult(self._run_id, model, forks, variables, self._usage, self._result)
+        return wire.RunResult(
+            self._run_id, model, forks, variables, self._wire_usage(), self._result
+        )
+
+    def _wire_usage(self) -> wire.Usage:
+        return wire.Usage(cost=self._usage.cost, **msgspec.structs.asdict(self._usage))
 
     def _apply(self, event: events.Event, delta: wire.ForkDelta) -> None:
         if isinstance(event, events.Branched):

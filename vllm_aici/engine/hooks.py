@@ -12,7 +12,6 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.worker.worker_base import WorkerBase
 
-import vllm.plugins
 from vllm_aici.config import Config
 from vllm_aici.engine.setup import config_of, tokenizer_spec
 from vllm_aici.wrapping import wrap
@@ -23,13 +22,12 @@ def install() -> None:
     # An engine process loads plugins inside `EngineCore.__init__`, too late to wrap that. This
     # is the last thing it calls before it picks a scheduler.
     wrap(EngineCore, "_initialize_kv_caches", _initialize_kv_caches)
-    # An entry point for routes would load only if VLLM_PLUGINS named it, and setting that variable
-    # switches off every plugin that it omits.
-    wrap(vllm.plugins, "load_endpoint_plugins", _load_endpoint_plugins)
     WorkerBase.aici_install_sampler_hook = _install_sampler_hook
 
 
-def _init_input_processor(init: Any, self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+def _init_input_processor(
+    init: Any, self: Any, vllm_config: Any, *args: Any, **kwargs: Any
+) -> None:
     if config := config_of(vllm_config):
         from vllm_aici.engine.frontend import Frontend
 
@@ -79,26 +77,3 @@ def _install_sampler_hook(worker: Any) -> None:
     from vllm_aici.engine.worker import SamplerHook
 
     SamplerHook(worker.model_runner)
-
-
-class _Endpoints:
-    """A `vllm.plugins.endpoint_plugins.interface.EndpointPlugin`."""
-
-    name = "aici"
-    required_tasks = ("generate",)
-
-    def attach_router(self, app: Any) -> None:
-        from vllm_aici.plugin import options_of
-
-        if options_of(app.state.args) is not None:
-            from vllm_aici.api.app import attach
-
-            attach(app)
-
-    async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
-        if hasattr(state, "aici"):
-            await state.aici.start(engine_client, state)
-
-
-def _load_endpoint_plugins(load: Any, *args: Any, **kwargs: Any) -> list[Any]:
-    return [*load(*args, **kwargs), _Endpoints()]

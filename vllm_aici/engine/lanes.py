@@ -20,6 +20,7 @@ from vllm_aici.core.sequence import Draw, Sequence
 from vllm_aici.engine.pace import Pace
 from vllm_aici.engine.pins import Pin, Pins
 from vllm_aici.engine.segments import Segment, SegmentFactory
+from vllm_aici.engine.support import why_no_scores
 from vllm_aici.supervisor import Birth
 
 if TYPE_CHECKING:
@@ -84,11 +85,7 @@ class Lanes:
         self._factory = SegmentFactory(scheduler.vllm_config, scheduler.hash_block_size)
         self._gates: list[Gate] = []
         self._ended: list[Segment] = []
-        model_config = scheduler.vllm_config.model_config
-        self._can_score = not (
-            model_config.logprobs_mode.endswith("logits")
-            or scheduler.cache_config.kv_sharing_fast_prefill
-        )
+        self._cannot_score = why_no_scores(scheduler.vllm_config)
 
     def add(self, birth: Birth, carrier: Request) -> None:
         lanes = [Lane(birth.run, child, carrier) for child in birth.children]
@@ -236,16 +233,17 @@ class Lanes:
         context = lane.sequence.context
         if isinstance(call, p.TopLogprobs):
             if lane.probe is None:
-                job = self._factory.prefill(lane.carrier, context, self.pins.share(lane.pin), call.k)
+                job = self._factory.prefill(
+                    lane.carrier, context, self.pins.share(lane.pin), call.k
+                )
                 lane.probe = Probe([], deque(), {job: 0})
                 self._submit(lane, job)
             return
         if lane.probe is None:
             todo = deque(i for i, tokens in enumerate(call.continuations) if tokens)
             lane.probe = Probe([0.0] * len(call.continuations), todo)
-            if not self._can_score:
-                modes = "a --logprobs-mode of logits, or --kv-sharing-fast-prefill"
-                self._end_probe(lane, p.Refused(f"score cannot work with {modes}", "RuntimeError"))
+            if self._cannot_score:
+                self._end_probe(lane, p.Refused(self._cannot_score, "RuntimeError"))
                 return
             if not todo:
                 self._end_probe(lane, p.Scores(lane.probe.scores))

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -32,6 +33,20 @@ def check_modes(config: "VllmConfig") -> None:
     }
     if found := [name for name, active in modes.items() if active]:
         raise ValueError(f"the aici plugin does not support {'; '.join(found)}")
+
+
+def why_no_scores(config: "VllmConfig") -> str:
+    """`score` rests on vLLM's prompt log probabilities, which some modes spoil."""
+    if config.model_config.logprobs_mode.endswith("logits"):
+        return "score cannot work with a --logprobs-mode of logits"
+    if config.cache_config.kv_sharing_fast_prefill:
+        return "score cannot work with --kv-sharing-fast-prefill"
+    try:
+        if config.lora_config:
+            config.lora_config.validate_prompt_logprobs(SamplingParams(prompt_logprobs=0))
+    except VLLMValidationError:
+        return "score cannot work with LoRA adapters on lm_head"
+    return ""
 
 
 def check_request(request: "EngineCoreRequest") -> None:

@@ -67,7 +67,9 @@ class SamplerHook:
         self._requests.pop(req_id, None)
         return self._remove(req_id)
 
-    def apply_mask(self, logits: torch.Tensor, batch: Any, req_ids: list[str], bitmask: Any) -> None:
+    def apply_mask(
+        self, logits: torch.Tensor, batch: Any, req_ids: list[str], bitmask: Any
+    ) -> None:
         ours = {i: self._requests[i] for i in req_ids if i in self._requests}
         if not ours:
             self._mask(logits, batch, req_ids, bitmask)

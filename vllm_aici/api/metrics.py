@@ -1,0 +1,39 @@
+"""The plugin's part of vLLM's `/metrics`."""
+
+from prometheus_client import Counter, Gauge
+
+
+class Metrics:
+    def __init__(self, model: str) -> None:
+        self._model = model
+        labels = ["model_name", "engine"]
+
+        def counter(name: str, text: str) -> Counter:
+            return Counter(f"vllm:aici_{name}", text, labels)
+
+        self._runs = Counter("vllm:aici_runs", "Runs that ended.", [*labels, "finished_reason"])
+        self._live = Gauge(
+            "vllm:aici_live_sequences", "Live forks.", labels, multiprocess_mode="mostrecent"
+        )
+        self._seconds = counter("controller_seconds", "CPU time that controllers report.")
+        self._counters = {
+            name: counter(name, text)
+            for name, text in {
+                "forks": "Sequences made by a fork.",
+                "forced_tokens": "Tokens that controllers appended.",
+                "sampled_tokens": "Tokens sampled for controllers.",
+                "backtracked_tokens": "Tokens that controllers removed.",
+                "late_steps": "Answers that a batch did not wait for, or waited too long for.",
+                "sandbox_kills": "Controllers that were killed or died.",
+            }.items()
+        }
+
+    def record(self, engine: int, live_sequences: int, counts: dict[str, int]) -> None:
+        labels = self._model, str(engine)
+        self._live.labels(*labels).set(live_sequences)
+        self._seconds.labels(*labels).inc(counts.get("controller_micros", 0) / 1e6)
+        for name, counter in self._counters.items():
+            counter.labels(*labels).inc(counts.get(name, 0))
+        for name, count in counts.items():
+            if name.startswith("runs:"):
+                self._runs.labels(*labels, name.removeprefix("runs:")).inc(count)

@@ -1,0 +1,131 @@
+"""`POST /v1/run`, and the answers to a run's `ask`."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+from msgspec import Meta
+from starlette.types import Receive, Scope, Send
+
+from vllm_aici import wire
+from vllm_aici.api.bodies import read_body, read_json
+from vllm_aici.api.stream import RunStream
+from vllm_aici.config import MAX_PROGRAM_BYTES, MIB
+from vllm_aici.errors import Refusal
+
+if TYPE_CHECKING:
+    from vllm_aici.api.service import Service
+
+# A program, its argument and a prompt, each of which JSON's escapes may inflate.
+MAX_BODY_BYTES = 64 * MIB
+
+Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+
+
+class RunRequest(msgspec.Struct):
+    """`null` means the default, and unknown fields are ignored, as in AICI."""
+
+    controller: str
+    controller_arg: Any
+    controller_input: Any = None
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    model: str | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    seed: Int64 | None = None
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    ignore_eos: bool | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    priority: Int64 | None = None
+    stream: bool | None = None
+
+
+class Answer(msgspec.Struct):
+    ask_id: Int64
+    value: msgspec.Raw
+
+
+def router(service: "Service") -> APIRouter:
+    routes = APIRouter()
+
+    @routes.post("/v1/run")
+    async def run(request: Request) -> Response:
+        body = await _parse(request)
+        initial = wire.InitialRun(f"run-{uuid.uuid4()}", int(time.time()), service.model(body))
+        stream = await service.start_run(initial.id, body, request)
+        if body.stream is not False:
+            return _EventResponse(initial, stream)
+        await _read_all(stream, request)
+        result = stream.transcript.result(initial.model)
+        return Response(msgspec.json.encode(result), media_type="application/json")
+
+    @routes.post("/v1/run/{run_id}/answers")
+    async def answer(run_id: str, request: Request) -> dict[str, bool]:
+        body = await read_json(request, MAX_PROGRAM_BYTES, Answer)
+        if not await service.answer(run_id, body.ask_id, bytes(body.value)):
+            raise Refusal(f"no run of this id waits for ask {body.ask_id}", 404)
+        return {"accepted": True}
+
+    return routes
+
+
+async def _parse(request: Request) -> RunRequest:
+    if "controller" not in request.query_params:
+        return await read_json(request, MAX_BODY_BYTES, RunRequest)
+    raw = await read_body(request, MAX_PROGRAM_BYTES, "controller_arg")
+    try:
+        fields = {**request.query_params, "controller_arg": raw.decode("utf-8-sig")}
+        return msgspec.convert(fields, RunRequest, strict=False)
+    except (UnicodeDecodeError, msgspec.ValidationError) as error:
+        raise Refusal(f"bad request: {error}") from None
+
+
+async def _read_all(stream: RunStream, request: Request) -> None:
+    async def close_on_disconnect() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        stream.close()
+
+    watcher = asyncio.create_task(close_on_disconnect())
+    try:
+        async for _ in stream.events():
+            pass
+    finally:
+        watcher.cancel()
+        stream.close()
+
+
+class _EventResponse(StreamingResponse):
+    def __init__(self, initial: wire.InitialRun, stream: RunStream) -> None:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(self._lines(initial), headers=headers, media_type="text/event-stream")
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Not in `_lines`, which never starts if the client has already gone.
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._stream.close()
+
+    async def _lines(self, initial: wire.InitialRun) -> AsyncIterator[bytes]:
+        yield _line(initial)
+        async for event in self._stream.events():
+            yield _line(event)
+        yield b"data: [DONE]\n\n"
+
+
+def _line(event: wire.StreamEvent) -> bytes:
+    json = msgspec.json.encode(event)
+    # Readers that use `str.splitlines` would break the line at these.
+    for separator in "\x85\u2028\u2029":
+        json = json.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return b"data: %s\n\n" % json
