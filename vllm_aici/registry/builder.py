@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from functools import cached_property
+from pathlib import Path
 
 import msgspec
 
@@ -24,12 +24,14 @@ class Builder:
         self._store = store
         self._slots = threading.Semaphore(MAX_JOBS)
         self._rebuilding: set[str] = set()
+        self._known_key: str | None = None
 
-    @cached_property
     def cache_key(self) -> str:
+        """The first call loads wasmtime, which is too slow for the event loop."""
         from vllm_aici.runtimes.wasm import cache_key
 
-        return cache_key()
+        self._known_key = cache_key()
+        return self._known_key
 
     def check(self, data: bytes, filename: str) -> Program:
         request = msgspec.msgpack.encode((data, filename))
@@ -42,15 +44,23 @@ class Builder:
     def compile(self, wasm: bytes) -> bytes:
         return self._run("vllm_aici.runtimes.wasm:compile_module", wasm, *_COMPILE_LIMITS)
 
-    def rebuild_later(self, module_id: str) -> None:
+    def runnable_wasm(self, module_id: str) -> Path:
+        """The compiled module or, until there is one, the plain Wasm, which a run compiles."""
+        if self._known_key and (path := self._store.use_compiled(module_id, self._known_key)):
+            return path
         if module_id not in self._rebuilding:
             self._rebuilding.add(module_id)
-            threading.Thread(target=self._rebuild, args=[module_id], daemon=True).start()
+            threading.Thread(
+                name="aici-rebuild", target=self._rebuild, args=[module_id], daemon=True
+            ).start()
+        return self._store.code_path(module_id)
 
     def _rebuild(self, module_id: str) -> None:
+        key = self.cache_key()
         try:
-            compiled = self.compile(self._store.code_path(module_id).read_bytes())
-            self._store.add_compiled(module_id, self.cache_key, compiled)
+            if not self._store.use_compiled(module_id, key):
+                compiled = self.compile(self._store.code_path(module_id).read_bytes())
+                self._store.add_compiled(module_id, key, compiled)
         except (Refusal, OSError) as error:
             # It stays in the set, so that each request does not try again.
             logger.warning("cannot cache the compiled form of module %s: %s", module_id, error)
@@ -66,4 +76,4 @@ class Builder:
                     function, data, self._config, timeout_s=timeout_s, memory_mb=memory_mb
                 )
             except ControllerError as error:
-                raise Refusal(f"invalid module: {error}") from None
+                raise Refusal(f"bad upload: {error}") from None

@@ -3,6 +3,7 @@
 import encodings.cp437
 import encodings.utf_16  # noqa: F401
 import io
+import unicodedata  # noqa: F401 (the compiler loads it for names that are not ASCII)
 import zipfile
 
 import msgspec
@@ -39,6 +40,8 @@ def _check_python(source: bytes, name: str) -> None:
         compile(decode_text(source, name), name, "exec", dont_inherit=True)
     except SyntaxError as error:
         raise ValueError(f"{name}, line {error.lineno}: SyntaxError: {error.msg}") from None
+    except (MemoryError, RecursionError):
+        raise ValueError(f"{name} is too large or nested too deeply to compile") from None
 
 
 def _check_steps(program: Program) -> None:
@@ -46,5 +49,7 @@ def _check_steps(program: Program) -> None:
         document = msgspec.json.decode(program.source)
     except msgspec.DecodeError as error:
         raise ValueError(f"{program.filename}: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{program.filename} is nested too deeply") from None
     if not isinstance(document, dict) or not isinstance(document.get("steps"), list):
         raise ValueError(f'{program.filename} is not a DeclCtrl program: it has no list of "steps"')

@@ -80,7 +80,12 @@ class Registry:
         return found
 
     def install_folder(self) -> list[Tag]:
-        """Store what `--aici-controllers` holds, and return the tags of what is new there."""
+        """Store what `--aici-controllers` holds, and return the tags of what is new there.
+
+        Call it at start. It blocks.
+        """
+        if self._store.has_compiled():
+            self._builder.cache_key()  # so that the first request finds its compiled module
         if not self._config.controllers:
             return []
         path = folder = Path(self._config.controllers).expanduser()
@@ -111,12 +116,10 @@ class Registry:
         if program := self._builtins.programs.get(module_id):
             return program
         module = self._stored_module(module_id)
-        path = self._store.code_path(module_id)
         if module.language == "wasm":
-            if compiled := self._store.use_compiled(module_id, self._builder.cache_key):
-                path = compiled
-            else:  # the runtime takes plain Wasm too, and compiles it for that one run
-                self._builder.rebuild_later(module_id)
+            path = self._builder.runnable_wasm(module_id)
+        else:
+            path = self._store.code_path(module_id)
         return Program(module.language, module.filename, path=str(path))
 
     def _stored_tag(self, name: str) -> Tag:
@@ -147,7 +150,7 @@ class Registry:
                 return module_id, stored
             program = Program("wasm", "controller.wasm", data)
             runnable = self._builder.compile(data)
-            compiled = {self._builder.cache_key: runnable}
+            compiled = {self._builder.cache_key(): runnable}
         else:
             program = self._builder.check(data, filename)
             runnable, compiled = program.source, {}

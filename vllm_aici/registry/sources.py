@@ -6,7 +6,6 @@ at its top. Bad input raises `ValueError`.
 
 import codecs
 import io
-import lzma
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
@@ -25,7 +24,7 @@ LANGUAGES: dict[str, Language] = {
 }
 _MAINS: dict[str, Language] = {"main.py": "python", "main.js": "javascript"}
 _CLUTTER = {"__MACOSX", "__pycache__", "node_modules", "Thumbs.db", "desktop.ini"}
-_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError)
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -112,6 +111,9 @@ def _unzip(data: bytes) -> dict[str, bytes]:
             for name, member in members.items():
                 if member.flag_bits & 1:
                     raise ValueError("the zip is encrypted")
+                # zipfile expands the other kinds without a bound.
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise ValueError("the zip must be compressed with Deflate, or not at all")
                 with archive.open(member) as file:
                     # With a size, a member that understates its own is not expanded beyond it.
                     files[name] = file.read(member.file_size + 1)

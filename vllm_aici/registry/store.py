@@ -79,6 +79,11 @@ class Store:
         _touch(path)
         return path if path.exists() else None
 
+    def has_compiled(self) -> bool:
+        with suppress(OSError):
+            return any(self._modules.glob("*/*.compiled"))
+        return False
+
     def tag(self, name: str) -> Tag | None:
         data = self._read(self._tags / name)
         return None if data is None else self._decode(data, Tag, self._tags / name)
