@@ -28,8 +28,8 @@ def result_of(choice: Any) -> Any:
     if is_response:
         raise TypeError("result_of takes one choice, such as response.choices[0]")
     try:
-        document = json.loads(reason)
-    except (TypeError, ValueError):  # no reason, a token id or a stop string
+        document = json.loads(reason) if isinstance(reason, str) else None
+    except ValueError:  # a stop string
         return None
     return document.get("result") if isinstance(document, dict) else None
 

@@ -36,7 +36,7 @@ def build(target: str) -> Path:
     command += ["--message-format=json-render-diagnostics", *([f"--bin={binary}"] * bool(binary))]
     done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=False)
     if done.returncode:
-        raise ValueError(f"cargo could not build {folder} for {TARGET}")
+        raise ValueError(f"cargo could not build {folder} (it needs `rustup target add {TARGET}`)")
     messages = [json.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{")]
     files = [Path(file) for message in messages for file in message.get("filenames", [])]
     modules = [file for file in files if file.suffix == ".wasm"]

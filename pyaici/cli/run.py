@@ -61,8 +61,9 @@ def main(args: argparse.Namespace) -> int:
 def _choose(args: argparse.Namespace) -> tuple[str | Path, str, str]:
     """A controller's name or a module to upload, `controller_arg`, and `controller_input`."""
     if args.ctrl or args.upload or args.build:
-        texts = (_read(args.file), args.arg) if args.file else (args.arg, "")
-        return args.ctrl or (Path(args.upload) if args.upload else build(args.build)), *texts
+        arg, program_arg = (_read(args.file), args.arg) if args.file else (args.arg, "")
+        controller = args.ctrl or (Path(args.upload) if args.upload else build(args.build))
+        return controller, arg, program_arg
     if not args.file:
         raise ValueError("name a FILE to run, or a controller with --ctrl")
     path = Path(args.file)

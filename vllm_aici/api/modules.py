@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Request
 
-from vllm_aici.api.bodies import read_body
+from vllm_aici.api.bodies import read_body, read_json
 from vllm_aici.config import MAX_UPLOAD_BYTES, MIB
 from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry
@@ -50,11 +50,7 @@ def router(registry: Registry) -> APIRouter:
 
     @routes.post("/v1/controllers/tags")
     async def set_tags(request: Request) -> dict[str, Any]:
-        body = await read_body(request, MIB, "the request")
-        try:
-            asked = msgspec.json.decode(body.decode("utf-8-sig"), type=TagRequest)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise Refusal(f"bad request: {error}") from None
+        asked = await read_json(request, MIB, TagRequest)
         tags = await asyncio.to_thread(
             registry.tag, asked.module_id, asked.tags, admin=request.state.aici_admin
         )
