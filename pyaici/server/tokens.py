@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from vllm_aici.guest.chat import render_chat
-
 from pyaici.server.checks import as_bytes
 from pyaici.server.session import current
 from vllm_aici.guest import tokenset
 from vllm_aici.guest.callbacks import check_tokens
+from vllm_aici.guest.chat import render_chat
 
 Token: TypeAlias = int
 
