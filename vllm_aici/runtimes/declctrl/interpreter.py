@@ -14,7 +14,7 @@ from vllm_aici import protocol
 from vllm_aici.errors import ControllerError
 from vllm_aici.guest.link import Link
 from vllm_aici.guest.tokenset import TokenSet
-from vllm_aici.protocol import Program, Splice, allows
+from vllm_aici.protocol import Lease, Program, Splice, allows
 from vllm_aici.runtimes.declctrl import syntax
 from vllm_aici.runtimes.declctrl.expressions import evaluate
 from vllm_aici.runtimes.declctrl.syntax import Fixed, Fork, Node, Stop, TextStep, Wait
@@ -81,18 +81,19 @@ class Interpreter:
             self._advance_chain()
 
     def _advance_chain(self) -> None:
-        start = len(self._link.tokens)
         masks: dict[int, bytes] = {}  # by position in the chain
+        lease = self._writer(self._pending[0]).lease(self._link.request.max_tokens)
         for position, pending in enumerate(self._pending):
             match pending.step:
                 case Stop():
                     masks[position] = self._link.vocabulary.eos_mask
                     break
                 case Fork() | Fixed(following=str()) if not pending.begun:
-                    self._end(position, start)
+                    self._end(position, len(self._link.tokens))
                     return
                 case Wait(names):
                     if any(self._read(name) is None for name in names):
+                        lease = None  # the chain grows once they are set
                         break
                 case _:
                     writer = self._writer(pending)
@@ -101,23 +102,34 @@ class Interpreter:
                         if not writer.may_end():
                             break
 
-        previous = self._link.vocabulary.detokenize(self._link.tokens[-1:])
-        token = self._sample(list(masks.values()))
-        self._end(max(position for position in masks if allows(masks[position], token)), start)
-        if not isinstance(self._pending[0].step, Stop):
-            self._begin(start)
-            if correction := self._writer(self._pending[0]).take(token, previous):
-                self._link.splice(correction)
+        first = len(self._link.tokens)
+        self._sample(list(masks.values()), lease)
+        for index, token in enumerate(self._link.tokens[first:], first):
+            self._end(max(position for position in masks if allows(masks[position], token)), index)
+            if not isinstance(self._pending[0].step, Stop):
+                self._take(token, index)
 
-    def _sample(self, masks: list[bytes]) -> int:
+    def _sample(self, masks: list[bytes], lease: Lease | None) -> None:
+        if lease and lease.until:
+            # A token that a later step takes changes the chain, so it must be the last.
+            lease = Lease(lease.max_tokens, self._union([lease.until, *masks[1:]]))
+        held = [position for name, position in self._labels.items() if name in self._followed]
+        hold, micros = min(held, default=None), self._link.take_micros()
+        self._link.sample(
+            protocol.Sample(self._union(masks), lease=lease, hold=hold, micros=micros)
+        )
+
+    def _union(self, masks: list[bytes]) -> bytes:
         union = TokenSet(self._link.vocabulary.size)
         for mask in masks:
             union.add_mask(mask)
-        hold = min(
-            (at for name, at in self._labels.items() if name in self._followed), default=None
-        )
-        sample = protocol.Sample(bytes(union.bits), hold=hold, micros=self._link.take_micros())
-        return self._link.sample(sample).sampled
+        return bytes(union.bits)
+
+    def _take(self, token: int, index: int) -> None:
+        self._begin(index)
+        previous = self._link.vocabulary.detokenize(self._link.tokens[index - 1 : index])
+        if correction := self._writer(self._pending[0]).take(token, previous):
+            self._link.splice(correction)
 
     def _begin(self, position: int) -> None:
         """Note, once, that the first pending step's output starts at `position`."""

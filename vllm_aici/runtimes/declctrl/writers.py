@@ -7,7 +7,7 @@ import regex
 
 from vllm_aici.guest import constraints
 from vllm_aici.guest.tokenset import TokenSet
-from vllm_aici.protocol import Splice
+from vllm_aici.protocol import Lease, Splice
 from vllm_aici.runtimes.declctrl.expressions import elements
 from vllm_aici.runtimes.declctrl.syntax import Choose, Expr, Fixed, Gen, TextStep
 from vllm_aici.vocabulary import Vocabulary
@@ -36,6 +36,10 @@ class Writer(ABC):
 
     def forced(self) -> list[int]:
         return []
+
+    def lease(self, most: int) -> Lease | None:
+        """How long neither `allowed` nor `may_end` can change, up to `most` tokens."""
+        return None
 
     def _allowed_by(self, constraint: constraints.Constraint) -> TokenSet:
         allowed = TokenSet(self.vocabulary.size)
@@ -80,6 +84,7 @@ class Generation(Writer):
         self._inner = inner
         self._stop_at = (step.stop_at or "").encode()
         self._tokens = self._words = 0
+        self._free = step.rx is None and step.yacc is None
         self._stopped = False
         self._choice: Options | None = None  # open since the last `after`
         self._constraint: constraints.Constraint
@@ -93,9 +98,7 @@ class Generation(Writer):
     def may_end(self) -> bool:
         if self._stop_at or (self._choice and not self._choice.may_end()):
             return False
-        if self._step.rx is None and self._step.yacc is None:
-            return bool(self.output)
-        return self._constraint.eos_allowed()
+        return bool(self.output) if self._free else self._constraint.eos_allowed()
 
     def must_end(self) -> bool:
         limits = (
@@ -114,11 +117,25 @@ class Generation(Writer):
             return self._choice.allowed()
         return self._allowed_by(self._constraint)
 
+    def lease(self, most: int) -> Lease | None:
+        step = self._step
+        counts_text = step.max_words is not None or step.max_bytes is not None
+        if not self._free or counts_text or self._choice or not (self.output or self._stop_at):
+            return None
+        until = TokenSet(self.vocabulary.size)
+        for text in filter(None, (self._stop_at, *self._inner)):
+            until.add_mask(self.vocabulary.tokens_that_may_complete(text))
+        if step.max_tokens is not None:
+            most = min(most, step.max_tokens - self._tokens)
+        return Lease(most, bytes(until.bits))
+
     def take(self, token: int, previous: bytes) -> Splice | None:
         text = self.vocabulary.token_bytes(token)
         correction = None
         if self._choice and self._choice.allowed()[token]:
             self._choice.take(token, previous)
+            if self._choice.must_end():
+                self._choice = None
         else:
             self._choice = None
             self._constraint.append_token(token)

@@ -13,6 +13,7 @@ import _quickjs
 import pyaici.server as aici
 from pyaici.server.driver import run_program
 from pyaici.server.session import ready
+from vllm_aici.config import flag
 from vllm_aici.errors import ControllerError
 from vllm_aici.guest.link import Link
 from vllm_aici.protocol import Program
@@ -57,8 +58,9 @@ class _Loop:
                 self._settle()
             self._settle()
         except _quickjs.JSException as error:
-            del reserve
             raise self._bridge.fatal or _failure(str(error)) from None
+        finally:
+            del reserve
 
     def _settle(self) -> None:
         while self._bridge.fatal is None and self._context.execute_pending_job():
@@ -69,8 +71,8 @@ class _Loop:
             raise _failure(json.loads(report))
 
 
-def _failure(report: str) -> BaseException:
+def _failure(report: str) -> ControllerError:
     # With no memory left for an error object, QuickJS throws null.
-    if report.startswith(("InternalError: out of memory", "null\n")):
-        return MemoryError()
+    if report.partition("\n")[0] in ("InternalError: out of memory", "null", "Uncaught null"):
+        report = f"{report.rstrip()}\nthe controller seems out of memory; see {flag('memory_mb')}"
     return ControllerError(report)

@@ -41,11 +41,10 @@ _SETTINGS = {
     "parallel_compilation": False,
     "memory_init_cow": False,
     "signals_based_traps": False,
-    # Address space counts against the memory limit, so take it only as the module grows.
-    "memory_reservation": 0,
+    # The jail allows this much address space, and counts only what the module grows into.
+    "memory_reservation": 4 << 30,
     "memory_guard_size": 0,
-    "memory_reservation_for_growth": 8 << 20,
-    "memory_may_move": True,
+    "memory_may_move": False,
     "max_wasm_stack": 512 << 10,
     "wasm_threads": False,
     "wasm_memory64": False,

@@ -14,6 +14,7 @@ from vllm_aici.runtimes.wasm.memory import Memory
 from vllm_aici.runtimes.wasm.wasi import Wasi
 
 _WASM_ERRORS = (wasmtime.Trap, wasmtime.WasmtimeError)
+_MEMORY_HINT = f"\nthe module is short of memory; see {flag('memory_mb')}"
 
 
 class Instance:
@@ -32,7 +33,7 @@ class Instance:
         try:
             self.exports = wasmtime.Instance(self._store, module, imports).exports(self._store)
         except _WASM_ERRORS as error:
-            hint = f"; raise {flag('memory_mb')}" if "mmap" in str(error) else ""
+            hint = _MEMORY_HINT if "allocate" in str(error) else ""
             raise ControllerError(f"the Wasm module cannot start: {error}{hint}") from None
 
     def call(self, name: str, *arguments: int) -> Any:
@@ -41,11 +42,22 @@ class Instance:
         try:
             return function(self._store, *arguments)
         except _WASM_ERRORS as error:
-            raise ControllerError(f"{name} trapped: {error}") from None
+            raise ControllerError(f"{name} trapped: {error}{self._memory_hint()}") from None
         except (ControllerError, ValueError, RuntimeError) as error:
             # A host function raised. wasmtime chains that to an error with the module's stack.
             stack = str(error.__context__ or "").partition("\n\nCaused by")[0]
             raise ControllerError(f"{name} trapped: {error}\n{stack}".rstrip()) from None
+
+    def _memory_hint(self) -> str:
+        """At the limit `memory.grow` fails silently, and the module's allocator then traps."""
+        memory = self.exports["memory"]
+        assert isinstance(memory, wasmtime.Memory)
+        if memory.type(self._store).limits.max is None:
+            try:
+                memory.grow(self._store, memory.size(self._store))
+            except wasmtime.WasmtimeError:
+                return _MEMORY_HINT
+        return ""
 
 
 def _call_host(function: Callable[..., Any], caller: wasmtime.Caller, *arguments: int) -> Any:

@@ -11,7 +11,7 @@ class Memory:
     def __init__(self, caller: wasmtime.Caller) -> None:
         memory = caller["memory"]
         assert isinstance(memory, wasmtime.Memory)
-        # Memory moves when it grows, so this view is good for one host call only.
+        # Memory grows, so this view is good for one host call only.
         buffer = memory.get_buffer_ptr(caller) if memory.size(caller) else bytearray()
         self._view = memoryview(buffer).cast("B")
 
