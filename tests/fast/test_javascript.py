@@ -1,0 +1,182 @@
+# ruff: noqa: E501 (a table's row reads best on one line)
+import io
+import json
+import re
+import zipfile
+
+import pytest
+
+import pyaici.server
+from pyaici import testing
+from tests.languages import ROOT, program
+
+IMPORTS = 'import * as aici from "aici";'
+
+
+def run(body, script="", **options):
+    source = f"{IMPORTS} start(async () => {{ {body}\n}});"
+    return testing.run(program("javascript", source), prompt=">", script=script, **options)
+
+
+def value(body, script="", **options):
+    result = run(f"aici.setResult(await (async () => {{ {body} }})());", script, **options)
+    assert result.forks[0].error == ""
+    return result.result
+
+
+def error(source):
+    (fork,) = testing.run(program("javascript", source), prompt=">").forks
+    assert fork.finish_reason == "fail"
+    return fork.error
+
+
+@pytest.mark.parametrize(
+    ("body", "script", "expected"),
+    [
+        ('return gen({stopAt: [";", "."], keepStop: false})', "ab.c", "ab"),
+        ("await gen({regex: /a+b/i, maxTokens: 2}); return aici.lastStop()", "aaa",
+         {"reason": "max_tokens", "complete": False, "match": None}),
+        ('return gen({json: {$defs: {a: {const: 7}}, $ref: "#/$defs/a"}})', "", "7"),
+        ('return gen({constraint: aici.oneOfConstraint(["x", "yz"])})', "y", "yz"),
+        ('return gen({substring: "a b c", substringEnd: "."})', "b c.", "b c."),
+        ('await $`${[1, {k: "é".toBuffer()}]}\\n`; return aici.detokenize(aici.getTokens()).decode()',
+         "", '>[1, {k: b"\\xc3\\xa9"}]\n'),
+        ('aici.setVar("v", "a\\0"); aici.appendVar("v", "😀".toBuffer());'
+         'return [String.fromBuffer(aici.getVar("v")), aici.getVar("w")]', "", ["a\0😀", None]),
+        ("const early = aici.getTokens(); return [early, (await aici.getPrompt()).length]", "", [[], 1]),
+        ('aici.setSampling({logitBias: {[aici.tokenize("a")[0]]: -Infinity, [aici.tokenize("z")[0]]: 30}});'
+         "return gen({maxTokens: 1})", "a", "z"),
+        ('const [a, b] = await aici.score(["a", "b"]); return a > b', "a", True),
+        ("return aici.tokenRepr((await aici.topLogprobs(2))[0][0])", "q", "q"),
+        ('await $``; aici.track({logprobs: true}); const l = new aici.Label();'
+         'await gen({regex: /[xy]/}); return l.logprobSince() < -9 && aici.droppedMass() > 0.9', "a", True),
+        ("return aici.gather(await fork(2) + 5)", "", {"0": 5, "1": 6}),
+        ("return Promise.all([gen({maxTokens: 1}), gen({maxTokens: 2})])", "abc", ["a", "bc"]),
+        ('return aici.detokenize(await aici.sampleUntil(aici.tokensCompleting(["c"]))).decode()',
+         "abcd", "abc"),
+        ("const s = aici.allTokens(); s.delete(3); return [s.length - s.numSet(), s.has(3)]", "", [1, False]),
+        ('return gen({regex: "[z-a"}).catch((e) => e.name)', "", "TypeError"),
+        ('try { aici.checkVar("v", "x") } catch (e) { return e instanceof aici.AssertionError }', "", True),
+        ("return aici.getRequest().topP", "", 1),
+        ("const late = Promise.reject(1); await null; return late.catch((e) => e)", "", 1),
+    ],
+    ids=lambda value: str(value)[:40],
+)  # fmt: skip
+def test_api(body, script, expected):
+    assert value(body, script) == expected
+
+
+def test_an_answer_cannot_pass_for_a_handle():
+    answer = {"\0": ["handle", 0]}
+    body = "return JSON.stringify(await aici.ask(aici.getArg()))"
+    assert json.loads(value(body, arg="q", answer={"q": answer}.get)) == answer
+
+
+def test_subclasses_of_next_token_and_constraint():
+    body = """
+    const [a, b, x] = aici.tokenize("abx");
+    class Swap extends aici.NextToken {
+      midProcess() {
+        const splices = [new aici.Splice({ whenSampled: [a], backtrack: 1, ffTokens: [x, x] })];
+        return new aici.MidProcessResult([new aici.Branch({ sampleMask: aici.allTokens(), splices })]);
+      }
+      postProcess(backtrack, tokens) { console.log("saw", aici.tokensRepr(tokens)); }
+    }
+    class TwoBs extends aici.Constraint {
+      count = 0;
+      allowTokens(set) { set.add(b); }
+      appendToken() { this.count++; }
+      eosForced() { return this.count === 2; }
+    }
+    await new Swap().run();
+    const next = new aici.ConstrainedToken(() => new TwoBs());
+    while (!next.finished) await next.run();
+    await gen({ constraint: new TwoBs() });
+    try { await new aici.StopToken().run(); } catch {}
+    await $`never`;
+    """
+    (fork,) = run(body, "a").forks
+    assert (fork.text, fork.error, fork.finish_reason) == ("xxbbbb", "", "aici-stop")
+    assert 'saw "x‧x"' in fork.logs
+
+
+def test_cancel_cannot_be_caught():
+    result = run("if (await fork(2) === 0) try { aici.cancel() } catch {}; await $`kept`;")
+    assert [(f.text, f.finish_reason) for f in result.forks] == [
+        ("", "abort"),
+        ("kept", "aici-stop"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("release", "held"), [("", True), ("l = null", False), ("aici.commit()", False)]
+)
+def test_a_label_holds_text_until_it_is_dropped(release, held):
+    body = f"""
+    await $`a`; let l = new aici.Label(); await l.fixedAfter("b"); {release};
+    await gen({{ regex: /[cd][cd]/ }}); await aici.backtrack(3); l?.ptr;
+    """
+    (fork,) = run(body, openai=True).forks
+    assert (fork.finish_reason == "aici-stop") == held, fork.error
+
+
+def test_a_zip_is_a_set_of_es_modules():
+    files = {
+        "main.js": '\ufeffimport bump, {\r\n n } from "./lib/a.js";\r\nexport const one = 1;\r\n'
+        'bump(); await $`${n}`;\r\n(await import("./lib/b.js")).fail();',
+        "lib/a.js": 'import { one } from "../main.js"; import "_aici";\n'
+        "export let n = 1; export default () => { n += one; };",
+        "lib/b.js": '\n\nexport function fail() { throw new Error("no"); }',
+    }
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name, source in files.items():
+            archive.writestr(name, source)
+    (fork,) = testing.run(program("javascript", data.getvalue(), "c.zip"), prompt=">").forks
+    assert fork.text == "2"
+    assert re.fullmatch(r"Error: no\n +at fail \(lib/b.js:3:\d+\)\n.*main.js:5:\d+\)", fork.error)
+
+
+@pytest.mark.parametrize(
+    ("source", "pattern"),
+    [
+        ("start(async function f() {\n await gen({maxToken: 1});\n});",
+         r"TypeError: .*'maxToken'.*\n +at f \(main.js:2:\d+\)\n.*main.js:1:\d+\)"),
+        ("\n\nlet let;", r"SyntaxError: .*\n +at main.js:3:\d+"),
+        ('import "fs";', "ReferenceError: cannot import 'fs'; the modules are aici, _aici, main.js"),
+        ('import { nope } from "aici";', "SyntaxError: .*'nope'.*"),
+        ("start(async () => { Promise.reject({a: 1}); await gen(); });", "Uncaught {a: 1}"),
+        ("start(() => new Promise(() => {}));", "Error: .*nothing will resolve"),
+        ("1;", r"Error: .*never called start\(main\)"),
+        ("start((async () => {})());", r"TypeError: .*start\(main\).*\n.*main.js:1:\d+\)"),
+        ('start(() => gen("a"));', r"TypeError: options must be an object.*(\n.*main.js:1:\d+\))+"),
+        ("function f() { f(); }\nstart(f);", r"(?s)RangeError: .*stack size.*main.js:1.*"),
+        (IMPORTS + "class T extends aici.NextToken {\n midProcess() { null.x; } }\nawait new T().run();",
+         r"TypeError: .*\n +at midProcess \(main.js:2:\d+\)\n.*main.js:3:\d+\)"),
+    ],
+    ids=lambda value: value[:30],
+)  # fmt: skip
+def test_a_failure_shows_its_cause_and_only_the_programs_frames(source, pattern):
+    message = error(source)
+    assert re.fullmatch(pattern, message), message
+
+
+def test_the_module_has_what_python_has_and_what_the_types_declare():
+    exported = set(value("return Object.keys(aici)"))
+    types = (ROOT / "pyaici/jsinit/aici-types.d.ts").read_text()
+    assert set(re.findall(r"export (?:function|class|const) ([\w$]+)", types)) == exported
+
+    def plain(names):
+        return {name.replace("_", "").lower() for name in names}
+
+    python_only = {
+        "AiciCallbacks",
+        "register",
+        "is_server_side",
+        "Request",
+        "Stop",
+        "SeqId",
+        "Token",
+    }
+    renamed = {"gen_text", "log_level"}
+    assert plain(set(pyaici.server.__all__) - python_only - renamed) <= plain(exported)
