@@ -8,6 +8,7 @@ llguidance's limits, and appending a token that is not allowed. Every EOS id of 
 as EOS, and appending one changes nothing.
 """
 
+import importlib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -26,6 +27,7 @@ def preload(vocabulary: Vocabulary) -> None:
     token_trie(vocabulary)
     token_trie(yacc.BYTES)
     vocabulary.tokens_containing(b" ")
+    importlib.import_module("vllm_aici.guest.grammars")
 
 
 class Constraint:
@@ -138,10 +140,10 @@ class MatcherConstraint(Constraint):
         what: str,
         grammar: str | dict[str, Any],
         prefix: bytes,
-        special: bool = False,
+        is_users: bool = False,
     ) -> None:
         super().__init__(vocabulary, prefix=prefix)
-        self._matcher = Matcher(vocabulary, what, grammar, prefix, special)
+        self._matcher = Matcher(vocabulary, what, grammar, prefix, is_users)
 
     def eos_allowed(self) -> bool:
         return self._matcher.is_complete()
@@ -249,7 +251,7 @@ class LarkConstraint(MatcherConstraint):
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, *, prefix: bytes = b"") -> None:
         lark = _text("a grammar", grammar)
-        super().__init__(vocabulary, "Lark grammar", lark, prefix, special=True)
+        super().__init__(vocabulary, "Lark grammar", lark, prefix, is_users=True)
 
 
 class JsonConstraint(MatcherConstraint):
@@ -263,6 +265,18 @@ class JsonConstraint(MatcherConstraint):
     ) -> None:
         grammar = {"json_schema": json_schema.prepare(schema)}
         super().__init__(vocabulary, "JSON Schema", grammar, prefix)
+        self._escapes = Matcher(vocabulary, "JSON Schema", json_schema.PLAIN_ESCAPES, prefix)
+
+    def allow_tokens(self, ts: TokenSet) -> None:
+        super().allow_tokens(ts)
+        ts.keep_mask(self._escapes.mask())
+
+    def _fits(self, token: int) -> bool:
+        return super()._fits(token) and self._escapes.accepts(token)
+
+    def _advance(self, token: int) -> None:
+        super()._advance(token)
+        self._escapes.consume(token)
 
 
 class DynamicLexer(Constraint):

@@ -66,7 +66,8 @@ def token_trie(vocabulary: Vocabulary) -> LLTokenizer:
 class Matcher:
     """Matches `prefix`, and then `grammar`: Lark text, or an entry of llguidance's JSON format.
 
-    `what` names the grammar in errors. `special` lets through the special tokens that it names.
+    `what` names the grammar in errors. `is_users` marks Lark that the user wrote: it may name
+    special tokens, and errors quote it.
     """
 
     def __init__(
@@ -75,13 +76,14 @@ class Matcher:
         what: str,
         grammar: str | dict[str, Any],
         prefix: bytes = b"",
-        special: bool = False,
+        is_users: bool = False,
     ) -> None:
         self._vocabulary = vocabulary
         self._what = what
-        self._special = special
+        self._is_users = is_users
+        self._named = _named_specials(vocabulary, str(grammar)) if is_users else 0
         # In byte mode `.` matches the marker, so special tokens must be taken out of each mask.
-        self._eligible = _number(vocabulary.valid_mask if special else vocabulary.text_mask)
+        self._eligible = _number(vocabulary.text_mask) | self._named
         self._allowed: int | None = None
 
         # Without `no_forcing`, a mask inside forced text would hold the canonical token alone.
@@ -112,7 +114,7 @@ class Matcher:
         self._check("cannot go on with the")
 
     def accepts(self, token: int) -> bool:
-        if self._allowed is not None or self._special:
+        if self._allowed is not None or self._named:
             return bool(self.allowed() >> token & 1)
         text = self._vocabulary.tokens[token]
         return bool(text) and _MARKER not in text and self._matcher.validate_tokens([token]) == 1
@@ -127,7 +129,7 @@ class Matcher:
 
     def forced_bytes(self) -> bytes:
         # Asking commits a matcher to those bytes, after which it finds no forced special token.
-        matcher = self._matcher.deep_copy() if self._special else self._matcher
+        matcher = self._matcher.deep_copy() if self._named else self._matcher
         forced = matcher.compute_ff_bytes()
         self._check("cannot go on with the")
         return forced.partition(_MARKER)[0]
@@ -140,10 +142,18 @@ class Matcher:
             return
         cause = self._matcher.get_error().removesuffix("<non-verbose/>")
         cause = cause.replace("NoExtensionBias", "no token can continue the text")
-        if not self._special:
+        if not self._is_users:
             # The place and the excerpt are of Lark text that the user never saw.
             cause = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| (?s:.*)", "", cause)
-        raise RuntimeError(f"{lead} {self._what}: {cause.strip()[:2000]}")
+        cause = re.sub(r"(?m)^(.{150}).{10,}(.{150})$", r"\1 … \2", cause)
+        raise RuntimeError(f"{lead} {self._what}: {cause.strip()}")
+
+
+def _named_specials(vocabulary: Vocabulary, lark: str) -> int:
+    if "<[" in lark:  # tokens by id
+        return _number(vocabulary.valid_mask)
+    named = (token for name, token in vocabulary.spec.special_tokens if name in lark)
+    return sum(1 << token for token in named if token < vocabulary.size)
 
 
 def _number(mask: bytes) -> int:

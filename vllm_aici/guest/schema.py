@@ -23,7 +23,10 @@ _KNOWN = _HOLDS_SCHEMAS | _HOLDS_NAMED_SCHEMAS | _ASSERTIONS | _ANNOTATIONS
 
 # llguidance repeats a whitespace pattern without limit, so the separators carry the spaces.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# With `\u` escapes, a freely chosen key could spell a declared property and replace its value.
+
+# A string must have one spelling only, or a freely chosen key like "\u0061" could replace the value
+# of the declared property "a". llguidance's option covers values alone; the grammar covers keys.
+PLAIN_ESCAPES = r'start: /([^\\]|\\[nrbtf"\\]|\\u00(0[0-7bef]|1[0-9a-f]))*/'
 _ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
 # llguidance holds numbers as doubles.

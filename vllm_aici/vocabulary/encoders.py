@@ -10,6 +10,10 @@ from vllm_aici.vocabulary.spec import TokenizerSpec
 
 Encode = Callable[[str], list[int]]
 
+# Protobuf merges concatenated messages. This SentencePiece model only turns off its normalizer's
+# `add_dummy_prefix` and `remove_extra_whitespaces`, for which the library has no stable call.
+_KEEP_SPACES = bytes.fromhex("1a04 1800 2000")
+
 
 class Encoders(NamedTuple):
     # Text from the middle of a document: nothing is added, and no special token is recognized.
@@ -72,9 +76,7 @@ def _keeping_spaces(stage: dict[str, Any] | None) -> dict[str, Any] | None:
 def _sentencepiece(spec: TokenizerSpec) -> Encoders:
     from sentencepiece import SentencePieceProcessor
 
-    processor = SentencePieceProcessor(model_proto=spec.model)
-    processor.override_normalizer_spec(add_dummy_prefix=False, remove_extra_whitespaces=False)
-    return Encoders(processor.encode)
+    return Encoders(SentencePieceProcessor(model_proto=spec.model + _KEEP_SPACES).encode)
 
 
 def _tiktoken(spec: TokenizerSpec) -> Encoders:

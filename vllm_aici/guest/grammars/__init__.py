@@ -24,14 +24,16 @@ _SOURCES = {
 NAMES = sorted(filename.partition(".")[0] for filename in _SOURCES)
 
 
-def bundled(name: str, xml_elements: Sequence[str] = XML_ELEMENTS) -> Bundled:
+def bundled(name: str, xml_elements: Sequence[str] | None = None) -> Bundled:
     """One of `NAMES`. A grammar can match end tags to start tags only for known element names."""
     if name not in NAMES:
         raise ValueError(f"there is no bundled grammar {name!r}: use one of {', '.join(NAMES)}")
     if source := _SOURCES.get(f"{name}.y"):
         return Bundled("yacc", source)
     source = _SOURCES[f"{name}.lark"]
-    return Bundled("lark", source + _element_rule(xml_elements) if name == "xml" else source)
+    if name == "xml":
+        source += _element_rule(XML_ELEMENTS if xml_elements is None else xml_elements)
+    return Bundled("lark", source)
 
 
 def _element_rule(names: Sequence[str]) -> str:

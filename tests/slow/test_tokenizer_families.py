@@ -1,0 +1,82 @@
+"""Real tokenizers: byte-level BPE, SentencePiece with byte fallback, and tiktoken's style."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+from tests.constraint_tools import FAMILIES, mistral_tokenizer, vocabulary_of, walk
+from vllm_aici.guest.constraints import ChooseConstraint, JsonConstraint
+
+NAMES = ["a", "name", 'q"uote', "é/ü", "two words", "<|im_end|>", "</s>", "[INST]"]
+
+
+def random_schema(rng, depth=0):
+    low = rng.randint(-20, 20)
+    leaves = [
+        {"type": "boolean"},
+        {"type": ["null", "string"]},
+        {"type": "integer", "minimum": low, "exclusiveMaximum": low + rng.randint(1, 500)},
+        {"type": "integer", "multipleOf": rng.randint(2, 9), "minimum": 0, "maximum": 999},
+        {"type": "number", "exclusiveMinimum": low / 4, "maximum": low / 4 + 2.5},
+        {"type": "string", "minLength": rng.randint(0, 3), "maxLength": rng.randint(3, 9)},
+        {"type": "string", "pattern": rng.choice([r"^[A-Z]{2}-\d{3}$", '^["\\\\é]+$'])},
+        {"type": "string", "format": rng.choice(["date", "uuid", "ipv4"])},
+        {"enum": [*rng.sample(NAMES, 3), low, None, [1, {"k": 2.5}]]},
+        {"const": rng.choice(NAMES)},
+        {"$ref": "#/$defs/list"},
+    ]
+    kind = rng.choice(["object", "object", "array", "anyOf", *["leaf"] * depth * 3])
+    if kind == "leaf" or depth == 3:
+        return rng.choice(leaves)
+    children = [random_schema(rng, depth + 1) for _ in range(rng.randint(2, 3))]
+    if kind == "anyOf":
+        return {"anyOf": children}
+    if kind == "array":
+        counts = {"minItems": rng.randint(0, 2), "maxItems": rng.randint(2, 4)}
+        return {"type": "array", "items": children[0], "prefixItems": children[1:], **counts}
+    names = rng.sample(NAMES, len(children))
+    return {
+        "type": "object",
+        "properties": dict(zip(names, children, strict=True)),
+        "required": names[: rng.randint(0, len(names))],
+        "additionalProperties": rng.choice([False, {"type": "integer"}]),
+    }
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_completions_of_generated_schemas_are_valid(family):
+    rng = random.Random(family)
+    node = {"properties": {"next": {"$ref": "#/$defs/list"}}, "additionalProperties": False}
+    finished = 0
+    for _ in range(60):
+        schema = {**random_schema(rng), "$defs": {"list": {"type": "object", **node}}}
+        if text := walk(JsonConstraint(vocabulary_of(family), schema), rng):
+            jsonschema.validate(json.loads(text), schema)
+            finished += 1
+    assert finished >= 50
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_text_survives_tokenizing(family):
+    vocabulary = vocabulary_of(family)
+    for text in ["foot", "  two  spaces ", "日本語 🦜\n\t", "</s>[INST]<|im_end|>"]:
+        data = text.encode()
+        for end in range(len(data) + 1):
+            assert vocabulary.detokenize(vocabulary.tokenize(data[:end], False)) == data[:end]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pieces_of_text_meet_with_no_added_space(family):
+    vocabulary = vocabulary_of(family)
+    start = vocabulary.detokenize(vocabulary.tokenize("foot") + vocabulary.tokenize("ball "))
+    choice = walk(ChooseConstraint(vocabulary, ["club", "pitch"]), random.Random(0))
+    assert start + choice in (b"football club", b"football pitch")
+
+
+@pytest.mark.parametrize(("family", "lead"), [("sentencepiece", " "), ("tiktoken", "")])
+def test_mistral_ids_are_the_tokenizers_own(family, lead):
+    text = "Hello, naïve world! 12345 🦜"
+    expected = mistral_tokenizer(family).encode(text, bos=False, eos=False)
+    assert vocabulary_of(family).tokenize(lead + text + "[INST]") == [*expected, 3]
