@@ -27,8 +27,8 @@ aici.start(main())
 _LAYER_FIXES = {
     "landlock": "It is a second wall behind seccomp. It needs Linux 5.13 with landlock among the "
     "kernel's lsm= modules, and a container profile that allows its system calls.",
-    "seccomp-notify": "The host grants forks through it. Use a container runtime that does not "
-    "hold a seccomp listener of its own.",
+    "seccomp-notify": "Without it a fork replays its controller from the start. Use a container "
+    "runtime that does not hold a seccomp listener of its own.",
 }
 _JAIL_FIX = (
     "Use a kernel and a container profile that allow seccomp filters, as Docker's default does. "
@@ -77,7 +77,7 @@ def _check_vllm(version: str) -> Finding:
     try:
         check_vllm_version()
     except RuntimeError as error:
-        return Finding("FAIL", str(error), "Run this in the checkout: pip install '.[vllm]'")
+        return Finding("FAIL", str(error))  # it says what to install
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None and "aici" not in allowed.split(","):
         return Finding(

@@ -56,7 +56,7 @@ function setRunning(abort, status) {
 }
 
 async function start() {
-  const run = new Run();
+  const run = new Run($("prompt").value);
   let frame = 0;
   let status = "done";
   setRunning(new AbortController(), "running");
@@ -107,11 +107,11 @@ function jsonOrText(text) {
 }
 
 async function showModel() {
-  try {
-    $("model").textContent = (await (await call("v1/models", { key: key() })).json()).data[0].id;
-  } catch (error) {
-    $("model").textContent = error.message;
-  }
+  const asked = key();
+  const text = await call("v1/models", { key: asked })
+    .then(async (response) => (await response.json()).data[0].id)
+    .catch((error) => error.message);
+  if (asked === key()) $("model").textContent = text;
 }
 
 async function loadLibrary() {

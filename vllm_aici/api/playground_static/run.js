@@ -6,6 +6,10 @@ export class Run {
   usage = {};
   result = null;
 
+  constructor(prompt) {
+    this.prompt = prompt;
+  }
+
   apply(event) {
     // A child's place is found among its parent's pieces, so the parent goes first.
     for (const delta of event.forks.toSorted((a, b) => a.index - b.index)) this.#applyFork(delta);

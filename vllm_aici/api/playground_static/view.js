@@ -16,6 +16,8 @@ export function element(tag, properties = {}, children = []) {
 export function draw(run) {
   const forks = [...run.forks.values()];
   $("tree").replaceChildren(...forks.filter((fork) => fork.isRoot).map((fork) => branch(fork, 0)));
+  const prompt = element("span", { className: "prompt", title: "prompt" }, [run.prompt]);
+  $("tree").querySelector(".name")?.after(prompt);
   list("usage", Object.entries(run.usage).map(([name, count]) => [name.replace("_", " "), count]));
   list("variables", [...run.variables].map(([name, hex]) => [name, hexToText(hex)]));
   list("logs", forks.filter((fork) => fork.logs).map((fork) => [`fork ${fork.index}`, fork.logs]));
