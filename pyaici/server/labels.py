@@ -61,7 +61,10 @@ async def heal() -> None:
     session = await ready()
     vocabulary, tokens = session.vocabulary, session.tokens
     # The model needs one token to go on from, and a special token has no bytes to spell.
-    pieces = [vocabulary.detokenize([token]) for token in tokens[max(1, len(tokens) - 2) :]]
+    first = max(1, len(tokens) - 2)
+    if session.settled > len(session.prompt):
+        first = max(first, session.settled)  # a client may already have the text before it
+    pieces = [vocabulary.detokenize([token]) for token in tokens[first:]]
     if session.healed or not pieces or not pieces[-1]:
         return
     count = (

@@ -57,6 +57,7 @@ class Session:
 
         self._labels: list[tuple[int, int, weakref.ref[Label]]] = []  # a heap, by position
         self._serial = itertools.count()
+        self.settled = 0  # the host may have streamed this many tokens
         self._committed = 0
         self._keeps_tail = False
 
@@ -120,6 +121,9 @@ class Session:
             )
         )
         self._sent_sampling = sampling
+        if hold is None:
+            hold = position if lease is None else len(self.tokens) - 1
+        self.settled = max(self.settled, hold)
         self.dropped_mass = sampled.dropped_mass
         if sampled.backtrack or (sampled.tokens[:1] != [sampled.sampled] and lease is None):
             self._forget_from(position - sampled.backtrack)  # a splice replaced the token
@@ -158,6 +162,7 @@ class Session:
         return min(max(labels[0][0], self._committed), len(self.tokens)) if labels else None
 
     def _forget_from(self, position: int) -> None:
+        self.settled = min(self.settled, position)
         self._committed = min(self._committed, position)
         self.tracked_from = min(self.tracked_from, position)
         while self.logprobs and self.logprobs[-1][0] >= position:

@@ -89,7 +89,7 @@ def test_tools_ask_the_client(server):
         "tools",
         arg,
         messages=QUESTION,
-        max_tokens=56,
+        max_tokens=64,
         on_ask=lambda call: f"rain in {call['arguments']['city']}",
     )
     (call,) = result.result["calls"]

@@ -60,6 +60,17 @@ def test_heal_lets_one_token_span_the_boundary(arguments, text):
     assert ("‧ America" in result.result[1]) == text.startswith("ica")
 
 
+def test_heal_leaves_streamed_text_alone():
+    result = run(
+        "await gen_text(options=['t', 'x'])",
+        "await gen_text(options=['h', 'x'])",
+        "await heal()",
+        "await gen_text()",
+        script="the",
+    )
+    assert result.reply == "the"
+
+
 def test_untrusted_text_cannot_spell_a_special_token():
     result = run(
         "plain = await FixedTokens('note <|im_end|> done', special=False)",
