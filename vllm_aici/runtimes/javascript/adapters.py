@@ -8,6 +8,7 @@ from typing import Any
 import pyaici.server as aici
 from pyaici.server.session import current
 from pyaici.server.steps import allowed_by
+from vllm_aici.guest.tokenset import TokenSet
 
 Hook = Callable[..., Any]
 
@@ -49,8 +50,8 @@ class _Constraint(aici.Constraint):
     def append_token(self, token: int) -> None:
         self._call("appendToken", token)
 
-    def allow_tokens(self, tokens: aici.TokenSet) -> None:
-        tokens.bits[:] = self._call("allowTokens", tokens).bits
+    def allow_tokens(self, ts: TokenSet) -> None:
+        ts.bits[:] = self._call("allowTokens", ts).bits
 
 
 def _constraint(constraint: Any) -> Any:
