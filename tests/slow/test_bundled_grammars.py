@@ -77,7 +77,7 @@ WHERE u.age >= 18 AND u.city IN ('Oslo', 'O''Hare') GROUP BY u.name ORDER BY n D
 
 # The checker, characters that bring a walk to its end, a typical text, and a faulty one.
 CASES = {
-    "c": (check_c, ";;;)))]}}}{(=x1 ", C_SAMPLE, "int main() { returnx 1; }"),
+    "c": (check_c, ";;;;;;)))]}}}{(=x1\n", C_SAMPLE, "int main() { returnx 1; }"),
     "sql": (check_sql, ")'\" x1,", SQL_SAMPLE, "SELECT a FROM from"),
     "toml": (
         check_toml,

@@ -150,7 +150,7 @@ class Matcher:
 
 
 def _named_specials(vocabulary: Vocabulary, lark: str) -> int:
-    if "<[" in lark:  # tokens by id
+    if re.search(r"<\[[\d\s^*,-]+\]>", lark):  # tokens by id
         return _number(vocabulary.valid_mask)
     named = (token for name, token in vocabulary.spec.special_tokens if name in lark)
     return sum(1 << token for token in named if token < vocabulary.size)

@@ -2,7 +2,7 @@
 // parses, which no grammar can follow. This is yacc because its lexer keeps `int x` from `intx`.
 %start file
 %%
-SKIP : "/[ \t\n]+/" | "//\*([^*]|\*+[^*/])*\*+//" | "///[^\r\n\\]*\n/" ;
+SKIP : "/[ \t\n]+/" | "/(?u)/\*([^*]|\*+[^*/])*\*+//" | "/(?u)//[^\r\n\\]*\n/" ;
 
 NAME    : "/_?[a-z][A-Za-z0-9_]*|[A-Z][A-Za-z0-9_]*/" ;
 INTEGER : "/(0[0-7]*|[1-9][0-9]*|0[xX][0-9a-fA-F]+)([uU]?(l|L|ll|LL)?)/" ;
