@@ -4,7 +4,7 @@ import pytest
 
 from tests.guests import Host, eventually, is_gone, start
 from vllm_aici import protocol as p
-from vllm_aici.sandbox import probe
+from vllm_aici.sandbox.jail import probe
 from vllm_aici.sandbox.watchdog import available_memory
 
 
@@ -74,6 +74,7 @@ def test_a_program_in_a_file(host, tmp_path):
         (r"channel.write(b'\1\0\0\0\xc1')", "malformed message"),
         (r"channel.write(b'\xff\xff\xff\xff')", "over the limit of 17 MiB"),
         (r"channel.write(b'\x09\0\0\0half'); os._exit(5)", "exited with status 5"),
+        (r"channel.write(b'\6\0\0\0\x91\xa4Idle' * 2)", "before reading the last reply"),
         ("ctypes.string_at(8)", "signal 11"),
         ("channel._socket.close(); time.sleep(99)", "signal 9"),
     ],

@@ -3,7 +3,6 @@
 Importing this package loads nothing that is specific to Linux.
 """
 
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -37,12 +36,3 @@ def open_portable_pool(spec: "TokenizerSpec", config: "Config") -> "ReplayPool":
     from vllm_aici.sandbox.replay import ReplayPool
 
     return ReplayPool(PortablePool(spec, config))
-
-
-def probe() -> dict[str, str]:
-    """Map each layer of the jail to why it does not work here, or to "" if it does."""
-    if sys.platform != "linux":
-        return {"seccomp": "it needs Linux"}
-    from vllm_aici.sandbox import jail
-
-    return jail.probe()

@@ -5,7 +5,9 @@ interrupts itself with an exception, which gives the user a traceback.
 """
 
 import signal
+import sys
 import time
+from collections.abc import Callable
 from types import FrameType
 
 from vllm_aici import protocol
@@ -17,6 +19,9 @@ QUERY_REPLIES = frozenset(
     {protocol.Variable, protocol.Written, protocol.Sequences, protocol.Refused}
 )
 CALLS = frozenset(protocol.Call.__args__)
+
+# In CPU time. Small objects cannot use up the memory reserve in less.
+_ALARM_PERIOD_S = 0.005
 
 
 def init_error(config: Config) -> str:
@@ -43,50 +48,54 @@ def memory_error(config: Config) -> str:
     return f"the controller needs more memory than {config.memory_mb} MiB ({flag('memory_mb')})"
 
 
-def tick_s(config: Config) -> float:
-    """How often the watchdog looks at the clocks."""
-    return min(max(min(config.step_cpu_ms, config.init_timeout_ms) / 10, 10), 100) / 1000
-
-
 class TimeLimitExceeded(BaseException):
     """Not an `Exception`, so that a controller's `except Exception` does not hide it."""
 
+    __module__ = "builtins"  # for a traceback that names none of our modules
+
 
 class Alarm:
-    """Raises in a guest that has used up its CPU time. Renewing it takes no system call."""
+    """Raises in a guest that is out of time or memory. Renewing it takes no system call."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, is_over_memory: Callable[[], bool]) -> None:
         self.starting = True
         self.renewed = False
         self.muted = False  # an exception now could leave half a frame on the stream
         self._config = config
+        self._is_over_memory = is_over_memory
         self._since = 0.0
         self._rang = False
+        self._was_over_memory = False
 
     def start(self) -> None:
         if hasattr(signal, "setitimer"):  # not on Windows
-            self._since = time.process_time()
+            self._since = time.thread_time()
             signal.signal(signal.SIGPROF, self._check)
             signal.signal(signal.SIGALRM, self._out_of_wall_time)
-            period = tick_s(self._config) / 4
-            signal.setitimer(signal.ITIMER_PROF, period, period)
+            signal.setitimer(signal.ITIMER_PROF, _ALARM_PERIOD_S, _ALARM_PERIOD_S)
 
     def stop(self) -> None:
         if hasattr(signal, "setitimer"):
             signal.setitimer(signal.ITIMER_PROF, 0)
 
     def _check(self, signum: int, frame: FrameType | None) -> None:
-        now = time.process_time()
+        if self.muted:
+            return
         if self.renewed:
-            self.renewed, self._since = False, now
-        config = self._config
-        limit_ms = config.init_timeout_ms if self.starting else config.step_cpu_ms
-        if (now - self._since) * 1000 > limit_ms and not self.muted:
-            self._since, self._rang = now, True  # leave time to report it
-            raise TimeLimitExceeded(init_error(config) if self.starting else cpu_error(config))
+            self.renewed, self._since = False, time.thread_time()
+        limit_ms = self._config.init_timeout_ms if self.starting else self._config.step_cpu_ms
+        if time.thread_time() - self._since > limit_ms / 1000:
+            self._ring()
+        # Python cannot make a traceback once it has no memory at all, so do not wait for that.
+        was_over, self._was_over_memory = self._was_over_memory, self._is_over_memory()
+        if self._was_over_memory and not was_over and not isinstance(sys.exception(), MemoryError):
+            raise MemoryError(memory_error(self._config))
 
     def _out_of_wall_time(self, signum: int, frame: FrameType | None) -> None:
         """The watchdog sends this signal, because only the host knows how long it made us wait."""
         if self.starting and not self.muted and not self._rang:
-            self._since = time.process_time()
-            raise TimeLimitExceeded(init_error(self._config))
+            self._ring()
+
+    def _ring(self) -> None:
+        self._since, self._rang = time.thread_time(), True  # leave time to report it
+        raise TimeLimitExceeded((init_error if self.starting else cpu_error)(self._config))

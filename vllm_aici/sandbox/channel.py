@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from msgspec.structs import replace
 
 from vllm_aici import protocol
-from vllm_aici.config import Config
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
 from vllm_aici.sandbox import budget, frames
@@ -31,9 +30,8 @@ def fingerprint(message: GuestMessage, previous: int) -> int:
 class StreamChannel(ABC):
     """Implements `guest.link.Channel` on a blocking byte stream."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.alarm = budget.Alarm(config)
+    def __init__(self, alarm: budget.Alarm) -> None:
+        self.alarm = alarm
         self._incoming = frames.Splitter(limit=1 << 32)
         self._outgoing = bytearray()
         self._forks = 0
@@ -61,11 +59,8 @@ class StreamChannel(ABC):
         kind = type(message)
         if kind in budget.CALLS and kind not in budget.QUERIES and self.alarm.starting:
             self.alarm.starting, self.alarm.renewed = False, True
-        if isinstance(message, Exit):
+        if kind is Exit:
             self.alarm.stop()
-            if "MemoryError" in message.error or "out of memory" in message.error:
-                error = f"{message.error.rstrip()}\n{budget.memory_error(self.config)}"
-                message = replace(message, error=error)
         if self._replay is not None:
             if kind is not Exit:
                 self._fingerprint = fingerprint(message, self._fingerprint)

@@ -16,7 +16,7 @@ _MESSAGE_COST_S = 10e-6
 
 
 class Connection:
-    __slots__ = ("_outbox", "_socket", "_splitter", "at_end", "backlog", "cost_s", "fd")
+    __slots__ = ("_outbox", "_socket", "at_end", "backlog", "cost_s", "fd", "splitter")
 
     def __init__(self, channel: socket.socket) -> None:
         self.fd = channel.fileno()
@@ -24,12 +24,12 @@ class Connection:
         self.backlog = False  # whole frames may be left from the last read
         self.cost_s = 0.0  # the host's time that its messages have taken
         self._socket = channel
-        self._splitter = frames.Splitter()
+        self.splitter = frames.Splitter()
         self._outbox: deque[tuple[memoryview, Sequence[int]]] = deque()
 
     def read(self, scratch: memoryview, messages: list[GuestMessage]) -> None:
         """Append a bounded number of messages. Raise `ControllerError` at a bad frame."""
-        splitter = self._splitter
+        splitter = self.splitter
         if not self.backlog:
             try:
                 size = self._socket.recv_into(scratch)

@@ -11,8 +11,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from vllm_aici.config import MIB, Config
-from vllm_aici.protocol import Exit, GuestMessage, Start
-from vllm_aici.sandbox import jail, linux, seccomp
+from vllm_aici.protocol import Start
+from vllm_aici.sandbox import budget, jail, linux, seccomp
 from vllm_aici.sandbox.channel import StreamChannel
 from vllm_aici.sandbox.seccomp import LIFELINE_FD
 
@@ -33,10 +33,10 @@ def enter_jail(config: Config, layers: Collection[str], fd: int, hello_fd: int) 
         channel = SocketChannel(config, fd)
         jail.drop_privileges(layers)
         listeners = [seccomp.listen_for_forks()] if jail.FORK_GRANTS in layers else []
+        socket.send_fds(lifeline, [HELLO], listeners)
     except OSError as error:
         lifeline.send(str(error).encode())
         raise
-    socket.send_fds(lifeline, [HELLO], listeners)
     lifeline.detach()
     for listener in listeners:
         os.close(listener)
@@ -61,15 +61,11 @@ def _wrap(fd: int, kind: int) -> socket.socket:
 
 class SocketChannel(StreamChannel):
     def __init__(self, config: Config, fd: int) -> None:
-        super().__init__(config)
+        super().__init__(budget.Alarm(config, jail.is_over_memory_limit))
+        self._allowance = config.memory_mb * MIB
         self._socket = _wrap(fd, socket.SOCK_STREAM)
         self._fds = array("i")  # those that came with the frame being read
         self._status = linux.read_sizes("/proc/self/status")
-
-    def send(self, message: GuestMessage) -> None:
-        if type(message) is Exit:
-            jail.release_memory_reserve()
-        super().send(message)
 
     def read(self) -> bytes:
         data, ancillary, _, _ = self._socket.recvmsg(1 << 16, _ROOM_FOR_FDS)
@@ -90,7 +86,7 @@ class SocketChannel(StreamChannel):
             os.lseek(fd, 0, os.SEEK_SET)
             program = replace(program, source=os.read(fd, size), path="")
             os.close(fd)
-        jail.limit_memory(self._status, len(program.source) + self.config.memory_mb * MIB)
+        jail.limit_memory(self._status, len(program.source) + self._allowance)
         return replace(start, program=program)
 
     def branch(self) -> None:

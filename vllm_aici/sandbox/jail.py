@@ -1,5 +1,6 @@
 """The layers of the jail: which of them this machine has, and closing them on a process."""
 
+import mmap
 import os
 import resource
 import struct
@@ -16,10 +17,10 @@ SECCOMP = "seccomp"
 FORK_GRANTS = "seccomp-notify"
 REQUIRED = (NO_NEW_PRIVS, RLIMITS, SECCOMP)
 
-# Between the soft and the hard limit: room to report a MemoryError.
+# Room above the limit in which to report a MemoryError.
 MEMORY_RESERVE = 8 * MIB
-# Wasm reserves address space that it never touches.
-_ADDRESS_SPACE = 16 << 30
+# For mappings that cannot be written, such as compiled code and guard pages.
+_ADDRESS_SPACE = 1 << 30
 _NICE = 5
 _CAPABILITY_VERSION = 0x20080522
 
@@ -80,14 +81,17 @@ def keep_only(*fds: int) -> None:
 
 def limit_memory(status: dict[str, int], allowance: int) -> None:
     """Allow this many bytes above the sizes in `status`, read from /proc/self/status."""
-    data = status["VmData"] + allowance
-    lower_limit(resource.RLIMIT_DATA, data, data + MEMORY_RESERVE)
+    lower_limit(resource.RLIMIT_DATA, status["VmData"] + allowance + MEMORY_RESERVE)
     lower_limit(resource.RLIMIT_AS, status["VmSize"] + allowance + _ADDRESS_SPACE)
 
 
-def release_memory_reserve() -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
+def is_over_memory_limit() -> bool:
+    """Whether this process has begun to use its reserve."""
+    try:
+        mmap.mmap(-1, MEMORY_RESERVE, mmap.MAP_PRIVATE).close()
+    except (OSError, MemoryError):
+        return True
+    return False
 
 
 def _drop_capabilities() -> None:
@@ -99,17 +103,15 @@ def _limit_resources() -> None:
     lower_limit(
         resource.RLIMIT_CORE, 1
     )  # unlike 0, it also stops a dump that is piped to a program
-    lower_limit(resource.RLIMIT_NOFILE, 32)
     lower_limit(resource.RLIMIT_MEMLOCK, 0)
     lower_limit(resource.RLIMIT_STACK, 8 * MIB)
 
 
-def lower_limit(kind: int, soft: int, hard: int | None = None) -> None:
-    hard = soft if hard is None else hard
+def lower_limit(kind: int, limit: int) -> None:
     _, ceiling = resource.getrlimit(kind)
     if ceiling != resource.RLIM_INFINITY:
-        soft, hard = min(soft, ceiling), min(hard, ceiling)
-    resource.setrlimit(kind, (soft, hard))
+        limit = min(limit, ceiling)
+    resource.setrlimit(kind, (limit, limit))
 
 
 def _deny_all_paths() -> None:

@@ -66,7 +66,6 @@ def main() -> None:
         _enter_jail(job, output)
         _finish(output, function(job.data), 0)
     except MemoryError:
-        jail.release_memory_reserve()
         message = f"processing it needs more memory than {job.memory_mb} MiB"
     except ControllerError as error:
         message = str(error)

@@ -33,6 +33,7 @@ _READ_BYTES = 1 << 18
 _ALLOWANCE_S = 0.002
 _REST_PER_COST = 9
 _FD_SETSIZE = 1024
+_OUT_OF_TURN = Exit("the controller made a call before reading the last reply", killed=True)
 _BRANCH = frames.encode(frames.Branch())
 
 Events = list[tuple[Guest, GuestMessage]]
@@ -44,6 +45,7 @@ class JailedGuest:
     def __init__(self, pool: "JailedPool", process: Process) -> None:
         self.process = process
         self.connection = Connection(process.channel)
+        process.inbox = self.connection.splitter.buffer
         self.ended = False
         self.reaped = False
         self._pool = pool
@@ -60,8 +62,10 @@ class JailedGuest:
         if self.ended:
             for fd in fds:
                 os.close(fd)
-        elif not self.connection.write(frame, fds):
-            self.process.unsent = True
+            return
+        unsent = not self.connection.write(frame, fds)
+        if unsent != self.process.unsent:
+            self.process.unsent = unsent
             self._pool.listen(self)
 
     def fork(self, replies: list[Forked]) -> list[Guest]:
@@ -219,13 +223,15 @@ class JailedPool:
         if connection.at_end and guest.reaped:
             messages.append(Exit(process.cause, killed=True))
         for message in messages:
-            events.append((guest, message))
             kind = type(message)
             if kind in CALLS:
+                if process.waiting or process.unsent:  # its replies would pile up here
+                    message, kind = _OUT_OF_TURN, Exit
                 process.waiting = True
                 if kind not in QUERIES:
                     process.starting = False
-            elif kind is Exit:
+            events.append((guest, message))
+            if kind is Exit:
                 self.release(guest)
                 return
         if connection.at_end:  # the warden will say why
@@ -233,7 +239,9 @@ class JailedPool:
             self._warden.stop(process)
         elif connection.cost_s > _ALLOWANCE_S:
             self._ignore(guest)
-            self._resting[guest] = time.monotonic() + _REST_PER_COST * connection.cost_s
+            # The more of them there are, the longer, so that their cost does not add up.
+            rest_s = _REST_PER_COST * connection.cost_s * (1 + len(self._resting))
+            self._resting[guest] = time.monotonic() + rest_s
             connection.cost_s = 0.0
         elif connection.backlog:
             self._backlog.add(guest)

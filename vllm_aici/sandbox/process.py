@@ -5,6 +5,7 @@ Each field is written by one of the two, as marked, so neither needs a lock.
 
 import socket
 from dataclasses import dataclass, field
+from math import inf
 
 
 @dataclass(eq=False, slots=True)
@@ -17,6 +18,7 @@ class Group:
     listener: int | None = None
     unclaimed: int = 0  # forks that went ahead and have not said hello
     unclaimed_since: float = 0.0
+    forked_at: float = 0.0
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +35,7 @@ class Process:
     unsent: bool = False  # part of a reply did not fit in the socket
     renewals: int = 0
     source_bytes: int = 0
+    inbox: bytearray = field(default_factory=bytearray)  # what we hold of its unfinished frame
 
     # The warden's.
     pid: int = 0
@@ -44,5 +47,12 @@ class Process:
     seen_starting: bool = True
     cpu_at_renewal: float = 0.0
     wall_s: float = 0.0  # since the renewal, without the time spent waiting for the host
-    cpu_at_measurement: float | None = None
-    memory: int = 0  # its part of the total
+    cpu_at_growth: float = -inf
+    growth: int = 0  # the memory that it maps, beyond what the zygote does
+    cpu_at_correction: float = 0.0
+    correction: int = 0  # plus the zygote's pages that it has copied, minus those that forks share
+
+    @property
+    def memory(self) -> int:
+        """Its part of the total."""
+        return max(self.growth + self.correction, 0) + len(self.inbox)

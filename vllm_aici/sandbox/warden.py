@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from vllm_aici.config import Config
+from vllm_aici.config import Config, flag
 from vllm_aici.sandbox import budget, jail, launch, seccomp
 from vllm_aici.sandbox.guest import HELLO, OUT_OF_MEMORY
 from vllm_aici.sandbox.nursery import Nursery
@@ -43,6 +43,7 @@ class Warden:
         self._watchdog = Watchdog(config, nursery.ready.memory)
         self._groups: set[Group] = set()
         self._by_pid: dict[int, Process] = {}
+        self._listeners: set[int] = set()
         self._dying: set[Process] = set()
         self._orders: deque[Callable[[], None]] = deque()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -88,10 +89,11 @@ class Warden:
                 return
 
     def _serve(self, timeout_s: float) -> None:
-        ready = [(self._handlers[fd], events) for fd, events in self._epoll.poll(timeout_s)]
+        ready = self._epoll.poll(timeout_s)
         self._obey()  # a grant is ordered before the guest hears of it
-        for handler, events in ready:
-            handler(events)
+        # Forks come last, since the one who asks may have only just said hello.
+        for fd, events in sorted(ready, key=lambda event: event[0] in self._listeners):
+            self._handlers[fd](events)
         for process in list(self._dying):
             self._reap(process)
 
@@ -116,7 +118,7 @@ class Warden:
                 self._report(process)  # it may never be born, and so never be reaped
         for group in self._groups:
             if group.unclaimed > 0 and now > group.unclaimed_since + _HELLO_TIMEOUT_S:
-                self._kill_strays(group)
+                self._kill_strays(group, now)
 
     def _watch(self, fd: int, handler: Callable[[int], None]) -> None:
         self._handlers[fd] = handler
@@ -148,6 +150,7 @@ class Warden:
         else:
             group.pgid, group.lifeline, group.listener = pid, process.hello, listener
             if listener is not None:
+                self._listeners.add(listener)
                 self._watch(listener, partial(self._answer_fork, group))
             elif jail.FORK_GRANTS in self._nursery.ready.layers and text == HELLO:
                 text = b"the server is out of descriptors"
@@ -155,7 +158,7 @@ class Warden:
             self._by_pid[pid] = process
         process.pid, process.wall_s = pid, 0.0
         if not pid:
-            self._stop(process, _NOT_STARTED)
+            self._stop(process, "")
         elif text != HELLO:
             self._stop(
                 process, f"the sandbox could not be started: {text.decode(errors='replace')}"
@@ -168,8 +171,9 @@ class Warden:
         if not events & select.EPOLLIN:  # no process is left
             self._unwatch(group.listener)
         elif seccomp.answer_fork(group.listener, self._use_grant):
+            group.forked_at = time.monotonic()
             if not group.unclaimed:
-                group.unclaimed_since = time.monotonic()
+                group.unclaimed_since = group.forked_at
             group.unclaimed += 1
 
     def _use_grant(self, pid: int) -> bool:
@@ -184,13 +188,15 @@ class Warden:
         process.grants -= 1
         return True
 
-    def _kill_strays(self, group: Group) -> None:
+    def _kill_strays(self, group: Group, now: float) -> None:
         """End forks that never said hello. No limit would apply to them."""
         for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
             if pid not in self._by_pid and _is_in_group(pid, group):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
-        group.unclaimed = 0
+        group.unclaimed_since = now
+        if now > group.forked_at + _HELLO_TIMEOUT_S:  # or one may have been born behind the search
+            group.unclaimed = 0
 
     def _stop(self, process: Process, cause: str) -> None:
         if not process.stopped:
@@ -219,11 +225,13 @@ class Warden:
                     return
             del self._by_pid[process.pid]
         self._dying.remove(process)
-        process.cause = process.cause or self._describe(os.waitstatus_to_exitcode(status))
+        if not process.cause:
+            code = os.waitstatus_to_exitcode(status)
+            process.cause = self._describe(code) if process.pid else _NOT_STARTED
         group = process.group
         group.members.remove(process)
         for member in group.members:
-            member.cpu_at_measurement = None  # its share of their common pages has grown
+            member.correction = max(member.correction, 0)  # it may now be alone with their pages
         if not group.members:
             self._disband(group)
         self._report(process)
@@ -231,7 +239,10 @@ class Warden:
     def _describe(self, status: int) -> str:
         if status == OUT_OF_MEMORY:
             return budget.memory_error(self._config)
-        return f"the controller's process {launch.describe_death(status)}"
+        cause = f"the controller's process {launch.describe_death(status)}"
+        if -status in (signal.SIGSEGV, signal.SIGILL, signal.SIGTRAP):  # also a jailed `abort`
+            cause += f"; it may have run out of stack or memory ({flag('memory_mb')})"
+        return cause
 
     def _disband(self, group: Group) -> None:
         self._groups.remove(group)
@@ -239,12 +250,15 @@ class Warden:
             group.lifeline.close()
         if group.listener is not None:
             self._unwatch(group.listener)
+            self._listeners.remove(group.listener)
             os.close(group.listener)
+            group.listener = None  # the pool may yet grant a fork to the dead
         if group.unclaimed > 0:
             with suppress(ProcessLookupError, ChildProcessError):
                 os.killpg(group.pgid, signal.SIGKILL)
                 while True:
                     os.waitpid(-group.pgid, 0)
+            group.unclaimed = 0
 
 
 def _receive_hello(hello: socket.socket) -> tuple[bytes, int, int | None]:

@@ -12,8 +12,10 @@ from vllm_aici.config import MIB, Config, flag
 from vllm_aici.sandbox import budget, jail, linux
 from vllm_aici.sandbox.process import Group, Process
 
-# Measuring memory is slow, and taking memory costs a guest CPU time, so measure by that.
-_CPU_BETWEEN_MEASUREMENTS_S = 0.01
+# Taking memory costs a guest CPU time, so an idle one need not be measured again. Its growth is
+# a counter, while the correction walks its page tables.
+_CPU_BETWEEN_GROWTHS_S = 0.005
+_CPU_BETWEEN_CORRECTIONS_S = 0.2
 _BIRTH_TIMEOUT_S = 120.0  # enough for a new zygote to start
 _STACK = 8 * MIB
 
@@ -37,7 +39,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 class Watchdog:
     def __init__(self, config: Config, zygote_memory: int) -> None:
-        self.tick_s = budget.tick_s(config)
+        self.tick_s = min(max(min(config.step_cpu_ms, config.init_timeout_ms) / 10, 10), 100) / 1000
         self._config = config
         self._zygote_memory = zygote_memory
         self._total_memory = config.total_memory_mb * MIB or available_memory() // 4
@@ -68,13 +70,16 @@ class Watchdog:
             cpu = time.clock_gettime(linux.cpu_clock(process.pid))
         except OSError:  # it has died, and the pool will notice
             return ""
-        measured = process.cpu_at_measurement
-        if measured is None or cpu - measured > _CPU_BETWEEN_MEASUREMENTS_S:
-            process.cpu_at_measurement = cpu
-            # RLIMIT_DATA does not count pages that were written and then made read-only.
+        if cpu - process.cpu_at_growth > _CPU_BETWEEN_GROWTHS_S:
+            process.cpu_at_growth = cpu
+            self._measure_growth(process)
+            # RLIMIT_DATA counts neither page tables nor pages that were made read-only.
             allowed = self._config.memory_mb * MIB + jail.MEMORY_RESERVE + _STACK
-            if self._measure(process) > allowed + process.source_bytes:
+            if process.growth > allowed + process.source_bytes:
                 return budget.memory_error(self._config)
+        if cpu - process.cpu_at_correction > _CPU_BETWEEN_CORRECTIONS_S:
+            process.cpu_at_correction = cpu
+            self._measure_exactly(process)
         return self._check_time(process, cpu, elapsed)
 
     def _check_time(self, process: Process, cpu: float, elapsed: float) -> str:
@@ -87,34 +92,40 @@ class Watchdog:
             process.wall_s += elapsed
         config = self._config
         used = cpu - process.cpu_at_renewal
-        if starting:
-            over = max(used, process.wall_s) - config.init_timeout_ms / 1000
-            if over > 0 and not process.warned:
-                # The guest's alarm counts CPU time, so it misses a sleep or a busy machine.
-                process.warned = True
-                os.kill(process.pid, signal.SIGALRM)
-            return budget.init_error(config) if over > self._grace_s else ""
-        if used > config.step_cpu_ms / 1000 + self._grace_s:
-            return budget.cpu_error(config)
-        return budget.stall_error(config) if process.wall_s > budget.stall_s(config) else ""
+        wall_limit = config.init_timeout_ms / 1000 if starting else budget.stall_s(config)
+        wall = process.wall_s
+        if wall > wall_limit:  # other runs may have kept it from the CPU
+            wall -= _time_in_run_queue(process.pid)
+        if not starting:
+            if used > config.step_cpu_ms / 1000 + self._grace_s:
+                return budget.cpu_error(config)
+            return budget.stall_error(config) if wall > wall_limit else ""
+        over = max(used, wall) - wall_limit
+        if over > 0 and not process.warned:
+            process.warned = True
+            os.kill(process.pid, signal.SIGALRM)  # its own alarm does not notice a sleep
+            return ""
+        return budget.init_error(config) if over > self._grace_s else ""
 
-    def _measure(self, process: Process) -> int:
-        """Update the process's part of the total, and return how far it has outgrown the zygote."""
-        try:
+    def _measure_growth(self, process: Process) -> None:
+        with suppress(OSError, KeyError):  # it has died
+            status = linux.read_sizes(f"/proc/{process.pid}/status")
+            process.growth = status["RssAnon"] + status["VmPTE"] - self._zygote_memory
+
+    def _measure_exactly(self, process: Process) -> None:
+        self._measure_growth(process)
+        with suppress(OSError, KeyError):
             sizes = linux.read_sizes(f"/proc/{process.pid}/smaps_rollup")
-        except OSError:
-            return 0
-        growth = sizes.get("Anonymous", 0) - self._zygote_memory
-        # Pages shared between forks count once, and those shared with the zygote not at all.
-        share = min(growth, sizes.get("Pss_Anon", growth))
-        process.memory = max(sizes.get("Private_Dirty", 0), share)
-        return growth
+            growth = sizes["Anonymous"] - self._zygote_memory
+            # Pages shared between forks count once, and those shared with the zygote not at all.
+            share = max(sizes["Private_Dirty"], min(growth, sizes["Pss_Anon"]))
+            process.correction = share - growth
 
     def _shed(self, groups: Collection[Group]) -> Verdicts:
         """Fail the largest runs until the rest fit."""
         for group in groups:
             for process in _live(group):
-                self._measure(process)
+                self._measure_exactly(process)
         sizes = {group: sum(process.memory for process in _live(group)) for group in groups}
         cause = (
             f"all controllers together need more memory than {self._total_memory // MIB} MiB "
@@ -129,6 +140,13 @@ class Watchdog:
 
 def _live(group: Group) -> list[Process]:
     return [process for process in group.members if process.in_use and not process.stopped]
+
+
+def _time_in_run_queue(pid: int) -> float:
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+    except OSError:  # not every kernel keeps it
+        return 0.0
 
 
 def _waits_for_host(process: Process) -> bool:
