@@ -57,12 +57,12 @@ class TimeLimitExceeded(BaseException):
 class Alarm:
     """Raises in a guest that is out of time or memory. Renewing it takes no system call."""
 
-    def __init__(self, config: Config, is_over_memory: Callable[[], bool]) -> None:
+    def __init__(self, config: Config) -> None:
         self.starting = True
         self.renewed = False
         self.muted = False  # an exception now could leave half a frame on the stream
+        self.is_over_memory: Callable[[], bool] = lambda: False
         self._config = config
-        self._is_over_memory = is_over_memory
         self._since = 0.0
         self._rang = False
         self._was_over_memory = False
@@ -87,7 +87,7 @@ class Alarm:
         if time.thread_time() - self._since > limit_ms / 1000:
             self._ring()
         # Python cannot make a traceback once it has no memory at all, so do not wait for that.
-        was_over, self._was_over_memory = self._was_over_memory, self._is_over_memory()
+        was_over, self._was_over_memory = self._was_over_memory, self.is_over_memory()
         if self._was_over_memory and not was_over and not isinstance(sys.exception(), MemoryError):
             raise MemoryError(memory_error(self._config))
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from msgspec.structs import replace
 
 from vllm_aici import protocol
+from vllm_aici.config import Config
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
 from vllm_aici.sandbox import budget, frames
@@ -30,8 +31,8 @@ def fingerprint(message: GuestMessage, previous: int) -> int:
 class StreamChannel(ABC):
     """Implements `guest.link.Channel` on a blocking byte stream."""
 
-    def __init__(self, alarm: budget.Alarm) -> None:
-        self.alarm = alarm
+    def __init__(self, config: Config) -> None:
+        self.alarm = budget.Alarm(config)
         self._incoming = frames.Splitter(limit=1 << 32)
         self._outgoing = bytearray()
         self._forks = 0

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from vllm_aici.config import MIB, Config
 from vllm_aici.protocol import Start
-from vllm_aici.sandbox import budget, jail, linux, seccomp
+from vllm_aici.sandbox import jail, linux, seccomp
 from vllm_aici.sandbox.channel import StreamChannel
 from vllm_aici.sandbox.seccomp import LIFELINE_FD
 
@@ -61,7 +61,7 @@ def _wrap(fd: int, kind: int) -> socket.socket:
 
 class SocketChannel(StreamChannel):
     def __init__(self, config: Config, fd: int) -> None:
-        super().__init__(budget.Alarm(config, jail.is_over_memory_limit))
+        super().__init__(config)
         self._allowance = config.memory_mb * MIB
         self._socket = _wrap(fd, socket.SOCK_STREAM)
         self._fds = array("i")  # those that came with the frame being read
@@ -87,6 +87,8 @@ class SocketChannel(StreamChannel):
             program = replace(program, source=os.read(fd, size), path="")
             os.close(fd)
         jail.limit_memory(self._status, len(program.source) + self._allowance)
+        if program.language == "python":  # the other runtimes notice for themselves
+            self.alarm.is_over_memory = jail.is_over_memory_limit
         return replace(start, program=program)
 
     def branch(self) -> None:

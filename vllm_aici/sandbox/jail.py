@@ -19,8 +19,8 @@ REQUIRED = (NO_NEW_PRIVS, RLIMITS, SECCOMP)
 
 # Room above the limit in which to report a MemoryError.
 MEMORY_RESERVE = 8 * MIB
-# For mappings that cannot be written, such as compiled code and guard pages.
-_ADDRESS_SPACE = 1 << 30
+# For mappings that cannot be written. Wasm reserves 4 GiB for each memory.
+_ADDRESS_SPACE = 16 << 30
 _NICE = 5
 _CAPABILITY_VERSION = 0x20080522
 

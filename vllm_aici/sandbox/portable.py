@@ -120,7 +120,7 @@ class PipedGuest:
 
 class PipeChannel(StreamChannel):
     def __init__(self, config: Config) -> None:
-        super().__init__(budget.Alarm(config, lambda: False))
+        super().__init__(config)
         self._input = open(0, "rb", buffering=0)  # noqa: SIM115
         self._output = open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
         os.dup2(2, 1)  # what a library prints must not land among the frames
