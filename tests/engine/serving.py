@@ -1,6 +1,7 @@
 """Starts real vLLM servers for tests."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -18,6 +19,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 API_KEY = "test-key"
 TIMEOUT_S = 300
 ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+# vLLM would otherwise want a NUMA node for each worker.
+SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 
 @dataclass
@@ -56,10 +59,30 @@ class Server:
         assert response.status_code == 200, response.text
         return response.json()
 
+    def is_idle(self):
+        gauges = "aici_live_sequences", "num_requests_running", "kv_cache_usage_perc"
+        return not any(self.metric(f"vllm:{gauge}") for gauge in gauges)
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (s for family in families for s in family.samples if s.name == name)
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+def main_of(body):
+    """A program whose `main` is `body`, from line 4 on."""
+    lines = "".join(f"    {line}\n" for line in ["await aici.GetPrompt()", *body.splitlines()])
+    return f"import pyaici.server as aici\nasync def main():\n{lines}aici.start(main())\n"
+
+
+@contextlib.contextmanager
+def stream(server, program, **body):
+    """An iterator over a run's events. Leaving the block disconnects."""
+    body = {"controller": "pyctrl", "controller_arg": program, **body}
+    with server.http.stream("POST", "/v1/run", json=body) as response:
+        assert response.status_code == 200, response.read()
+        lines = (line for line in response.iter_lines() if line not in ("", "data: [DONE]"))
+        yield (json.loads(line.removeprefix("data: ")) for line in lines)
 
 
 def eventually(condition, timeout_s=60):

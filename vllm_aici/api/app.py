@@ -16,6 +16,7 @@ from vllm_aici.registry import Registry
 
 def attach(app: FastAPI, config: Config) -> None:
     registry = Registry(config)
+    registry.install_folder()
     app.state.aici = service = Service(registry)
     app.get("/v1/controllers/info")(service.info)
     for router in run.router(service), modules.router(registry), playground.router():

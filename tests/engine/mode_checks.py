@@ -1,0 +1,355 @@
+"""What `modes` checks, on a real engine in this process. The reference is always an uncached plain
+request on the same ids, or Transformers."""
+
+import json
+import math
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import StructuredOutputsParams
+
+import pyaici
+from tests.engine import tiny
+from tests.engine.serving import main_of
+from vllm_aici.protocol import allows
+
+PROGRAMS = Path(__file__).with_name("programs")
+
+
+class Engine:
+    def __init__(self, mode, folder, real_model):
+        self.mode, self.folder = mode, folder
+        real = mode.model == "real"
+        self.model = real_model if real else tiny.build_model(mode.model, folder / "model")
+        self.ids = (100, 20_000) if real else (2, tiny.NUM_TOKENS)
+        options = {
+            "dtype": "float32",
+            "enforce_eager": True,
+            "max_model_len": 384,
+            "block_size": 32,
+            "kv_cache_memory_bytes": 500_000_000 if real else 50_000_000,
+            "distributed_executor_backend": "uni",
+            "disable_log_stats": False,
+            "additional_config": {"aici": {"store": str(folder / "store")}},
+            **mode.engine,
+        }
+        self.llm = LLM(self.model, **options)
+        self.scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
+        self.driver = self.scheduler.aici
+        is_async = type(self.scheduler).__name__ == "AiciAsyncScheduler"
+        assert is_async == ("CPU_ASYNC_SCHEDULING" in mode.env)
+
+    def close(self):
+        self.llm.llm_engine.engine_core.shutdown()
+
+    def prompt(self, seed, length):
+        # It ends on a whole character, or vLLM's detokenizer repeats the prompt in the reply.
+        return [*random.Random(seed).choices(range(*self.ids), k=length - 1), 30]
+
+    def generate(self, prompts, params, salt=None, **options):
+        salted = {"cache_salt": salt} if salt else {}
+        inputs = [{"prompt_token_ids": prompt, **salted} for prompt in prompts]
+        return self.llm.generate(inputs, params, use_tqdm=False, **options)
+
+    def run(self, body, prompt=None, **sampling):
+        """The reply to a program whose `main` is `body`."""
+        params = controlled(main_of(body), **sampling)
+        return self.generate([prompt or self.prompt(0, 10)], [params])[0].outputs[0]
+
+    def metric(self, name):
+        return sum(m.value for m in self.llm.get_metrics() if m.name == name)
+
+    def assert_nothing_is_held(self):
+        assert not self.driver.carriers
+        assert not self.driver.lanes.by_sequence
+        assert not self.driver.lanes.by_segment
+        assert not self.scheduler.requests
+        assert self.driver.context.num_sequences == 0
+        assert self.scheduler.get_kv_cache_usage() == 0
+
+
+def controlled(source, arg=None, **sampling):
+    extra = {"controller": "pyctrl", "controller_arg": source, "controller_input": json.dumps(arg)}
+    return SamplingParams(**{"temperature": 0, "max_tokens": None, **sampling}, extra_args=extra)
+
+
+def result(output):
+    reply = output.outputs[0]
+    assert reply.finish_reason == "stop", reply.stop_reason
+    return pyaici.result_of(reply)
+
+
+def edit_at_random(engine, seeds, **options):
+    source = (PROGRAMS / "random_edits.py").read_text()
+    shared = {"ids": engine.ids, "edits": engine.mode.edits}
+    # Runs that track log probabilities take another path through the sampler; half of them do.
+    args = [{**shared, "seed": s, "track": s % 2 == 0, "fork": 2 + s % 2} for s in seeds]
+    prompts = [engine.prompt(seed, 5 + 13 * (seed % 4)) for seed in seeds]
+    if engine.mode.engine.get("scheduling_policy") == "priority":
+        options["priority"] = [seed % 3 for seed in seeds]
+    outputs = engine.generate(prompts, [controlled(source, arg) for arg in args], **options)
+    return [result(output) for output in outputs]
+
+
+def plain_logprobs(engine, samples, cached, **options):
+    """For each sample: what a plain request picks under its mask, and the cache hit's length."""
+    text = engine.driver.context.vocabulary.text_mask
+    banned = {t: -100 for t in range(engine.driver.context.vocabulary.size) if not allows(text, t)}
+    params = [
+        SamplingParams(
+            temperature=0,
+            max_tokens=1,
+            ignore_eos=True,
+            allowed_token_ids=allowed,
+            logit_bias=None if allowed else banned,
+            logprob_token_ids=[token],
+            skip_reading_prefix_cache=not cached,
+            detokenize=False,
+        )
+        for _, allowed, token, _ in samples
+    ]
+    outputs = engine.generate([context for context, *_ in samples], params, **options)
+    return [
+        (o.outputs[0].token_ids[0], o.outputs[0].logprobs[0], o.num_cached_tokens) for o in outputs
+    ]
+
+
+def compare_with_plain_requests(engine, runs, **options):
+    samples = [sample for run in runs for fork in run for sample in fork]
+    assert len(samples) >= 2 * len(runs)
+    tolerance = engine.mode.tolerance
+    # The cached ones go first, so that they read what the runs left there.
+    from_cache = plain_logprobs(engine, samples, cached=True, **options)
+    fresh = plain_logprobs(engine, samples, cached=False, **options)
+    assert not any(hit for _, _, hit in fresh)
+    for (context, _, token, logprob), (best, expected, _), (_, cached, _) in zip(
+        samples, fresh, from_cache, strict=True
+    ):
+        where = f"after {len(context)} tokens"
+        # Equal, unless rounding decides between two.
+        assert expected[token].logprob == pytest.approx(expected[best].logprob, abs=tolerance), (
+            where
+        )
+        if logprob is not None:
+            assert logprob == pytest.approx(expected[token].logprob, abs=tolerance), where
+        assert cached[token].logprob == pytest.approx(expected[token].logprob, abs=tolerance), where
+    same = sum(sample[2] == best for sample, (best, _, _) in zip(samples, fresh, strict=True))
+    print(f"{same} of {len(samples)} sampled tokens equal a plain request's")
+    if engine.mode.engine.get("dtype", "float32") == "float32":
+        assert same == len(samples)
+    return sum(hit for _, _, hit in from_cache)
+
+
+def tokens_of(run):
+    return [[sample[2] for sample in fork] for fork in run]
+
+
+def random_edits(engine):
+    runs = edit_at_random(engine, range(engine.mode.runs))
+    assert any(len(forks) > 1 for forks in runs)
+    hits = compare_with_plain_requests(engine, runs)
+    if engine.mode.model != "hybrid":  # whose blocks are longer than these sequences
+        assert (hits > 0) == engine.mode.engine.get("enable_prefix_caching", True)
+    if "dtype" not in engine.mode.engine:
+        assert tokens_of(edit_at_random(engine, [1])[0]) == tokens_of(runs[1])
+
+
+def preemption(engine):
+    """Eight long prompts in a cache that holds two, a few tokens a step."""
+    source = main_of(
+        r'aici.set_result(await aici.gen_text(regex=r"[A-Z]{4}-\d{40}", max_tokens=50))'
+    )
+    before = engine.metric("vllm:num_preemptions")
+    outputs = engine.generate([engine.prompt(i, 120) for i in range(8)], controlled(source))
+    assert all(re.fullmatch(r"[A-Z]{4}-\d{40}", result(output)) for output in outputs)
+    assert all(output.outputs[0].text == result(output) for output in outputs)
+    assert engine.metric("vllm:num_preemptions") > before
+
+
+def numbers(engine):
+    model = transformers.AutoModelForCausalLM.from_pretrained(engine.model, dtype=torch.float32)
+
+    def logprobs_after(tokens):
+        with torch.no_grad():
+            return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+    prompt, forced = engine.prompt(1, 37), engine.prompt(2, 6)
+    raw = logprobs_after(prompt + forced)[-1]
+    text = engine.driver.context.vocabulary.text_mask
+    allowed = torch.tensor([allows(text, token) for token in range(len(raw))])
+    first, second = raw.masked_fill(~allowed, -math.inf).topk(2).indices.tolist()
+    # On the real model, more entries than vLLM's own logit_bias can hold.
+    bias = {token: -0.25 for token in range(engine.ids[0], min(engine.ids[1], 3000))}
+    bias |= {first: -math.inf, second: -1.5}
+    arg = {"forced": forced, "texts": [" yes", " no thanks", "!"]}
+    arg["bias"] = [[token, str(value)] for token, value in bias.items()]
+    source = (PROGRAMS / "numbers.py").read_text()
+    got = result(engine.generate([prompt], controlled(source, arg))[0])
+
+    def close(value):
+        return pytest.approx(float(value), abs=engine.mode.tolerance)
+
+    top = raw.topk(5)
+    assert got["top"] == [[int(t), close(v)] for v, t in zip(*top, strict=True)]
+    for tokens, score in zip(got["continuations"], got["scores"], strict=True):
+        rows = logprobs_after(prompt + forced + tokens)[-len(tokens) - 1 : -1]
+        assert score == close(rows[range(len(tokens)), tokens].sum())
+    biased = raw.masked_fill(~allowed, -math.inf)
+    biased[list(bias)] += torch.tensor(list(bias.values()))
+    assert got["token"] == int(biased.argmax())
+    assert got["logprob"] == close(raw[got["token"]])
+    assert got["dropped_mass"] == close(1 - biased.exp().sum())
+    assert got["length"] == len(forced) + 1
+
+
+def structured_neighbours(engine):
+    """vLLM's own masks and ours share one bitmask."""
+    prompts = [engine.prompt(i, 20) for i in range(4)]
+    regex = StructuredOutputsParams(regex="[a-f]{12}")
+    theirs = SamplingParams(temperature=0, max_tokens=20, structured_outputs=regex)
+    plain = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    ours = controlled(main_of('await aici.gen_text(regex="[0-9]{12}")'))
+    params = [ours, theirs, plain, ours]
+    mixed = [output.outputs[0] for output in engine.generate(prompts, params)]
+    for prompt, alone, output in zip(prompts, params, mixed, strict=True):
+        assert engine.generate([prompt], [alone])[0].outputs[0].token_ids == output.token_ids
+    assert re.fullmatch("[0-9]{12}", mixed[0].text)
+    assert re.fullmatch("[a-f]{12}", mixed[1].text)
+
+
+def seeds(engine):
+    """Forks and retries differ from each other, and repeat exactly whatever the timing."""
+    body = """import random, time
+label = aici.Label()
+await aici.fork(3)
+tries = []
+for _ in range(2):
+    tries.append([])
+    for _ in range(6):
+        until = time.monotonic() + random.SystemRandom().choice([0, 0, 0.04])
+        while time.monotonic() < until:
+            pass
+        tries[-1] += await aici.gen_tokens(regex="[a-z]", max_tokens=1)
+    await aici.FixedTokens("", following=label)
+aici.set_result(sorted(sum((await aici.gather(tries)).values(), [])))"""
+    params = [controlled(main_of(body), temperature=1.5, seed=seed) for seed in (7, 7, 8)]
+    first, again, other = map(result, engine.generate([engine.prompt(0, 10)] * 3, params))
+    assert first == again != other
+    assert len(set(map(tuple, first))) == 6
+
+
+def vocabulary_edges(engine):
+    """The logits are wider than the tokenizer, and the model has two EOS ids."""
+    reply = engine.run(
+        "tokens = []\nfor _ in range(150):\n    tokens += await aici.NextToken()\n"
+        "aici.set_result(tokens)",
+        temperature=2,
+        seed=0,
+    )
+    assert max(pyaici.result_of(reply)) < tiny.NUM_TOKENS
+    for eos in 0, 1:
+        bias = {eos: 100}
+        reply = engine.run(r'await aici.gen_text(regex=r"\[[a-z]{12}\]")', logit_bias=bias)
+        assert re.fullmatch(r"\[[a-z]{12}\]", reply.text)
+        reply = engine.run('await aici.gen_text(regex="[a-z ]+", max_tokens=200)', logit_bias=bias)
+        assert len(reply.text) == 1
+    for narrow in {"top_k": 1}, {"top_p": 0.01}:
+        choice = 'await aici.gen_text(options=["Q", "Z"])'
+        assert engine.run(choice, temperature=1, **narrow).text == engine.run(choice).text
+    banned = "aici.set_sampling(logit_bias={t: float('-inf') for t in aici.tokenize('QZ')})\n"
+    assert "allow no token" in engine.run(banned + choice).stop_reason
+    # Sampling up to the very end of the context, and a splice beyond it.
+    for ending in (
+        "await aici.gen_text(regex='[a-z]{99}', max_tokens=99)",
+        "await aici.FixedTokens('x' * 99)",
+    ):
+        reply = engine.run(ending, engine.prompt(0, 370))
+        assert (reply.finish_reason, len(reply.token_ids)) == ("length", 14)
+
+
+def penalties(engine):
+    """Tokens from before an edit still count."""
+    prompt, sampling = (
+        engine.prompt(3, 10),
+        {"frequency_penalty": 2.0, "logit_bias": {70: 9, 71: 9}},
+    )
+    allowed = SamplingParams(temperature=0, max_tokens=16, allowed_token_ids=[70, 71], **sampling)
+    expected = engine.generate([prompt], allowed)[0].outputs[0]
+    assert len(set(expected.token_ids)) == 2
+    letters = "".join(set(expected.text))
+    body = f"""for _ in range(16):
+    await aici.gen_text(regex="[{letters}]", max_tokens=1)
+    await aici.FixedTokens("x")
+    await aici.backtrack(1)"""
+    assert engine.run(body, prompt, **sampling).text == expected.text
+
+
+def low_temperatures(engine):
+    choice = 'await aici.gen_text(options=["north", "south"], temperature={})'
+    greedy = engine.run(choice.format(0)).text
+    assert greedy in ("north", "south")
+    for temperature in 1e-7, 2e-5, 2e-4, 0.009:
+        assert engine.run(choice.format(temperature)).text == greedy
+    for temperature in 2e-5, 0.01:
+        assert engine.run(choice.format(None), temperature=temperature).text in ("north", "south")
+
+
+def cached_prompt_tokens(engine, **options):
+    body = "label = aici.Label()\nawait aici.fork(2)\nawait aici.gen_text(max_tokens=2)\n"
+    body += "await aici.FixedTokens('x', following=label)\nawait aici.gen_text(max_tokens=1)"
+    params = controlled(main_of(body))
+    return engine.generate([engine.prompt(99, 70)], params, **options)[0].num_cached_tokens
+
+
+def salts(engine):
+    hits = [cached_prompt_tokens(engine, salt=salt) for salt in ("red", None, "blue", "red")]
+    assert hits == [0, 0, 0, 64]
+
+
+def adapters(engine):
+    red, blue = (
+        LoRARequest(name, i, tiny.build_adapter(i, engine.folder / name))
+        for i, name in enumerate(["red", "blue"], 1)
+    )
+    variants = [{"lora_request": red}, {"lora_request": blue}, {"salt": "red"}]
+    assert [cached_prompt_tokens(engine, **variant) for variant in variants * 2] == [0] * 3 + [
+        64
+    ] * 3
+    tokens = []
+    for variant in variants:
+        runs = edit_at_random(engine, [0, 1], **variant)
+        compare_with_plain_requests(engine, runs, **variant)
+        tokens.append(json.dumps([tokens_of(run) for run in runs]))
+    assert len(set(tokens)) == 3
+
+
+def offline_errors(engine):
+    """A failure costs the batch nothing but that one reply."""
+    params = [controlled(main_of(body)) for body in ("1 / 0", "await aici.FixedTokens('fine')")]
+    failed, fine = (o.outputs[0] for o in engine.generate([engine.prompt(0, 5)] * 2, params))
+    assert failed.finish_reason == "error"
+    assert "ZeroDivisionError" in failed.stop_reason
+    assert fine.text == "fine"
+
+
+def speculation(engine):
+    """Drafts that would break a mask are rejected, and plain requests go on speculating."""
+    tokenize = engine.driver.context.vocabulary.tokenize
+    prompt, letter = tokenize("id: none\n" * 5 + "i"), tokenize("a")[0]
+    body = r'await aici.FixedTokens("d:")' + "\n" + r'await aici.gen_text(regex=r" \d{3}")'
+    repeating = {"max_tokens": 12, "logit_bias": {letter: 100}}
+    plain = SamplingParams(temperature=0, **repeating)
+    leased = controlled(main_of("await aici.gen_text(max_tokens=11)"), **repeating)
+    accepted = engine.metric("vllm:spec_decode_num_accepted_tokens")
+    masked, free = engine.generate([prompt, [letter] * 8], [controlled(main_of(body)), plain])
+    assert re.fullmatch(r"d: \d{3}", masked.outputs[0].text)
+    assert free.outputs[0].text == "a" * 12
+    assert accepted < (accepted := engine.metric("vllm:spec_decode_num_accepted_tokens"))
+    assert engine.generate([[letter] * 8], leased)[0].outputs[0].text == "a" * 11
+    assert accepted < engine.metric("vllm:spec_decode_num_accepted_tokens")

@@ -1,0 +1,86 @@
+"""The engine's modes. Each runs in a process of its own: `python -m tests.engine.modes NAME`."""
+
+import os
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.engine.serving import ENVIRONMENT, MODEL, SHARED_CORES
+
+ASYNC = {"CPU_ASYNC_SCHEDULING": "1"}
+GPU_RUNNER = {"TRITON_INTERPRET": "1"}
+# Room for 13 blocks of 32 tokens, far less than the runs of one batch need together.
+TIGHT = {"num_gpu_blocks_override": 14, "max_num_batched_tokens": 32, "max_num_seqs": 6}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+
+
+@dataclass
+class Mode:
+    model: str = "llama"  # a tiny one, or "real"
+    env: dict = field(default_factory=dict)
+    engine: dict = field(default_factory=dict)
+    checks: tuple = ("random_edits",)
+    runs: int = 8
+    edits: int = 24
+    tolerance: float = 2e-3  # in log probability
+
+
+SMALL = {"runs": 4, "edits": 12}
+COMMON = ("random_edits", "numbers", "structured_neighbours")
+MODES = {
+    "real-sync": Mode("real", checks=("random_edits", "numbers"), **SMALL),
+    "real-async": Mode("real", ASYNC, **SMALL),
+    "sync": Mode(checks=(*COMMON, "seeds", "vocabulary_edges", "salts", "offline_errors")),
+    "async": Mode(env=ASYNC, checks=(*COMMON, "seeds", "vocabulary_edges", "penalties")),
+    "tight": Mode(engine=TIGHT, checks=("random_edits", "preemption", "numbers")),
+    "tight-async-priority": Mode(
+        env=ASYNC,
+        engine={**TIGHT, "scheduling_policy": "priority"},
+        checks=("random_edits", "preemption", "seeds"),
+    ),
+    "no-prefix-cache": Mode(env=ASYNC, engine={"enable_prefix_caching": False}, checks=COMMON),
+    "sliding-window": Mode("sliding", ASYNC, checks=("random_edits", "numbers")),
+    "hybrid": Mode("hybrid", engine={"enable_prefix_caching": True}, **SMALL),
+    "tensor-parallel": Mode(
+        env=SHARED_CORES,
+        engine={"tensor_parallel_size": 2, "distributed_executor_backend": "mp"},
+        checks=("random_edits", "numbers"),
+        **SMALL,
+    ),
+    "lora-bfloat16": Mode(
+        engine={"enable_lora": True, "max_loras": 2, "dtype": "bfloat16"},
+        checks=("adapters", "low_temperatures"),
+        tolerance=0.3,
+    ),
+    "float16": Mode(
+        engine={"dtype": "float16"}, checks=("random_edits", "low_temperatures"), tolerance=0.05
+    ),
+    "gpu-runner-ngram": Mode(
+        env={**GPU_RUNNER, **ASYNC},
+        engine={"speculative_config": NGRAM, "max_num_seqs": 8},
+        checks=("random_edits", "numbers", "speculation"),
+        runs=2,
+        edits=10,
+    ),
+}
+
+
+def main(name):
+    mode = MODES[name]
+    os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0", **mode.env)
+    from tests.engine import mode_checks
+
+    with tempfile.TemporaryDirectory() as folder:
+        engine = mode_checks.Engine(mode, Path(folder), MODEL)
+        try:
+            for check in mode.checks:
+                getattr(mode_checks, check)(engine)
+                engine.assert_nothing_is_held()
+                print(f"passed: {check}", flush=True)
+        finally:
+            engine.close()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,67 @@
+"""Builds tiny models with random weights, large enough that every token of context matters."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+NUM_TOKENS = 258  # two special ones, then the bytes
+SIZES = {
+    "vocab_size": 300,  # wider than the tokenizer, as in many real models
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.12,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": 1,  # the tokenizer's is 0
+}
+SERVER_FLAGS = "--max-model-len", "512", "--kv-cache-memory-bytes", "20000000"
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**SIZES),
+    "sliding": lambda: transformers.MistralConfig(**SIZES, sliding_window=40),
+    "hybrid": lambda: transformers.GraniteMoeHybridConfig(
+        **SIZES,
+        layer_types=["mamba", "attention"],
+        num_local_experts=0,
+        shared_intermediate_size=128,
+        mamba_n_heads=4,
+        mamba_d_head=64,
+        mamba_d_state=16,
+        mamba_chunk_size=32,
+    ),
+}
+
+
+def build_model(kind, folder):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(CONFIGS[kind]()).save_pretrained(folder)
+    pieces = ["<eos>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(pieces[:2])
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
+    wrapped.save_pretrained(folder)
+    return str(folder)
+
+
+def build_adapter(seed, folder):
+    torch.manual_seed(seed)
+    rank, size, targets = 8, SIZES["hidden_size"], ["k_proj", "v_proj"]
+    weights = {}
+    for layer in range(SIZES["num_hidden_layers"]):
+        for target in targets:
+            name = f"base_model.model.model.layers.{layer}.self_attn.{target}"
+            weights[f"{name}.lora_A.weight"] = torch.randn(rank, size) * 0.2
+            weights[f"{name}.lora_B.weight"] = torch.randn(size, rank) * 0.2
+    folder.mkdir()
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return str(folder)
