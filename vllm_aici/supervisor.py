@@ -71,8 +71,9 @@ class Supervisor:
         self.act(run)
 
     def answer(self, run: Run, ask_id: int, json: bytes | None) -> bool:
-        was_open = run.on_answer(ask_id, json)
-        self.act(run)
+        # A timer may fire just before its run ends, and nobody expects a report from it then.
+        if was_open := run.on_answer(ask_id, json):
+            self.act(run)
         return was_open
 
     def pump(self, timeout_s: float = 0) -> None:
