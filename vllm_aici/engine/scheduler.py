@@ -56,7 +56,8 @@ class AiciScheduler(Scheduler):
         return carriers + super().finish_requests(ids, finished_status)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
-        self._woken = False
+        # A frozen engine reads nothing from controllers, so the wake-up must outlast the pause.
+        self._woken &= self._frozen
         if not self.aici.carriers:
             output = super().schedule(throttle_prefills)
         else:
