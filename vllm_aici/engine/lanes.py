@@ -185,10 +185,10 @@ class Lanes:
             self._advance_probe(lane, call)
         elif (
             not lane.current
-            or isinstance(call, Wait | p.Ask)
-            or (crowded and (call is not None or lane.pace.slow))
+            or isinstance(call, Wait | p.Ask | p.Idle)
+            or (crowded and lane.pace.slow)
         ):
-            # It would hold one of `max_num_seqs` slots, perhaps the one that it waits for.
+            # It would hold a slot and blocks, perhaps those needed by the fork that it waits for.
             self._retire(lane)
 
     def _crowded(self) -> bool:
