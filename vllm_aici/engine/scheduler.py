@@ -144,6 +144,16 @@ class AiciScheduler(Scheduler):
                 return hit
         return self.aici.lanes.pins.as_cache_hit(request.pin, pinned), pinned, 0, False
 
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        # With priorities, vLLM may preempt a request that it scheduled earlier in the same step.
+        # The blocks of that step are in the prefix cache by then, and will never be computed.
+        manager = self.kv_cache_manager
+        tables = manager.get_blocks(request.request_id).blocks
+        for group, blocks in zip(manager.coordinator.single_type_managers, tables, strict=True):
+            uncomputed = blocks[request.num_computed_tokens // group.block_size :]
+            manager.evict_blocks({block.block_id for block in uncomputed})
+        super()._preempt_request(request, *args, **kwargs)
+
     def _holds_kv_blocks(self, request: Request) -> bool:
         # vLLM admits such requests first, and even while it drains.
         is_successor = isinstance(request, Segment) and request.continues_run
