@@ -181,8 +181,10 @@ class AiciScheduler(Scheduler):
         config = self.scheduler_config
         saved = config.long_prefill_token_threshold, self.adaptive_long_prefill_threshold
         if self.kv_holding_waiting and (prefills := len(self._inflight_prefills)):
-            decodes = (len(self.running) - prefills) * (1 + self.num_spec_tokens)
-            share = max(1, (self.max_num_scheduled_tokens - decodes) // (prefills + 1))
+            # vLLM pads a one-token request with drafts, and asserts that no cap cuts them.
+            decode = 1 + self.num_spec_tokens
+            spare = self.max_num_scheduled_tokens - (len(self.running) - prefills) * decode
+            share = max(decode, spare // (prefills + 1))
             config.long_prefill_token_threshold = min(share, saved[0] or share)
             self.adaptive_long_prefill_threshold = False
         try:
