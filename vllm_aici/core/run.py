@@ -327,6 +327,7 @@ class Run:
 
     def on_probed(self, sequence: Sequence, reply: p.Scores | p.Likeliest | p.Refused) -> None:
         self._tell(sequence, reply)
+        self._wake(stepped=True)
 
     def on_answer(self, ask_id: int, json: bytes | None) -> bool:
         """Resume an `ask`, with `None` if it timed out. Return whether it was open."""
