@@ -61,7 +61,7 @@ class Sequence:
         return self.context[self.pad + start : self.pad + stop].tolist()
 
     def set_prompt(self, prompt: list[int]) -> None:
-        self.context = array("i", prompt)
+        self.context, self.pad = array("i", prompt), 0
         self.prompt_len = self.settled = self.prompt_kept = self.unfed = len(prompt)
 
     def splice(self, backtrack: int, tokens: list[int]) -> None:
