@@ -128,6 +128,7 @@ class Transcript:
             case events.PromptSet(index, tokens):
                 delta.backtrack += fork.reported
                 self._forks[index] = _Fork(tokens, self._vocabulary)
+                self._forks[index].logs = fork.logs
             case events.Spliced(_, backtrack):
                 unreported = len(fork.tokens) - fork.reported
                 retracted = max(0, backtrack - unreported)
