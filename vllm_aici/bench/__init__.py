@@ -1,0 +1,1 @@
+"""`aici bench`: each workload beside its baselines, on a live server or a simulated GPU."""

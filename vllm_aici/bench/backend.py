@@ -1,0 +1,54 @@
+"""What a workload needs from an engine, so that it is written once for both back ends."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from vllm_aici.wire import Usage
+
+
+class BenchError(Exception):
+    """A request failed or timed out. It ends one workload, and the others go on."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One greedy request. Without a controller or a constraint it ignores EOS."""
+
+    prompt: str
+    max_tokens: int
+    salt: str | None = None  # only jobs with the same one share the prefix cache
+    controller: str = ""
+    controller_arg: str = ""
+    controller_input: str = ""
+    constraint: Mapping[str, Any] | None = None  # vLLM's `structured_outputs`
+    grammar_backend: str = ""  # one of `Backend.grammar_backends`
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    usage: Usage = field(default_factory=Usage)  # zeros without a controller
+    result: Any = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    seconds: float
+    replies: list[Reply]
+
+
+class Backend(Protocol):
+    name: str
+    grammar_backends: Sequence[str]
+
+    def describe(self) -> dict[str, str]:
+        """Versions and settings, for the report."""
+
+    def is_fresh(self) -> bool:
+        """Whether no controller has run since the engine started."""
+
+    def run(self, jobs: Sequence[Job]) -> Batch:
+        """Submit all the jobs at once, and wait for the last."""
+
+    def close(self) -> None: ...
