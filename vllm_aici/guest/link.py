@@ -31,7 +31,7 @@ class Link:
         self.tokens = list(start.prompt)
         self.prompt_len = len(start.prompt)
         self.seq_id = 0
-        self._cpu_ns = time.process_time_ns()
+        self._cpu_ns = time.thread_time_ns()
 
     def notify(self, notice: Notice) -> None:
         self.channel.send(notice)
@@ -60,12 +60,12 @@ class Link:
         forked = self.call(protocol.Fork(count), protocol.Forked)
         if forked.seq_id != self.seq_id:
             self.seq_id = forked.seq_id
-            self._cpu_ns = time.process_time_ns()
+            self._cpu_ns = time.thread_time_ns()
         return forked.group
 
     def take_micros(self) -> int:
         """The CPU time used since the last call."""
-        before, self._cpu_ns = self._cpu_ns, time.process_time_ns()
+        before, self._cpu_ns = self._cpu_ns, time.thread_time_ns()
         return (self._cpu_ns - before) // 1000
 
     def _apply(self, backtrack: int, tokens: list[int]) -> None:
