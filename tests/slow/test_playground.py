@@ -169,7 +169,7 @@ def test_all_output_is_text(page):
 
 def test_the_examples_run(page):
     assert run(page, "Force, constrain, backtrack and fork") == "done"
-    assert table(page, "variables").keys() == {"city", "language", "river", "tower", "food"}
+    assert table(page, "variables").keys() == {"city", "language", "river", "tower", "museum"}
     assert len(json.loads(page.text_content("#result"))) == 3
     assert texts(page, "#dropped dd")[0].endswith("%")
     assert run(page, "Fill in a JSON Schema") == "done"

@@ -24,13 +24,13 @@ async def main():
     facts = [
         ("river", " It lies on the river", r" [A-Z][a-z]{2,8}\."),
         ("tower", " The Eiffel Tower was finished in", r" \d{4}\."),
-        ("food", " Its best-known food is", r"( [a-z]{2,9}){1,2}\."),
+        ("museum", " The Mona Lisa hangs in the", r" [A-Z][a-z]{2,8}\."),
     ]
     name, question, pattern = facts[await aici.fork(len(facts))]
     await aici.FixedTokens(question)
     aici.set_var(name, (await aici.gen_text(regex=pattern)).strip(" ."))
 
-    answers = await aici.wait_vars("river", "tower", "food")
+    answers = await aici.wait_vars("river", "tower", "museum")
     if aici.self_seq_id() == 0:
         aici.set_result([answer.decode() for answer in answers])
 
