@@ -1,0 +1,422 @@
+"""vLLM's own engine loop and scheduler, with the plugin, around a model that needs no weights."""
+
+import contextlib
+import copy
+import functools
+import json
+import queue
+import tempfile
+from array import array
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+import torch
+from vllm.engine.arg_utils import EngineArgs
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.outputs import DraftTokenIds, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from tests.engine.scripted_guests import VOCAB_SIZE, Clock, ScriptedPool, choose, logprob
+from vllm_aici import protocol as p
+from vllm_aici import wire
+from vllm_aici.config import Config
+from vllm_aici.core.events import Report, RunSpec
+from vllm_aici.core.run import Context
+from vllm_aici.core.transcript import Transcript
+from vllm_aici.engine import carriers, driver, pace
+from vllm_aici.engine.scheduler import AiciScheduler
+from vllm_aici.engine.worker import EXTRAS_KEY, Extras
+from vllm_aici.vocabulary import TokenizerSpec, Vocabulary
+
+EOS = VOCAB_SIZE - 1
+VOCABULARY = Vocabulary(
+    TokenizerSpec(
+        vocab_size=VOCAB_SIZE,
+        eos_ids=(EOS,),
+        tokens=(*(bytes([ord(" ") + token]) for token in range(EOS)), b""),
+        special_tokens=(("<eos>", EOS),),
+    )
+)
+MAX_STEPS = 20_000
+
+
+@functools.cache
+def model_folder():
+    """A model's configuration, without weights or a tokenizer."""
+    folder = tempfile.TemporaryDirectory()
+    sizes = {"hidden_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1}
+    kind = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+    Path(folder.name, "config.json").write_text(json.dumps(kind | sizes))
+    return folder
+
+
+@functools.cache
+def _base_config():
+    args = EngineArgs(model_folder().name, skip_tokenizer_init=True, dtype="float32")
+    return args.create_engine_config()
+
+
+@dataclass(frozen=True)
+class Mode:
+    in_flight: int = 1  # above 1, scheduling is asynchronous
+    drafts: int = 0
+    block_size: int = 4
+    spare_blocks: int = 200  # beyond those of one full context
+    max_model_len: int = 40
+    max_num_seqs: int = 8
+    token_budget: int = 64
+    caching: bool = True
+    window: int = 0
+    policy: str = "fcfs"
+    step_s: float = 0.01
+    max_sequences: int = 0
+    max_forks: int = 8
+
+    def vllm_config(self):
+        config = copy.copy(_base_config())
+
+        def change(part, **values):
+            setattr(config, part, changed := copy.copy(getattr(config, part)))
+            assert all(hasattr(changed, name) for name in values)
+            vars(changed).update(values)
+
+        change("model_config", max_model_len=self.max_model_len)
+        change(
+            "scheduler_config",
+            async_scheduling=self.in_flight > 1,
+            async_scheduling_depth=self.in_flight,
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.token_budget,
+            max_num_scheduled_tokens=None,
+            enable_chunked_prefill=True,
+            policy=self.policy,
+        )
+        change(
+            "cache_config",
+            block_size=self.block_size,
+            # vLLM keeps one block for itself.
+            num_gpu_blocks=1 + -(-self.max_model_len // self.block_size) + self.spare_blocks,
+            enable_prefix_caching=self.caching,
+        )
+        return config
+
+    def kv_cache_config(self, num_blocks):
+        spec = kv.AttentionSpec(
+            block_size=self.block_size, num_kv_heads=1, head_size=1, dtype=torch.float32
+        )
+        manager = FullAttentionManager.config()
+        if self.window:
+            manager = SlidingWindowManager.config(sliding_window=self.window)
+        group = kv.KVCacheGroup.from_layers({"layer": kv.KVCacheLayerConfig(manager, spec)})
+        return kv.KVCacheConfig(num_blocks, [], [group])
+
+
+@dataclass
+class _Row:
+    """What a worker knows of a request."""
+
+    tokens: list[int]
+    computed: int
+    blocks: list[int]
+    params: SamplingParams
+    extras: Extras
+    has_sampled: bool = False
+
+
+class ScriptedExecutor:
+    """Each KV slot holds the tokens up to its position, and every read is checked."""
+
+    def __init__(self, mode, clock):
+        self.asleep = False
+        self.passes = 0
+        self._mode = mode
+        self._clock = clock
+        self._slots = {}
+        self._rows = {}
+        self._batch = {}  # the drafts of each request in the last pass
+
+    def execute_model(self, output, non_block):
+        for request_id in output.finished_req_ids | (output.preempted_req_ids or set()):
+            self._rows.pop(request_id, None)
+        if not output.total_num_scheduled_tokens:
+            return _done(ModelRunnerOutput([]))
+        assert not self.asleep, "a forward pass after the pause was complete"
+        self.passes += 1
+        self._update_rows(output)
+        self._copy_blocks(output.kv_cache_block_copies or [])
+        self._batch, reads = {}, []
+        for request_id, count in output.num_scheduled_tokens.items():
+            row = self._rows[request_id]
+            drafts = self._drafts(row, output.scheduled_spec_decode_tokens.get(request_id, ()))
+            tokens, end = bytes(row.tokens + drafts), row.computed + count
+            assert end <= min(len(tokens), self._mode.max_model_len)
+            for position in range(row.computed, end):
+                self._slots[self._slot(row, position)] = tokens[: position + 1]
+            start = max(0, row.computed + 1 - self._mode.window) if self._mode.window else 0
+            reads.append((row, tokens, range(start, end)))
+            self._batch[request_id] = drafts if end >= len(row.tokens) else None
+            row.computed = min(end, len(row.tokens))
+        # A request may read a block that another one fills in the same pass.
+        for row, tokens, positions in reads:
+            for position in positions:
+                held = self._slots.get(self._slot(row, position))
+                assert held == tokens[: position + 1], f"wrong KV at position {position}"
+        return _done(None)
+
+    def sample_tokens(self, grammar, non_block=False):
+        masks = {}
+        if grammar:
+            ids, stride = grammar.structured_output_request_ids, 1 + self._mode.drafts
+            assert set(ids) <= set(self._batch)
+            assert grammar.grammar_bitmask.shape == (len(ids) * stride, VOCAB_SIZE // 32)
+            masks = dict(zip(ids, grammar.grammar_bitmask.reshape(len(ids), stride), strict=True))
+        output = ModelRunnerOutput(list(self._batch))
+        for request_id, drafts in self._batch.items():
+            tokens = [] if drafts is None else self._sample(request_id, drafts, masks, output)
+            output.sampled_token_ids.append(tokens)
+        self._clock.now += self._mode.step_s
+        return _done(output) if non_block else output
+
+    def take_draft_token_ids(self):
+        ids = [request_id for request_id, drafts in self._batch.items() if drafts is not None]
+        return DraftTokenIds(ids, [[0] * self._mode.drafts for _ in ids])
+
+    def _sample(self, request_id, drafts, masks, output):
+        row = self._rows[request_id]
+        # The sampler hook runs only for a request with a mask.
+        extras = row.extras if request_id in masks else Extras()
+        banned = extras.bias and array("i", extras.bias.ids)[0]
+        prefix = row.tokens[:]
+        if (start := row.params.prompt_logprob_start) is not None:
+            scores = [[logprob(prefix[:i], prefix[i])] for i in range(start + 1, len(prefix))]
+            tensors = LogprobsTensors(None, torch.tensor(scores), None)
+            output.prompt_logprobs_dict[request_id] = tensors
+        for index, draft in enumerate([*drafts, None]):
+            mask = masks[request_id][index].tobytes() if request_id in masks else None
+            ban = None if index else banned
+            row.tokens.append(choose(row.tokens, mask, row.params.temperature, ban))
+            if row.tokens[-1] != draft:
+                break
+        row.computed, row.has_sampled = len(row.tokens) - 1, True
+        tokens = row.tokens[len(prefix) :]
+        readouts = output.prompt_token_id_logprobs_dict
+        if extras.track:
+            readouts[request_id] = torch.tensor([logprob(prefix, tokens[0]), 0])
+        if top := list(range(extras.top_k)):
+            readouts[request_id] = torch.tensor([top, [logprob(prefix, token) for token in top]])
+        return tokens
+
+    def _drafts(self, row, scheduled):
+        """Mostly right if there is no mask. vLLM's padding of a new request is never right."""
+        tokens = row.tokens[:]
+        for _ in scheduled:
+            token = choose(tokens, None, row.params.temperature)
+            right = token % 4 and row.has_sampled
+            tokens.append(token if right else VOCAB_SIZE)
+        return tokens[len(row.tokens) :]
+
+    def _update_rows(self, output):
+        for new in output.scheduled_new_reqs:
+            encoded = (new.sampling_params.extra_args or {}).get(EXTRAS_KEY)
+            extras = msgspec.msgpack.decode(encoded, type=Extras) if encoded else Extras()
+            tokens, blocks = list(new.prefill_token_ids), list(new.block_ids[0])
+            row = _Row(tokens, new.num_computed_tokens, blocks, new.sampling_params, extras)
+            self._rows[new.req_id] = row
+        cached = output.scheduled_cached_reqs
+        for request_id, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            self._rows[request_id].blocks += blocks[0] if blocks else []
+        assert len(self._rows) <= self._mode.max_num_seqs
+
+    def _copy_blocks(self, copies):
+        sources, targets = ({pair[i] for pair in copies} for i in (0, 1))
+        assert not sources & targets and len(targets) == len(copies), "chained block copies"
+        for source, target in copies:
+            for offset in range(self._mode.block_size):
+                self._slots[target, offset] = self._slots.get((source, offset))
+
+    def _slot(self, row, position):
+        index, offset = divmod(position, self._mode.block_size)
+        return row.blocks[index], offset
+
+
+def _done(result):
+    future = Future()
+    future.set_result(result)
+    return future
+
+
+@dataclass
+class Client:
+    """What the sender of one request has been told."""
+
+    id: str
+    prompt: list[int]
+    transcript: Transcript | None = None
+    tokens: list[int] = field(default_factory=list)
+    asks: list[int] = field(default_factory=list)
+    last: object = None  # the output that finished it
+    aborted: bool = False
+
+    @property
+    def done(self):
+        return self.aborted or self.last is not None
+
+    @property
+    def result(self):
+        return self.transcript.result("scripted")
+
+
+class Engine(EngineCore):
+    """Inherits `step` and `step_with_batch_queue`, and nothing that loads a model."""
+
+    def __init__(self, mode):
+        self.mode = mode
+        self.clock = Clock()
+        self.clients = {}
+        self.finished_ids = set()
+        self.vllm_config = config = mode.vllm_config()
+        self._patches = contextlib.ExitStack()
+        for module in carriers, driver, pace:
+            self._patches.enter_context(mock.patch.object(module, "time", self.clock))
+
+        options = Config(max_forks=mode.max_forks, max_sequences=mode.max_sequences)
+        options = options.sized_for(mode.max_num_seqs, mode.max_model_len)
+        base = AsyncScheduler if mode.in_flight > 1 else Scheduler
+        self.scheduler = AiciScheduler.on_top_of(base)(
+            Context(options, VOCABULARY, mode.max_model_len),
+            functools.partial(ScriptedPool, self.clock),
+            lambda: None,
+            vllm_config=config,
+            kv_cache_config=mode.kv_cache_config(config.cache_config.num_gpu_blocks),
+            structured_output_manager=StructuredOutputManager(config),
+            block_size=mode.block_size,
+            include_finished_set=True,
+        )
+        # As n-gram speculation sets it, whose drafter has no KV of its own.
+        self.scheduler.num_spec_tokens = mode.drafts
+        self.aici = self.scheduler.aici
+        self.pool = self.aici.supervisor.pool
+        self.model_executor = ScriptedExecutor(mode, self.clock)
+
+        init_none_hash(sha256)
+        self._hasher = get_request_block_hasher(mode.block_size, sha256) if mode.caching else None
+        self.async_scheduling = mode.in_flight > 1
+        self.batch_queue_size = mode.in_flight
+        self.batch_queue = deque() if self.async_scheduling else None
+        self.step_fn = self.step_with_batch_queue if self.async_scheduling else self.step
+        self.check_for_draft_tokens = mode.drafts > 0
+        self.aborts_queue = queue.Queue()
+        self.deferred_step = self._weight_version = None
+        self.collect_stats = self.is_mm_encoder_only = self.is_pooling_model = False
+        self._pp_admission = False
+        self.prefill_schedule_interval = self.num_executed_steps = 0
+
+    def close(self):
+        self.scheduler.shutdown()
+        self._patches.close()
+
+    def log_error_detail(self, scheduler_output):
+        return contextlib.nullcontext()
+
+    def plain(self, prompt, max_tokens, priority=0):
+        return self._submit(Client(f"plain-{len(self.clients)}", prompt), max_tokens, priority)
+
+    def run(self, script, prompt, max_tokens=None, priority=0, reply=False):
+        """Start a run. With no script it has no controller."""
+        name = f"run-{len(self.clients)}"
+        program = script and p.Program("python", "main.py")
+        self.pool.scripts[name] = script
+        client = Client(name, prompt, None if reply else Transcript(name, prompt, VOCABULARY))
+        spec = RunSpec(program, name, "" if reply else name, reply, not reply, not prompt)
+        extra_args = {carriers.SPEC_KEY: msgspec.msgpack.encode(spec)}
+        return self._submit(client, max_tokens, priority, extra_args)
+
+    def answer(self, client):
+        while client.asks:
+            self.aici.answer(client.id, client.asks.pop(), b"null")
+
+    @property
+    def has_work(self):
+        return self.scheduler.has_requests() or bool(self.batch_queue)
+
+    def turn(self):
+        """One turn of the engine's busy loop."""
+        if not self.has_work:
+            return
+        outputs, executed = self.step_fn()
+        self.post_step(executed)
+        self.clock.now += 0 if executed else 0.001
+        for client_index, batch in (outputs or {}).items():
+            assert client_index == 0, "a segment's output left the engine"
+            self.finished_ids |= batch.finished_requests or set()
+            for output in batch.outputs:
+                if output.request_id != carriers.METRICS_KEY:
+                    self._deliver(self.clients[output.request_id], output)
+
+    def turn_until(self, condition):
+        for _ in range(MAX_STEPS):
+            if condition():
+                return
+            assert self.has_work, "the engine went idle too soon"
+            self.turn()
+        raise AssertionError("livelock")
+
+    def settle(self):
+        self.turn_until(lambda: not self.has_work)
+
+    def finish(self):
+        """Answer every `ask` until all is done, and check that everything has come back."""
+        self.settle()
+        while asking := [client for client in self.clients.values() if client.asks]:
+            for client in asking:
+                self.answer(client)
+            self.settle()
+        assert [client.id for client in self.clients.values() if not client.done] == []
+        assert self.finished_ids == set(self.clients)
+        lanes, supervisor = self.aici.lanes, self.aici.supervisor
+        assert not (self.scheduler.requests or self.aici.carriers or self.pool.live)
+        assert not (lanes.by_sequence or lanes.by_segment or lanes._gates or lanes.pins._held)
+        assert not (supervisor.queue or supervisor._guests or supervisor._timers)
+        assert self.aici.context.num_sequences == 0
+        blocks = self.scheduler.kv_cache_manager.block_pool
+        assert blocks.get_num_free_blocks() == blocks.num_gpu_blocks - 1
+
+    def _submit(self, client, max_tokens, priority, extra_args=None):
+        prompt = client.prompt or [0]
+        room = self.mode.max_model_len - len(prompt)
+        params = SamplingParams(
+            max_tokens=min(max_tokens or room, room), temperature=0.0, extra_args=extra_args
+        )
+        self.clients[client.id] = client
+        order = {"arrival_time": len(self.clients), "priority": priority}
+        self.add_request(
+            Request(client.id, prompt, params, None, block_hasher=self._hasher, **order)
+        )
+        return client
+
+    def _deliver(self, client, output):
+        assert client.last is None, "an output after the last"
+        if output.finished:
+            client.last = output
+        if client.id.startswith("plain"):
+            for token in output.new_token_ids:
+                assert token == choose(client.prompt + client.tokens), "wrong plain token"
+                client.tokens.append(token)
+        elif client.transcript is None:
+            client.tokens += output.new_token_ids
+        elif output.kv_transfer_params:
+            _, report = output.kv_transfer_params[carriers.REPORT_KEY]
+            events = client.transcript.add(msgspec.msgpack.decode(report, type=Report))
+            client.asks += [event.ask_id for event in events if isinstance(event, wire.AskEvent)]
