@@ -108,7 +108,8 @@ def template(backend: Backend, trials: Trials) -> None:
 
     loops = {f"client loop, {grammar}": partial(loop, grammar) for grammar in grammars}
     regexes = {f"one regex, {grammar}": partial(one_regex, grammar) for grammar in grammars}
-    times = trials.interleave({"controller": controller, **loops, **regexes})
+    arms: dict[str, Callable[[], float]] = {"controller": controller, **loops, **regexes}
+    times = trials.interleave(arms)
     goal = at_most(0.7 if backend.name == "simulated" else 0.9)
     ours = times["controller"]
     trials.add("Four-field template", "ms", ours, _fastest(times, loops), goal=goal)
