@@ -1,0 +1,236 @@
+"""What the plugin assumes of vLLM. After an upgrade, start with what fails here."""
+
+import ast
+import copy
+import functools
+import importlib.metadata
+import inspect
+import pkgutil
+import textwrap
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.entrypoints.launchers.app import build_app
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+
+import vllm_aici
+from tests.engine.scripted_engine import model_folder
+from vllm_aici.engine import hooks
+from vllm_aici.engine.support import check_modes, check_request
+
+PACKAGE = Path(vllm_aici.__file__).parent
+SOURCES = [PACKAGE / "plugin.py", *PACKAGE.glob("engine/*.py"), *PACKAGE.glob("api/*.py")]
+
+
+def read_internals():
+    """Return the parameters of each member of each owner; `None` for what is no method."""
+    internals = {}
+    for line in Path(__file__).with_name("vllm_internals.txt").read_text().splitlines():
+        if line.startswith(" "):
+            for entry in line.split():
+                name, is_method, parameters = entry.removesuffix(")").partition("(")
+                internals[next(reversed(internals))][name] = parameters if is_method else None
+        elif not line.startswith("#"):
+            internals[line] = {}
+    return internals
+
+
+INTERNALS = read_internals()
+LISTED = {name for names in INTERNALS.values() for name in names}
+
+
+def resolve(owner):
+    return pkgutil.resolve_name(f"vllm.{owner}")
+
+
+def nodes(paths):
+    return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+
+
+def defined_in(nodes):
+    """The names of methods, class attributes and attributes set on `self`."""
+    names = set()
+    for node in nodes:
+        match node:
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
+                names.add(name)
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                names.add(name)
+            case ast.ClassDef(body=body):
+                names.update(item.target.id for item in body if isinstance(item, ast.AnnAssign))
+    return names
+
+
+@functools.cache
+def members(owner):
+    names = set(vars(owner))
+    if inspect.ismodule(owner):
+        return set(dir(owner))
+    if owner.__module__.startswith("vllm."):
+        names |= defined_in(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(owner)))))
+        names = names.union(*map(members, owner.__bases__))
+    return names
+
+
+def test_vllm_has_every_internal_that_the_plugin_uses():
+    faults = []
+    for path, names in INTERNALS.items():
+        owner = resolve(path)
+        for name, expected in names.items():
+            if name not in members(owner):
+                faults.append(f"{path} has no {name}")
+            elif expected is not None:
+                parameters = inspect.signature(getattr(owner, name)).parameters
+                found = ",".join(parameter for parameter in parameters if parameter != "self")
+                prefix, is_open, _ = expected.partition("...")
+                if not (f"{found},".startswith(prefix) if is_open else found == expected):
+                    faults.append(f"{path}.{name} takes ({found}), not ({expected})")
+    assert faults == []
+
+
+def test_every_import_from_vllm_resolves():
+    imports = [node for node in nodes(SOURCES) if isinstance(node, ast.ImportFrom)]
+    paths = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
+    theirs = [path for path in paths if path.startswith("vllm.")]
+    assert theirs and all(pkgutil.resolve_name(path) is not None for path in theirs)
+
+
+def test_the_list_names_all_that_the_source_uses():
+    """By name, without types: one that a class of ours has too can escape."""
+    source = nodes(SOURCES)
+    modules = {a.asname or a.name for n in source if isinstance(n, ast.Import) for a in n.names}
+    attributes = [node for node in source if isinstance(node, ast.Attribute)]
+    used = {node.attr for node in attributes if ast.unparse(node.value) not in modules}
+    used -= defined_in(nodes(PACKAGE.rglob("*.py")))
+    used -= {name for kind in (bytes, str, list, dict, set, torch.Tensor) for name in dir(kind)}
+    used = {name for name in used if not name.startswith(("__", "aici"))}
+    classes = [owner for owner in map(resolve, INTERNALS) if inspect.isclass(owner)]
+    theirs = set().union(*map(members, classes))
+    overridden = defined_in(nodes([PACKAGE / "engine/scheduler.py"])) - {"__init__"}
+    assert (used & theirs | overridden & members(Scheduler)) - LISTED == set()
+
+
+def test_the_list_names_nothing_else():
+    text = "".join(path.read_text() for path in SOURCES)
+    assert {name for name in LISTED if name not in text} == set()
+
+
+def engine_config(plugin=True, **options):
+    additional = {"aici": {}} if plugin else {}
+    args = EngineArgs(model_folder().name, dtype="float32", additional_config=additional, **options)
+    return args.create_engine_config()
+
+
+@pytest.fixture(scope="module")
+def config():
+    return engine_config()
+
+
+def test_another_version_is_refused_only_if_the_plugin_is_asked_for(config, monkeypatch):
+    version = importlib.metadata.version
+    monkeypatch.setattr(
+        importlib.metadata, "version", lambda name: "0.36.0" if name == "vllm" else version(name)
+    )
+    assert "aici" not in engine_config(plugin=False).additional_config
+    with pytest.raises(RuntimeError, match=r"needs vLLM 0\.35\.x.*installed is 0\.36\.0"):
+        engine_config()
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"skip_tokenizer_init": True}, "--skip-tokenizer-init"),
+        ({"runner": "pooling"}, "a model that does not generate text"),
+    ],
+)
+def test_engine_arguments_are_refused_by_name(options, name):
+    engine_config(plugin=False, **options)
+    with pytest.raises(ValueError, match=f"aici plugin does not support {name}"):
+        engine_config(**options)
+
+
+# Set on a finished configuration, since most need hardware or a model that a test does not have.
+@pytest.mark.parametrize(
+    ("part", "values", "name"),
+    [
+        ("model_config", {"is_encoder_decoder": True}, "an encoder-decoder"),
+        ("model_config", {"is_diffusion": True}, "a diffusion model"),
+        ("model_config", {"return_sampling_mask": True}, "--return-sampling-mask"),
+        ("parallel_config", {"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
+        ("parallel_config", {"decode_context_parallel_size": 2}, "--decode-context"),
+        ("parallel_config", {"prefill_context_parallel_size": 2}, "--prefill-context"),
+        ("parallel_config", {"enable_batch_sharded_sampling": True}, "--enable-batch-sharded"),
+        ("aux_output_config", {"enable_return_routed_experts": True}, "--aux-output-config"),
+        (None, {"kv_transfer_config": object()}, "--kv-transfer-config"),
+        (None, {"ec_transfer_config": object()}, "--ec-transfer-config"),
+        (
+            "scheduler_config",
+            {"enable_chunked_prefill": False, "max_num_batched_tokens": 8},
+            "--no-enable-chunked-prefill",
+        ),
+    ],
+)
+def test_a_mode_is_refused_by_name(config, part, values, name):
+    check_modes(config)
+    changed = config = copy.copy(config)
+    if part:
+        vars(config)[part] = changed = copy.copy(getattr(config, part))
+    vars(changed).update(values)
+    with pytest.raises(ValueError, match=f"does not support {name}"):
+        check_modes(config)
+
+
+@pytest.mark.parametrize(
+    ("params", "fields", "name"),
+    [
+        ({"structured_outputs": StructuredOutputsParams(regex="a")}, {}, "response_format"),
+        ({"logprobs": 0}, {}, "logprobs"),
+        ({"prompt_logprobs": 0}, {}, "prompt_logprobs"),
+        ({"min_tokens": 1}, {}, "min_tokens"),
+        ({"allowed_token_ids": [1]}, {}, "allowed_token_ids"),
+        ({"bad_words": ["a"]}, {}, "bad_words"),
+        ({"thinking_token_budget": 0}, {}, "thinking_token_budget"),
+        ({"repetition_detection": RepetitionDetectionParams()}, {}, "repetition_detection"),
+        ({"extra_args": {"kv_transfer_params": {"a": 1}}}, {}, "kv_transfer_params"),
+        ({}, {"prompt_embeds": object()}, "prompt embeddings"),
+        ({}, {"mm_features": [object()]}, "multimodal inputs"),
+        ({}, {"resumable": True}, "streaming input"),
+    ],
+)
+def test_a_request_feature_is_refused_by_name(params, fields, name):
+    def request(params, fields):
+        fields = {"prompt_embeds": None, "mm_features": None, "resumable": False, **fields}
+        params = SamplingParams(**{"extra_args": {}, **params})
+        return SimpleNamespace(sampling_params=params, **fields)
+
+    check_request(request({}, {}))
+    with pytest.raises(VLLMValidationError, match=f"combined with {name}"):
+        check_request(request(params, fields))
+
+
+@pytest.mark.parametrize("plugin", [False, True])
+def test_without_the_flag_the_scheduler_is_vllms_own(plugin):
+    config, core = engine_config(plugin), mock.Mock()
+    hooks._initialize_kv_caches(mock.Mock(), core, config)
+    is_theirs = config.scheduler_config.get_scheduler_cls() in (Scheduler, AsyncScheduler)
+    assert is_theirs != plugin and core.collective_rpc.called == plugin
+
+
+def test_without_the_flag_the_routes_are_vllms_own(config, tmp_path):
+    def paths(*flags):
+        args = make_arg_parser(FlexibleArgumentParser()).parse_args(list(flags))
+        return set(build_app(args, ("generate",), config.model_config).openapi()["paths"])
+
+    theirs, all_paths = paths(), paths("--plugin", "aici", "--aici-store", str(tmp_path))
+    assert "/v1/completions" in theirs and theirs < all_paths
+    assert {"/v1/run", "/v1/controllers/info"} <= all_paths - theirs
+    assert not [path for path in theirs if "aici" in path or "controllers" in path]
