@@ -7,7 +7,9 @@ each `Sequence`. A `ControllerError` fails the one sequence at fault, and never 
 
 from array import array
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm_aici import protocol as p
 from vllm_aici.config import MAX_LOG_BYTES, Config, flag
@@ -186,8 +188,10 @@ class Run:
                 sequence.call = message
             case p.WaitForks(ids) if any(i >= len(self.sequences) for i in ids):
                 self._tell(sequence, p.Refused(f"this run has no fork {max(ids)}"))
-            case p.WaitVars() | p.WaitForks():
-                sequence.call = message
+            case p.WaitVars(names):
+                sequence.call = p.WaitVars(names[:])
+            case p.WaitForks(ids):
+                sequence.call = p.WaitForks(ids[:])
             case p.ListSequences():
                 self._tell(sequence, p.Sequences(list(self.live)))
             case p.Score() | p.TopLogprobs():
@@ -413,9 +417,9 @@ class Run:
         gathered = {s.id: s.call.json for s in live if isinstance(s.call, p.Gather)}
         for sequence in live:
             match sequence.call:
-                case p.WaitVars(names) if all(name in self._variables for name in names):
+                case p.WaitVars(names) if _strike_off(names, lambda name: name in self._variables):
                     self._tell(sequence, p.Resumed())
-                case p.WaitForks(ids) if not any(i in self.live for i in ids):
+                case p.WaitForks(ids) if _strike_off(ids, lambda i: i not in self.live):
                     self._tell(sequence, p.Resumed())
                 case p.Gather() if len(gathered) == len(live):
                     self._tell(sequence, p.Gathered(gathered))
@@ -464,3 +468,10 @@ class Run:
     def _emit(self, event: events.Event) -> None:
         if self.spec.run_id:
             self._events.append(event)
+
+
+def _strike_off(awaited: list[Any], has_come: Callable[[Any], bool]) -> bool:
+    """Return whether all have come. The list shrinks, because every message leads here."""
+    while awaited and has_come(awaited[-1]):
+        awaited.pop()
+    return not awaited
