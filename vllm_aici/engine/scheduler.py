@@ -138,11 +138,19 @@ class AiciScheduler(Scheduler):
         limit = request.get_max_cache_hit_length(max_cache_hit_length)
         pinned = min(limit, request.num_shared, request.pin.num_tokens)
         # The cache holds whole blocks, so it can do better only if it can fill another one.
-        if limit // self.block_size > pinned // self.block_size or not pinned:
+        index = pinned // self.block_size
+        if not pinned or (index < limit // self.block_size and self._may_be_cached(request, index)):
             hit = super()._get_local_prefix_cache_hit(request, max_cache_hit_length)
             if hit[1] >= pinned:
                 return hit
         return self.aici.lanes.pins.as_cache_hit(request.pin, pinned), pinned, 0, False
+
+    def _may_be_cached(self, request: Request, index: int) -> bool:
+        """Ask about one block, where vLLM's lookup would walk the whole context to reach it."""
+        if self.hash_block_size != self.block_size:
+            return True
+        pool = self.kv_cache_manager.block_pool
+        return bool(pool.get_cached_block(request.block_hashes[index], [0]))
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         # With priorities, vLLM may preempt a request that it scheduled earlier in the same step.
