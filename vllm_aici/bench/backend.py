@@ -1,5 +1,6 @@
 """What a workload needs from an engine, so that it is written once for both back ends."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -52,3 +53,8 @@ class Backend(Protocol):
         """Submit all the jobs at once, and wait for the last."""
 
     def close(self) -> None: ...
+
+
+def new_salt() -> str:
+    """Keeps a trial from finding an earlier one's tokens in the prefix cache."""
+    return uuid.uuid4().hex

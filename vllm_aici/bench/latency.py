@@ -1,13 +1,12 @@
 """Workloads that time whole requests. They run on both back ends."""
 
-import uuid
 from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import median
 from typing import Any
 
 from vllm_aici.bench import programs
-from vllm_aici.bench.backend import Backend, Batch, BenchError, Job
+from vllm_aici.bench.backend import Backend, Batch, BenchError, Job, new_salt
 from vllm_aici.bench.measure import Trials, at_most
 
 PROMPT = "Here is a short story about a river."
@@ -36,10 +35,10 @@ def first_run(backend: Backend, trials: Trials) -> None:
         trials.skip(measure, "it needs a server on which no controller has run yet")
         return
     # vLLM's own first request is slow too, which is not what this measures.
-    backend.run([Job(PROMPT, 2, _salt())])
+    backend.run([Job(PROMPT, 2, new_salt())])
 
     def run() -> float:
-        return _ms(backend.run([programs.job(programs.EVERY_PATH, PROMPT, 8, _salt())]))
+        return _ms(backend.run([programs.job(programs.EVERY_PATH, PROMPT, 8, new_salt())]))
 
     first = run()
     later = trials.interleave({"later": run})["later"]
@@ -85,7 +84,7 @@ def template(backend: Backend, trials: Trials) -> None:
         return Job(text, 1, salt, constraint={"regex": RATING}, grammar_backend=grammar)
 
     def loop(grammar: str) -> float:
-        text, salt, total = REVIEW, _salt(), 0.0
+        text, salt, total = REVIEW, new_salt(), 0.0
         for label in LABELS:
             batch = backend.run([field(text + label, salt, grammar)])
             text, total = text + label + batch.replies[0].text, total + _ms(batch)
@@ -94,15 +93,15 @@ def template(backend: Backend, trials: Trials) -> None:
     def one_regex(grammar: str) -> float:
         whole = {"regex": "".join(label.replace("\n", r"\n") + RATING for label in LABELS)}
         return _ms(
-            backend.run([Job(REVIEW, 128, _salt(), constraint=whole, grammar_backend=grammar)])
+            backend.run([Job(REVIEW, 128, new_salt(), constraint=whole, grammar_backend=grammar)])
         )
 
     grammars = backend.grammar_backends
-    backend.run([field(REVIEW, _salt(), grammar) for grammar in grammars])
+    backend.run([field(REVIEW, new_salt(), grammar) for grammar in grammars])
     passes = []
 
     def controller() -> float:
-        batch = backend.run([program(_salt())])
+        batch = backend.run([program(new_salt())])
         passes.append(batch.replies[0].usage.steps)
         return _ms(batch)
 
@@ -122,7 +121,7 @@ def fork(backend: Backend, trials: Trials) -> None:
     arg = {"lead": lead, "length": length, "openings": OPENINGS}
 
     def loop() -> float:
-        salt = _salt()
+        salt = new_salt()
         first = backend.run([Job(REVIEW, lead, salt)])
         text = REVIEW + first.replies[0].text
         return _ms(first) + _ms(backend.run([Job(text + o, length, salt) for o in OPENINGS]))
@@ -138,7 +137,7 @@ def backtrack(backend: Backend, trials: Trials) -> None:
     arg = {"lead": lead, "length": length, "opening": OPENINGS[0]}
 
     def loop() -> float:
-        salt = _salt()
+        salt = new_salt()
         first = backend.run([Job(REVIEW, lead, salt)])
         text = REVIEW + first.replies[0].text
         rest = [backend.run([Job(text + more, length, salt)]) for more in ("", OPENINGS[0])]
@@ -177,7 +176,7 @@ def _against_loop(
     surplus = []
 
     def controller() -> float:
-        batch = backend.run([programs.job(body, REVIEW, 64, _salt(), **arg)])
+        batch = backend.run([programs.job(body, REVIEW, 64, new_salt(), **arg)])
         reply = batch.replies[0]
         if reply.result is None:
             raise BenchError("the controller was stopped before its end")
@@ -191,11 +190,6 @@ def _against_loop(
 def _fastest(times: dict[str, list[float]], among: Mapping[str, Any]) -> tuple[str, list[float]]:
     name = min(among, key=lambda name: median(times[name]))
     return name, times[name]
-
-
-def _salt() -> str:
-    """Keeps a trial from finding an earlier one's tokens in the prefix cache."""
-    return uuid.uuid4().hex
 
 
 def _ms(batch: Batch) -> float:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from vllm_aici.bench import programs
-from vllm_aici.bench.backend import Job
+from vllm_aici.bench.backend import Job, new_salt
 from vllm_aici.bench.latency import PROMPT
 from vllm_aici.bench.measure import Trials, at_least, at_most
 from vllm_aici.bench.simulated import Simulated
@@ -68,7 +68,7 @@ def long_edit(backend: Simulated, trials: Trials) -> None:
 
     def cost_ms(context: int) -> float:
         def cpu_s(edit: bool) -> float:
-            job = programs.job(programs.EDITS, " word" * context, ENDLESS, edit=edit)
+            job = programs.job(programs.EDITS, " word" * context, ENDLESS, new_salt(), edit=edit)
             pace = engine.pace([job], 40)
             return pace.cpu_s / pace.passes
 
