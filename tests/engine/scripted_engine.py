@@ -83,6 +83,7 @@ class Mode:
     step_s: float = 0.01
     max_sequences: int = 0
     max_forks: int = 8
+    scheduling: tuple = ()  # further fields of vLLM's `SchedulerConfig`, as pairs
 
     def vllm_config(self):
         config = copy.copy(_base_config())
@@ -102,6 +103,7 @@ class Mode:
             max_num_scheduled_tokens=None,
             enable_chunked_prefill=True,
             policy=self.policy,
+            **dict(self.scheduling),
         )
         change(
             "cache_config",
@@ -303,6 +305,7 @@ class Engine(EngineCore):
             structured_output_manager=StructuredOutputManager(config),
             block_size=mode.block_size,
             include_finished_set=True,
+            collect_stats=True,
         )
         # As n-gram speculation sets it, whose drafter has no KV of its own.
         self.scheduler.num_spec_tokens = mode.drafts
@@ -321,7 +324,8 @@ class Engine(EngineCore):
         self.deferred_step = self._weight_version = None
         self.collect_stats = self.is_mm_encoder_only = self.is_pooling_model = False
         self._pp_admission = False
-        self.prefill_schedule_interval = self.num_executed_steps = 0
+        self.prefill_schedule_interval = config.scheduler_config.prefill_schedule_interval
+        self.num_executed_steps = 0
 
     def close(self):
         self.scheduler.shutdown()
@@ -346,6 +350,10 @@ class Engine(EngineCore):
     def answer(self, client):
         while client.asks:
             self.aici.answer(client.id, client.asks.pop(), b"null")
+
+    def expire_asks(self):
+        for timer in self.aici.supervisor._timers.values():
+            timer.function(*timer.args)
 
     @property
     def has_work(self):

@@ -30,11 +30,6 @@ def reasons(client):
     return [fork.finish_reason for fork in client.result.forks]
 
 
-def expire_asks(engine):
-    for timer in engine.aici.supervisor._timers.values():
-        timer.function(*timer.args)
-
-
 def test_a_pin_that_is_one_position_too_long_is_caught(start, monkeypatch):
     take = Pins.take
 
@@ -113,7 +108,7 @@ def test_an_ask_that_expires_during_a_pause_is_refused_afterwards(start):
     other = engine.run(Script([ASK]), PROMPT)
     engine.settle()
     engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
-    expire_asks(engine)
+    engine.expire_asks()
     # This makes the paused engine take a step, and leaves an expiry that belongs to no run.
     engine.abort_requests([other.id])
     other.aborted = True

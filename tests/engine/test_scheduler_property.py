@@ -18,6 +18,13 @@ from vllm_aici import protocol as p
 
 one_of = st.sampled_from
 
+SCHEDULING = [
+    ("prefill_schedule_interval", 3),
+    ("long_prefill_token_threshold", 3),
+    ("cache_aware_admission_window", 4),
+    ("scheduler_reserve_full_isl", False),
+    ("watermark", 0.2),
+]
 modes = st.builds(
     Mode,
     in_flight=one_of([1, 2, 2, 3]),
@@ -32,6 +39,7 @@ modes = st.builds(
     policy=one_of(["fcfs", "priority"]),
     step_s=one_of([0.01, 0.002, 0.1]),
     max_sequences=one_of([0, 2, 16]),
+    scheduling=st.lists(one_of(SCHEDULING), max_size=2).map(tuple),
 )
 # Few tokens, so that requests share prefixes.
 texts = st.builds(
@@ -121,13 +129,15 @@ class Serving(RuleBasedStateMachine):
         self.turn(count)
 
     @precondition(lambda self: self.open_clients())
-    @rule(index=st.integers(0, 9), how=one_of(["between", "during", "kill"]), count=turns)
+    @rule(index=st.integers(0, 9), how=one_of(["between", "during", "kill", "expire"]), count=turns)
     def interrupt(self, index, how, count):
         engine, clients = self.engine, self.open_clients()
         client = clients[index % len(clients)]
         if how == "kill":
             for guest in engine.pool.live[index % 3 :][:1]:
                 guest.die()
+        elif how == "expire":
+            engine.expire_asks()
         else:
             client.aborted = True
             if how == "during":
