@@ -18,7 +18,7 @@ SENTENCE_ENDS = [".", "!", "?", "\n"]
 class Arg(Struct, forbid_unknown_fields=True):
     n: Annotated[int, Meta(ge=1)] = 4
     keep: Annotated[int, Meta(ge=1)] = 1
-    temperature: Annotated[float, Meta(gt=0, le=100)] = 0.8
+    temperature: Annotated[float, Meta(gt=0, le=2)] = 0.8
     sentence_tokens: Annotated[int, Meta(ge=1, le=1 << 30)] = 64
 
     def __post_init__(self) -> None:

@@ -26,7 +26,7 @@ class Arg(Struct, forbid_unknown_fields=True):
     schema: dict[str, Any] | bool
     checks: dict[Annotated[str, Meta(pattern="^/")], str] = {}
     max_retries: Annotated[int, Meta(ge=0)] = 4  # for each field; after that the run fails
-    retry_temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    retry_temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     prefill: str = ""  # forced ahead of the JSON
 
     def __post_init__(self) -> None:

@@ -14,7 +14,7 @@ import pyaici.server as aici
 
 Count = Annotated[int, Meta(ge=0, le=1 << 30)]
 Text = Annotated[str, Meta(min_length=1)]
-Temperature = Annotated[float, Meta(ge=0, le=100)]
+Temperature = Annotated[float, Meta(ge=0, le=2)]
 
 
 class Arg(Struct, forbid_unknown_fields=True):

@@ -111,11 +111,7 @@ class Supervisor:
                         del self._owners[ended]
                         ended.kill()
                 case TimeAsk(sequence, ask_id):
-                    timeout_s = self.context.config.ask_timeout_s
-                    timer = threading.Timer(timeout_s, self._expire, (run, ask_id))
-                    timer.daemon = True
-                    timer.start()
-                    self._timers[sequence] = timer
+                    self._time_ask(run, sequence, ask_id)
 
     def close(self) -> None:
         for timer in self._timers.values():
@@ -125,6 +121,17 @@ class Supervisor:
     def _adopt(self, guest: Guest, run: Run, sequence: Sequence) -> None:
         self._guests[sequence] = guest
         self._owners[guest] = run, sequence
+
+    def _time_ask(self, run: Run, sequence: Sequence, ask_id: int) -> None:
+        timer = threading.Timer(self.context.config.ask_timeout_s, self._expire, (run, ask_id))
+        timer.daemon = True
+        try:
+            timer.start()
+        except RuntimeError:
+            run.fail(sequence, "the server is out of threads, and cannot wait for an answer")
+            self.act(run)
+        else:
+            self._timers[sequence] = timer
 
     def _expire(self, run: Run, ask_id: int) -> None:
         self._expired.append((run, ask_id))

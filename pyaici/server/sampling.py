@@ -11,7 +11,8 @@ from pyaici.server.checks import as_bytes, check_count, check_list, check_number
 from pyaici.server.session import current, ready
 from pyaici.server.tokens import Token, tokenize
 from vllm_aici import protocol
-from vllm_aici.guest.callbacks import MAX_ITEMS, MAX_TEMPERATURE, check_tokens
+from vllm_aici.guest.callbacks import MAX_ITEMS, check_tokens
+from vllm_aici.protocol import MAX_TEMPERATURE
 
 MAX_FLOAT32 = 3.4e38
 

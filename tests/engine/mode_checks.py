@@ -154,8 +154,7 @@ def random_edits(engine):
     runs = edit_at_random(engine, range(engine.mode.runs))
     assert any(len(forks) > 1 for forks in runs)
     hits = compare_with_plain_requests(engine, runs)
-    if engine.mode.model != "hybrid":  # whose blocks are longer than these sequences
-        assert (hits > 0) == engine.mode.engine.get("enable_prefix_caching", True)
+    assert (hits > 0) == engine.mode.engine.get("enable_prefix_caching", True)
     if "dtype" not in engine.mode.engine:
         assert tokens_of(edit_at_random(engine, [1])[0]) == tokens_of(runs[1])
 

@@ -41,7 +41,8 @@ MODES = {
     ),
     "no-prefix-cache": Mode(env=ASYNC, engine={"enable_prefix_caching": False}, checks=COMMON),
     "sliding-window": Mode("sliding", ASYNC, checks=("random_edits", "numbers")),
-    "hybrid": Mode("hybrid", engine={"enable_prefix_caching": True}, **SMALL),
+    # vLLM's Mamba kernel for the CPU cannot save the states that prefix caching needs.
+    "hybrid": Mode("mamba", ASYNC, {"enable_prefix_caching": False}, **SMALL),
     "tensor-parallel": Mode(
         env=SHARED_CORES,
         engine={"tensor_parallel_size": 2, "distributed_executor_backend": "mp"},

@@ -146,7 +146,7 @@ def test_the_raw_body_form(server):
 )
 def test_a_malformed_request_is_refused_with_its_cause(server, body, status, cause):
     response = server.http.post(
-        "/v1/run", json={"controller": "pyctrl", "controller_arg": "", **body}
+        "/v1/run", json={"controller": "pyctrl", "controller_arg": "pass", **body}
     )
     assert response.status_code == status
     assert cause in response.json()["message"]
@@ -180,6 +180,7 @@ def test_info(server):
 FAULTS = {
     "def (": "SyntaxError",
     "raise KeyError('boom')": "KeyError: 'boom'",
+    "await aici.gen_text(temperature=2.5)": "temperature",
     "await aici.gen_text(regex='[z-a')": "RuntimeError",
     "await aici.gen_text(lark='start: undefined')": "undefined",
     "while True: pass": "--aici-step-cpu-ms",
@@ -210,6 +211,20 @@ def test_faulty_controllers_fail_alone(server):
         assert "pyaici/" not in failed["error"]
         assert "vllm_aici" not in failed["error"]
         assert all(other["finish_reason"] == "aici-stop" for other in others)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        "temperature=2, top_p=1e-300",
+        "temperature=0.01, min_p=1, top_k=2**31 - 1",
+        "temperature=1, top_k=1, logit_bias={5000: 3e38, 5001: -3e38}",
+    ],
+)
+def test_extreme_sampling_values_keep_to_the_mask(server, values):
+    body = f"aici.set_sampling({values})\nawait aici.gen_text(regex='[0-9]{{2}}')"
+    (fork,) = server.run(main_of(body), prompt="Hi")["forks"]
+    assert re.fullmatch("[0-9]{2}", fork["text"]), fork["error"]
 
 
 def test_an_empty_mask_fails_its_fork(server):

@@ -38,7 +38,7 @@ def test_json_retries_a_field(server):
     schema = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 1, "maxItems": 1}
     for wanted in (1, 2):  # the first try is the same for both, so one of them is a retry
         arg = {"schema": schema, "checks": {"/*": str(wanted)}}
-        arg |= {"max_retries": 30, "retry_temperature": 50}
+        arg |= {"max_retries": 60, "retry_temperature": 2}
         assert json.loads(reply(server, "json", arg, "Pick a number.")) == [wanted]
 
 

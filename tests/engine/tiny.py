@@ -25,7 +25,7 @@ SERVER_FLAGS = "--max-model-len", "512", "--kv-cache-memory-bytes", "20000000"
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZES),
     "sliding": lambda: transformers.MistralConfig(**SIZES, sliding_window=40),
-    "hybrid": lambda: transformers.GraniteMoeHybridConfig(
+    "mamba": lambda: transformers.GraniteMoeHybridConfig(
         **SIZES,
         layer_types=["mamba", "attention"],
         num_local_experts=0,

@@ -180,3 +180,10 @@ def test_the_module_has_what_python_has_and_what_the_types_declare():
     }
     renamed = {"gen_text", "log_level"}
     assert plain(set(pyaici.server.__all__) - python_only - renamed) <= plain(exported)
+
+
+def test_random_numbers_follow_the_seed_and_differ_between_forks():
+    body = "await fork(2); return Object.values(await aici.gather(Math.random()))"
+    first, second = value(body, seed=1)
+    assert first != second
+    assert value(body, seed=1) == [first, second]

@@ -120,8 +120,8 @@ class Lanes:
         for request_id, lane in self.by_segment.items():
             if (segment := self._scheduler.requests.get(request_id)) is None:
                 continue  # a gate's, which vLLM stopped at the end of the context
-            if segment is lane.segment:
-                runs = self._wants_step(lane, segment, careful)
+            if lane.segment is not None and segment is lane.segment:
+                runs = self._wants_step(lane, lane.segment, careful)
             else:
                 runs = segment.num_computed_tokens < segment.num_prompt_tokens
             if runs:

@@ -20,6 +20,8 @@ from vllm_aici.sandbox.base import Pool
 
 
 class AiciScheduler(Scheduler):
+    adaptive_long_prefill_threshold: bool
+
     def __init__(
         self,
         context: Context,

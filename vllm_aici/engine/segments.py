@@ -49,7 +49,7 @@ class SegmentFactory:
         extras = Extras(sequence.sampling.bias, sequence.sampling.track)
         # The rest goes in as output tokens, so that presence and frequency penalties count it.
         num_prompt_tokens = max(1, sequence.pad + sequence.prompt_kept)
-        segment = self._make(
+        return self._make(
             carrier,
             sequence.context,
             num_prompt_tokens,
@@ -58,7 +58,7 @@ class SegmentFactory:
             top_p=values.top_p,
             top_k=values.top_k,
             min_p=values.min_p,
-            temperature=min(values.temperature, 1.0),
+            temperature=values.temperature,
             seed=sequence.seed if values.temperature else None,
             presence_penalty=inherited.presence_penalty,
             frequency_penalty=inherited.frequency_penalty,
@@ -66,9 +66,6 @@ class SegmentFactory:
             logit_bias=inherited.logit_bias,
             watermarking=inherited.watermarking,
         )
-        # vLLM's constructor stops at OpenAI's limit of 2, which its sampler does not need.
-        segment.sampling_params.temperature = values.temperature
-        return segment
 
     def prefill(
         self, carrier: Request, context: "array[int]", pin: Pin | None, top_k: int = 0

@@ -11,10 +11,9 @@ from msgspec import Struct
 
 from vllm_aici import protocol
 from vllm_aici.guest.link import Link
-from vllm_aici.protocol import Sampling, Splice
+from vllm_aici.protocol import MAX_TEMPERATURE, Sampling, Splice
 
 MAX_ITEMS = 1024  # the protocol's limit on splices, variable names and the like in one message
-MAX_TEMPERATURE = 100
 
 
 class Branch(Struct, frozen=True):

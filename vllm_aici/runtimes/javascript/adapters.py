@@ -1,6 +1,7 @@
 """What lib/ may call beside the functions of `pyaici.server`."""
 
 import json
+import random
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -117,6 +118,7 @@ ADAPTERS: dict[str, Hook] = {
     "write": lambda text: sys.stdout.write(text),
     "encode": lambda text: text.encode(errors="replace"),
     "decode": lambda data: data.decode(errors="replace"),
+    "random": random.random,
     "vocab_size": lambda: current().vocabulary.size,
     "fork_group": lambda: current().fork_group,
     "set_log_level": lambda level: setattr(aici, "log_level", level),
