@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from pyaici.server.branches import MidProcessResult, lowered
 from pyaici.server.session import Signal, current, open_session
-from pyaici.server.tokens import Token
+from pyaici.server.tokens import Token, all_tokens
 from vllm_aici.errors import ControllerError
 from vllm_aici.guest import callbacks
 from vllm_aici.guest.link import Link
@@ -39,7 +39,7 @@ class AiciCallbacks:
         self, backtrack: int, tokens: list[Token], fork_group: list[int]
     ) -> MidProcessResult:
         """Given what the last step changed, answer the next."""
-        return MidProcessResult.stop()
+        return MidProcessResult.bias(all_tokens())
 
 
 class AiciAsync(AiciCallbacks):

@@ -84,7 +84,8 @@ class ChooseConstraint(Constraint):
     """One of `options`, in its own tokenization only. Special tokens' spellings are recognized.
 
     `options` holds the token lists that still fit, and `ptr` counts the tokens appended. As in
-    AICI, `allow_tokens` adds to the set, where other constraints replace it.
+    AICI, `allow_tokens` adds to the set, where other constraints replace it, and an empty list
+    gives an EOS.
     """
 
     def __init__(
@@ -92,6 +93,8 @@ class ChooseConstraint(Constraint):
     ) -> None:
         super().__init__(vocabulary, prefix=prefix)
         self.options = [vocabulary.tokenize(prefix + option) for option in _options(options)]
+        if not self.options:
+            self.options = [[*vocabulary.tokenize(prefix), vocabulary.eos_ids[0]]]
         self.ptr = 0
 
     def eos_allowed(self) -> bool:
@@ -193,7 +196,9 @@ class OneOfConstraint(MatcherConstraint):
     def __init__(
         self, vocabulary: Vocabulary, options: Iterable[str | bytes], *, prefix: bytes = b""
     ) -> None:
-        pattern = "|".join(map(escape, _options(options)))
+        if not (texts := _options(options)):
+            raise RuntimeError("bad options: the list is empty")
+        pattern = "|".join(map(escape, texts))
         super().__init__(vocabulary, "options", f"{BYTE_MODE}start: /(?:{pattern})/", prefix)
 
 
@@ -348,6 +353,4 @@ def _options(options: Iterable[str | bytes]) -> list[bytes]:
     if isinstance(options, str | bytes):
         raise TypeError("options must be a list of strings, not one string")
     encoded = [o if isinstance(o, bytes) else _text("an option", o).encode() for o in options]
-    if not encoded:
-        raise RuntimeError("bad options: the list is empty")
     return list(dict.fromkeys(encoded))
