@@ -28,7 +28,7 @@ class Arg(Struct, forbid_unknown_fields=True):
             raise ValueError("give `phrases` or `regexes`")
         for source in self.regexes:
             try:
-                if regex.match(source.encode(), b""):
+                if regex.match(aici.byte_pattern(source), b""):
                     raise ValueError(f"`regexes` has {source!r}, which matches the empty string")
             except regex.error as error:
                 raise ValueError(f"`regexes` has {source!r}: {error}") from None
@@ -45,10 +45,10 @@ async def main() -> None:
     literals, sources = arg.phrases, arg.regexes
     if arg.ignore_case:
         literals, sources = [], [f"(?i){s}" for s in sources] + [any_case(p) for p in literals]
-    suspects = aici.tokens_completing(literals, sources)
+    patterns = [regex.compile(aici.byte_pattern(source)) for source in sources]
+    suspects = aici.tokens_completing(literals, [pattern.pattern for pattern in patterns])
     if literals:
-        sources = [*sources, "|".join(map(regex.escape, literals))]
-    patterns = [regex.compile(source.encode()) for source in sources]
+        patterns.append(regex.compile("|".join(map(regex.escape, literals)).encode()))
 
     text, ends = bytearray(), [0]  # the reply, and the offset after each number of its tokens
     settled = 0  # tokens that may have been streamed

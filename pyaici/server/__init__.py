@@ -28,7 +28,7 @@ from pyaici.server.forks import (
 )
 from pyaici.server.gen import gen_text, gen_tokens
 from pyaici.server.labels import Label, backtrack, commit, heal
-from pyaici.server.leases import sample_until, tokens_completing
+from pyaici.server.leases import byte_pattern, sample_until, tokens_completing
 from pyaici.server.request import (
     Request,
     ask,
@@ -96,6 +96,7 @@ __all__ = [
     "ask",
     "backtrack",
     "backtrack_supported",
+    "byte_pattern",
     "cancel",
     "cancel_others",
     "chat",

@@ -70,19 +70,18 @@ class Generation:
 
     def _advance(self) -> Stop | None:
         output, constraint = self.output, self._constraint
-        if not output.owed:
-            if constraint is not None and constraint.eos_forced():
-                return Stop("constraint", True)
-            if self._tokens_left() == 0:
-                return self._limited("max_tokens")
-            if len(output.text) == self._limits.max_bytes:
-                return self._limited("max_bytes")
+        if not output.owed and constraint is not None and constraint.eos_forced():
+            return Stop("constraint", True)
+        if self._tokens_left() == 0:
+            return self._limited("max_tokens")
+        if len(output.text) == self._limits.max_bytes:
+            return self._limited("max_bytes")
         taken = len(output.tokens)
         forced = self._forced()
         for token in forced or self._sample():
             if stop := self._take(token):
                 return stop
-            if self._tokens_left() == 0 and not output.owed:
+            if self._tokens_left() == 0:
                 break
         if forced:
             self._session.splice(0, output.tokens[taken:])
@@ -175,7 +174,7 @@ class Generation:
         if token in self._stops.ids and not self._keep_stop and not output.owed:
             return Stop("stop_at", self._complete(), token)
         if reason := self._limit_passed_by(output.piece(token)):
-            return self._refuse(reason)
+            return self._limited(reason)
 
         output.append(token)
         if constraint is not None:
@@ -190,24 +189,32 @@ class Generation:
 
     def _limit_passed_by(self, piece: bytes) -> Reason | None:
         text, limits = self.output.text, self._limits
-        if limits.max_bytes is not None and len(text) + len(piece) > limits.max_bytes:
-            return "max_bytes"
+        if limits.max_bytes is not None:
+            # A character that cannot be finished within the limit is not begun.
+            size = len(text) + len(piece) + _bytes_missing(text[-3:] + piece)
+            if size > limits.max_bytes:
+                return "max_bytes"
         if limits.max_words is not None:
             self._words += len(_WORD_START.findall((text[-1:] or b" ") + piece))
             if self._words > limits.max_words:
                 return "max_words"
         return None
 
-    def _refuse(self, reason: Reason) -> Stop:
-        if self.output.owed:  # the refused token was to spell the rest of the lead
-            self.output.cut(0)
-        return self._limited(reason)
-
     def _limited(self, reason: Reason) -> Stop:
+        if self.output.owed:  # no token will spell the rest of the lead now
+            self.output.cut(0)
         return Stop(reason, self._constraint is not None and self._constraint.eos_allowed())
 
     def _complete(self) -> bool:
         return self._constraint is None or self._constraint.eos_allowed()
+
+
+def _bytes_missing(text: bytearray) -> int:
+    """How many bytes the last UTF-8 character still lacks."""
+    for present, byte in enumerate(reversed(text[-3:]), 1):
+        if not 0x80 <= byte < 0xC0:  # the character's first byte, which tells its length
+            return max(0, 1 + (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0) - present)
+    return 0
 
 
 def _decided_next(choice: ChooseConstraint) -> bool:

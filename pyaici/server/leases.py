@@ -13,6 +13,8 @@ from vllm_aici.protocol import Lease
 
 # Whatever makes a match depend on text around it, or on the direction of matching.
 _CONTEXT = regex.compile(rb"\(\?(?![ims]*[:)]|P?<\w)|\(\*|\\[bBmMGKg0-9]|[*+?}]\+")
+# A character beyond ASCII, any other escape, or a class.
+_ATOM = regex.compile(r"(?s)(?P<wide>\\?[^\0-\x7f])|\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*+\]")
 
 
 async def sample_until(
@@ -57,6 +59,22 @@ def tokens_completing(
         for byte in last_bytes:
             tokens.add_mask(vocabulary.tokens_containing(byte))
     return tokens
+
+
+def byte_pattern(source: str) -> bytes:
+    """A regex as one over UTF-8 bytes, in which `é+` still repeats the whole character."""
+
+    def whole(atom: "regex.Match[str]") -> str:
+        if atom["wide"]:
+            return f"(?:{atom[0][-1]})"
+        if not atom[0].isascii():
+            raise ValueError(
+                f"the class {atom[0]} would match single bytes of its characters; "
+                "write those beyond ASCII as alternatives, like (?:é|ü)"
+            )
+        return atom[0]
+
+    return _ATOM.sub(whole, source).encode()
 
 
 def _last_bytes(source: bytes) -> list[bytes]:

@@ -7,7 +7,7 @@ import regex
 from msgspec import Struct
 
 from pyaici.server.checks import as_bytes
-from pyaici.server.leases import tokens_completing
+from pyaici.server.leases import byte_pattern, tokens_completing
 from pyaici.server.session import current
 from pyaici.server.tokens import Token
 from vllm_aici.guest.callbacks import check_tokens
@@ -112,8 +112,9 @@ class Stops:
 
 
 def _compile(source: str) -> "regex.Pattern[bytes]":
+    data = byte_pattern(source) if isinstance(source, str) else as_bytes("stop_regex", source)
     try:
-        pattern = regex.compile(as_bytes("stop_regex", source))
+        pattern = regex.compile(data)
     except regex.error as error:
         raise RuntimeError(f"invalid stop_regex: {error}") from None
     if pattern.match(b""):

@@ -56,6 +56,10 @@ def test_banned_phrases_never_appear(arg, pattern):
         assert result.result["rewinds"] > 0
 
 
+def test_a_banned_regex_repeats_whole_characters():
+    assert "ab" not in run("ban_phrases", {"regexes": ["aé?b"]}, script="x ab").reply
+
+
 def test_ban_phrases_leaves_other_text_alone():
     result = run("ban_phrases", {"phrases": ["delve"]}, script="we deliver twelve " * 3)
     assert (result.reply, result.result) == ("we deliver twelve " * 3, {"rewinds": 0})
@@ -135,6 +139,7 @@ def test_heal_replies_with_the_rest_of_the_word():
         ("ban_phrases", {"phrases": "a"}, "$.phrases"),
         ("ban_phrases", {"regexes": ["("]}, "`regexes`"),
         ("ban_phrases", {"regexes": ["a*"]}, "empty string"),
+        ("ban_phrases", {"regexes": ["[–—]"]}, "as alternatives"),
         ("reasoning_budget", {"min_tokens": 9, "max_tokens": 1}, "`min_tokens`"),
         ("classify", {"labels": ["a", "a"]}, "duplicate"),
         ("classify", {}, "`labels`"),

@@ -4,6 +4,7 @@ import math
 import random
 import textwrap
 
+import msgspec
 import pytest
 
 from pyaici import testing
@@ -57,6 +58,12 @@ def samples(monkeypatch):
         (r"stop_regex=r'\d\d'", "a1b23c", "a1b23", "stop_regex", True),
         (r"stop_regex=r'(?<=b)\d+c', keep_stop=False", "1cb23cd", "1cb", "stop_regex", True),
         ("max_bytes=3", "abcdef", "abc", "max_bytes", False),
+        ("max_bytes=4", "a🦜b", "a", "max_bytes", False),
+        ("max_bytes=5", "a🦜b", "a🦜", "max_bytes", False),
+        ("max_bytes=4, regex='éé€'", "", "éé", "max_bytes", False),
+        ("stop_regex='xé?y', keep_stop=False", "a xy b", "a ", "stop_regex", True),
+        (r"stop_regex=r'\[é{2}\]'", "[é] [éé] b", "[é] [éé]", "stop_regex", True),
+        ("options=[]", "x", "", "eos", False),
         ("max_words=2", " a bc d", " a bc ", "max_words", False),
         ("regex='<[a-z]{200}>', max_tokens=5", "<abcdef", "<abcd", "max_tokens", False),
         ("regex='abcdefgh', max_tokens=3", "", "abc", "max_tokens", False),
@@ -247,6 +254,43 @@ class Low(AiciCallbacks):
 register(Low())
 """
     assert [fork.text for fork in testing.run(source, prompt=">").forks] == ["0", "1"]
+
+
+def test_callbacks_sample_freely_by_default():
+    source = "from pyaici.server import *\nregister(AiciCallbacks())"
+    assert testing.run(source, prompt=">", script="abcd", max_tokens=3).forks[0].text == "abc"
+
+
+def test_a_class_that_would_split_characters_is_refused():
+    (fork,) = attempt("await gen_text(stop_regex='[.。]')").forks
+    assert "the class [.。] would match single bytes" in fork.error
+
+
+def test_a_constrained_token_with_no_options_is_eos():
+    body = "set_result(await ConstrainedToken(lambda: ChooseConstraint([])))"
+    assert run(body, script="x").result == [EOS]
+
+
+@pytest.mark.parametrize("arguments", ["regex='(|kg)'", "regex=''", "options=['', 'kg']"])
+def test_an_empty_alternative_between_forced_texts(arguments):
+    body = f"await FixedTokens('['); await gen_text({arguments}); await FixedTokens(']')"
+    assert run(body, script="[]", openai=True).reply == "[]"
+
+
+def test_the_request_s_limit_inside_a_constraint_is_length():
+    (fork,) = run("await gen_text(regex='<[a-z]{200}>')", script="<abcdefg", max_tokens=5).forks
+    assert (fork.text, fork.finish_reason) == ("<abcd", "length")
+
+
+@pytest.mark.parametrize(("pattern", "text"), [(r"\[[^\]]{3}\]", "[aaa]"), ("[a-z ]+", "a")])
+def test_a_second_eos_ends_a_constraint_only_when_it_is_satisfied(pattern, text):
+    second = 257
+    body = f"""
+        set_sampling(logit_bias={{{second}: 100}})
+        set_result([await gen_text(regex={pattern!r}), last_stop().complete])
+    """
+    spec = msgspec.structs.replace(byte_spec(), eos_ids=(EOS, second))
+    assert run(body, tokenizer=spec, script=text + "aa").result == [text, True]
 
 
 def test_forcing_for_ever_ends_with_length():

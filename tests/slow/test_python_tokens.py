@@ -47,6 +47,8 @@ def test_stops_inside_and_across_tokens(arguments, script, text):
         ("max_tokens=1", "ica"),
         ("stop_at='ca', keep_stop=False", "i"),
         ("max_bytes=1", ""),
+        ("max_tokens=0", ""),
+        ("options=[]", ""),
     ],
 )
 def test_heal_lets_one_token_span_the_boundary(arguments, text):
