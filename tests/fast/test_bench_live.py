@@ -93,7 +93,7 @@ def test_the_client_loop_shares_a_cache_with_itself_alone(bench, server):
     for _, body in server.requests:
         by_salt.setdefault(body["cache_salt"], []).append(body["prompt"])
     loop = [REVIEW + "3".join(LABELS[:count]) for count in range(1, 5)]
-    assert [prompts for prompts in by_salt.values() if len(prompts) > 1] == [loop, loop]
+    assert [prompts for prompts in by_salt.values() if len(prompts) > 1] == 4 * [loop]
 
 
 def test_a_used_server_has_no_first_request(bench, server):

@@ -184,8 +184,8 @@ class Engine:
                     raise BenchError(f"the request failed: {output.stop_reason}")
                 flight.tokens += output.new_token_ids
                 flight.finished = output.finished
-        if not executed and not self._core.batch_queue:
-            time.sleep(0)  # vLLM compiles grammars on other threads
+        if not executed and self._core.scheduler.has_requests():
+            time.sleep(0.001)  # as in vLLM's own loop
 
     def _reply(self, flight: _Flight) -> Reply:
         text = self._tokenizer.decode(flight.tokens, skip_special_tokens=True)

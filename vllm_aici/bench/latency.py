@@ -81,7 +81,8 @@ def template(backend: Backend, trials: Trials) -> None:
         return programs.job(programs.TEMPLATE, REVIEW, 64, salt, labels=LABELS, regex=RATING)
 
     def field(text: str, salt: str, grammar: str) -> Job:
-        return Job(text, 1, salt, constraint={"regex": RATING}, grammar_backend=grammar)
+        constraint = {"regex": RATING} if grammar else None
+        return Job(text, 1, salt, constraint=constraint, grammar_backend=grammar)
 
     def loop(grammar: str) -> float:
         text, salt, total = REVIEW, new_salt(), 0.0
@@ -108,10 +109,13 @@ def template(backend: Backend, trials: Trials) -> None:
     loops = {f"client loop, {grammar}": partial(loop, grammar) for grammar in grammars}
     regexes = {f"one regex, {grammar}": partial(one_regex, grammar) for grammar in grammars}
     arms: dict[str, Callable[[], float]] = {"controller": controller, **loops, **regexes}
-    times = trials.interleave(arms)
+    # It may say anything, but no loop can be faster.
+    floor = "client loop, no constraint"
+    times = trials.interleave(arms | {floor: partial(loop, "")})
     goal = at_most(0.7 if backend.name == "simulated" else 0.9)
     ours = times["controller"]
     trials.add("Four-field template", "ms", ours, _fastest(times, loops), goal=goal)
+    trials.add("Four-field template", "ms", ours, (floor, times[floor]))
     trials.add("Four-field template", "ms", ours, _fastest(times, regexes))
     trials.add("Four-field template, forward passes", "passes", passes, goal=at_most(4))
 
@@ -156,7 +160,7 @@ def _constrained(
         for name in backend.grammar_backends
     }
     ours = programs.job(programs.GENERATE, PROMPT, length, **constraint, max_tokens=length)
-    # vLLM compiles a grammar once and keeps it, which a baseline at its best relies on.
+    # A baseline at its best finds its grammar in vLLM's cache.
     backend.run([ours, *jobs.values()])
 
     def run(job: Job, count: int) -> float:

@@ -33,7 +33,7 @@ def masks(backend: Simulated, trials: Trials) -> None:
         scheduler = "synchronous" if synchronous else "asynchronous"
         for count, goal in goals.items():
             jobs = {"controller": NEW_MASKS, "plain": PLAIN}
-            rounds = 16 if count > 40 else 40
+            rounds = 12 if count > 40 else 40
             paces = trials.interleave(
                 {name: partial(engine.pace, [job] * count, rounds) for name, job in jobs.items()}
             )
