@@ -18,8 +18,9 @@ import msgspec
 from pyaici.scripted import Script, ScriptedModel
 from vllm_aici import sandbox, wire
 from vllm_aici.config import Config
+from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec
-from vllm_aici.core.run import Context, Run
+from vllm_aici.core.run import Run
 from vllm_aici.core.transcript import Transcript
 from vllm_aici.protocol import Language, Program, RequestInfo
 from vllm_aici.sandbox.base import Pool
@@ -115,7 +116,7 @@ def _sandbox(
     """Reuse a recent pool, since starting one takes far longer than a run does."""
     spec = tokenizer if isinstance(tokenizer, TokenizerSpec) else _spec(tokenizer)
     key = msgspec.msgpack.encode((spec, config))
-    _open[key] = _open.pop(key, None) or (Vocabulary(spec), _open_pool(spec, config))
+    _open[key] = _open.pop(key) if key in _open else (Vocabulary(spec), _open_pool(spec, config))
     if len(_open) > _MAX_OPEN:
         _open.pop(next(iter(_open)))[1].close()
     return _open[key]

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from vllm_aici.config import flag
-from vllm_aici.core.run import Context, End, Run, Split, Tell, TimeAsk
+from vllm_aici.core.actions import End, Split, Tell, TimeAsk
+from vllm_aici.core.context import Context
+from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import Forked, Start

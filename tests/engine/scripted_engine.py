@@ -32,8 +32,8 @@ from tests.engine.scripted_guests import VOCAB_SIZE, Clock, ScriptedPool, choose
 from vllm_aici import protocol as p
 from vllm_aici import wire
 from vllm_aici.config import Config
+from vllm_aici.core.context import Context
 from vllm_aici.core.events import Report, RunSpec
-from vllm_aici.core.run import Context
 from vllm_aici.core.transcript import Transcript
 from vllm_aici.engine import carriers, driver, pace
 from vllm_aici.engine.scheduler import AiciScheduler
@@ -395,7 +395,7 @@ class Engine(EngineCore):
         assert self.finished_ids == set(self.clients)
         lanes, supervisor = self.aici.lanes, self.aici.supervisor
         assert not (self.scheduler.requests or self.aici.carriers or self.pool.live)
-        assert not (lanes.by_sequence or lanes.by_segment or lanes._gates or lanes.pins._held)
+        assert not (lanes.by_sequence or lanes.by_segment or lanes.gates.closed or lanes.pins._held)
         assert not (supervisor.queue or supervisor._guests or supervisor._timers)
         assert self.aici.context.num_sequences == 0
         blocks = self.scheduler.kv_cache_manager.block_pool

@@ -2,8 +2,10 @@
 
 from vllm_aici import protocol as p
 from vllm_aici.config import Config
+from vllm_aici.core.actions import Tell
+from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec
-from vllm_aici.core.run import Context, Run, Tell
+from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Draw
 from vllm_aici.core.transcript import Transcript
 from vllm_aici.vocabulary import TokenizerSpec, Vocabulary

@@ -26,6 +26,14 @@ def test_forks():
     assert rig.send(p.Fork(2)) == {} and len(rig.forks) == 5
 
 
+def test_forks_in_all():
+    rig = Rig(max_forks=2)
+    for child in range(1, 128):
+        assert rig.send(p.Fork(2)) == {}
+        rig.send(p.Exit(), fork=child)
+    assert "128 forks in all" in rig.send(p.Fork(2))[0].message
+
+
 def test_forks_may_take_twice_max_sequences():
     rig = Rig(max_sequences=10)
     rig.run.context.num_sequences = 18

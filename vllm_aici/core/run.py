@@ -8,61 +8,26 @@ each `Sequence`. A `ControllerError` fails the one sequence at fault, and never 
 from array import array
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_aici import protocol as p
-from vllm_aici.config import MAX_LOG_BYTES, Config, flag
+from vllm_aici.config import MAX_LOG_BYTES, flag
 from vllm_aici.core import events
-from vllm_aici.core.checks import Checks, check_json, is_banned
+from vllm_aici.core.actions import Action, End, Split, Tell, TimeAsk
+from vllm_aici.core.checks import check_json, is_banned
+from vllm_aici.core.context import Context
 from vllm_aici.core.events import FinishReason, Report, RunSpec, Usage
 from vllm_aici.core.reply import Reply
 from vllm_aici.core.sequence import Draw, Sequence
 from vllm_aici.core.variables import Variables
 from vllm_aici.errors import ControllerError
-from vllm_aici.vocabulary import Vocabulary
 
 MAX_MESSAGES_PER_STEP = 100_000
+# The API process keeps every fork's tokens until the run ends.
+FORKS_IN_ALL_PER_LIVE = 64
 MAX_ERROR_CHARS = 1 << 16
 
 Wait = p.WaitVars | p.WaitForks | p.Gather
-
-
-@dataclass
-class Context:
-    """What all the runs of one engine share."""
-
-    config: Config
-    vocabulary: Vocabulary
-    max_model_len: int
-    num_sequences: int = 0
-    counts: Counter[str] = field(default_factory=Counter)  # for metrics
-
-    def __post_init__(self) -> None:
-        self.checks = Checks(self.vocabulary)
-        self.pad_token = self.vocabulary.tokenize(" ")[0]
-
-
-@dataclass(slots=True)
-class Tell:
-    sequence: Sequence
-    message: p.HostMessage
-
-
-@dataclass(slots=True)
-class Split:
-    group: list[Sequence]  # the parent first
-
-
-@dataclass(slots=True)
-class End:
-    sequence: Sequence
-
-
-@dataclass(slots=True)
-class TimeAsk:
-    sequence: Sequence
-    ask_id: int
 
 
 class Run:
@@ -74,7 +39,7 @@ class Run:
         self.prompt = prompt
         self.request = request
         self.usage = Usage()
-        self.actions: list[Tell | Split | End | TimeAsk] = []
+        self.actions: list[Action] = []
         self.reply = Reply(prompt, context.vocabulary) if spec.reply else None
         self.error = ""  # of the first fork to fail
 
@@ -273,6 +238,9 @@ class Run:
         if len(self.live) + count - 1 > config.max_forks:
             limit = f"{flag('max_forks')} is {config.max_forks}"
             self._tell(parent, p.Refused(f"{len(self.live) + count - 1} live forks, but {limit}"))
+        elif len(self.sequences) + count - 1 > (in_all := FORKS_IN_ALL_PER_LIVE * config.max_forks):
+            limit = f"{FORKS_IN_ALL_PER_LIVE} times {flag('max_forks')}"
+            self._tell(parent, p.Refused(f"a run may have {in_all} forks in all ({limit})"))
         elif self.context.num_sequences + count - 1 > ceiling:
             full = f"the server has no sandbox left for a fork ({flag('max_sequences')})"
             self._tell(parent, p.Refused(full, "RuntimeError"))
@@ -455,7 +423,7 @@ class Run:
         sequence.call = sequence.mask = None
         sequence.discard_draws()
         if reason == "abort" or not self.reply:
-            del sequence.context[:]  # a run may go through thousands of forks
+            del sequence.context[:]
         self.error = self.error or error
         self._emit(events.Finished(sequence.id, reason, error))
         self.actions.append(End(sequence))

@@ -72,7 +72,7 @@ class Transcript:
         self._run_id = run_id
         self._vocabulary = vocabulary
         self._forks = [_Fork(prompt, vocabulary)]
-        self._variables: dict[str, bytes] = {}
+        self._variables: dict[str, bytearray] = {}
         self._usage = events.Usage()
         self._result: Any = None
 
@@ -153,8 +153,8 @@ class Transcript:
                     self._apply(events.Logged(index, error.rstrip("\n") + "\n"), delta)
 
     def _write(self, write: WriteVar) -> None:
-        old = self._variables.get(write.name, b"") if write.op == "Append" else b""
-        self._variables[write.name] = old + write.value
+        value = self._variables.setdefault(write.name, bytearray())
+        value[len(value) if write.op == "Append" else 0 :] = write.value
 
 
 def _json(encoded: bytes) -> Any:

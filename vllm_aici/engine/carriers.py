@@ -13,8 +13,9 @@ from vllm.outputs import RequestError
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, FinishReason
 from vllm.v1.request import Request
 
+from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec, Spliced
-from vllm_aici.core.run import Context, Run
+from vllm_aici.core.run import Run
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import RequestInfo
 
@@ -71,7 +72,7 @@ class Carrier:
         # Nobody reads these tokens; they keep vLLM's token counts and latencies true.
         spliced = (event for event in report.events if isinstance(event, Spliced))
         tokens = [token for event in spliced if not event.forced for token in event.tokens]
-        cut = any(sequence.finish_reason == "length" for sequence in self.run.sequences[:1])
+        cut = self.run.sequences[0].finish_reason == "length"
         reason = FinishReason.LENGTH if cut else FinishReason.STOP
         if self.run.error:
             reason = FinishReason.ERROR

@@ -11,9 +11,11 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request
 
 from vllm_aici import protocol as p
-from vllm_aici.core.run import Context, Run, Wait
+from vllm_aici.core.context import Context
+from vllm_aici.core.run import Run, Wait
 from vllm_aici.engine.carriers import Carrier, MetricsFeed
-from vllm_aici.engine.lanes import Lane, Lanes
+from vllm_aici.engine.lane import Lane
+from vllm_aici.engine.lanes import Lanes
 from vllm_aici.engine.pace import NEGLIGIBLE_S, SLOW_STEP_S, StepClock
 from vllm_aici.errors import Refusal
 from vllm_aici.sandbox.base import Pool
@@ -164,9 +166,9 @@ class Driver:
         """After a forward pass: hand each controller its tokens."""
         step = self._steps.popleft()
         duration = self._clock.on_step_end(step.scheduled_at)
-        for lane, waited in step.waits.items():
-            if waited > max(NEGLIGIBLE_S, 0.8 * duration):
-                self._on_late(lane)
+        for awaited, seconds in step.waits.items():
+            if seconds > max(NEGLIGIBLE_S, 0.8 * duration):
+                self._on_late(awaited)
         for output in outputs:
             if lane := self.lanes.by_segment.get(output.request_id):
                 self.lanes.on_output(lane, output, step.masks.get(output.request_id))
@@ -208,7 +210,7 @@ class Driver:
 
     def _wait(self, lanes: list[Lane], limit_s: float) -> dict[Lane, float]:
         """Wait for answers. Return how long each took; those that never came count as late."""
-        waits = {}
+        waits: dict[Lane, float] = {}
         start = time.monotonic()
         pending = [lane for lane in lanes if lane.thinking]
         while pending and (remaining := start + limit_s - time.monotonic()) > 0:

@@ -45,7 +45,7 @@ def _initialize_kv_caches(initialize: Any, core: Any, vllm_config: Any) -> Any:
 
 
 def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
-    from vllm_aici.core.run import Context
+    from vllm_aici.core.context import Context
     from vllm_aici.engine.scheduler import AiciScheduler
     from vllm_aici.sandbox import open_pool
     from vllm_aici.vocabulary import Vocabulary

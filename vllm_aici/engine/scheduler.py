@@ -12,7 +12,7 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_aici.core.run import Context
+from vllm_aici.core.context import Context
 from vllm_aici.engine.carriers import is_carrier
 from vllm_aici.engine.driver import Driver
 from vllm_aici.engine.segments import SEGMENT_CLIENT, Segment

@@ -13,6 +13,8 @@ _MESSAGES_PER_POLL = 32
 # Decoding a larger frame is timed. Any other is charged a flat rate, for the core's work too.
 _TIMED_BYTES = 1 << 16
 _MESSAGE_COST_S = 10e-6
+# What the engine goes on to spend on a large message, such as a bias or a variable.
+BYTE_COST_S = 2e-9
 
 
 class Connection:
@@ -40,7 +42,7 @@ class Connection:
             self.at_end = not size
             splitter.buffer += scratch[:size]
         while splitter.buffer and (body := splitter.take()) is not None:
-            self.cost_s += _MESSAGE_COST_S
+            self.cost_s += _MESSAGE_COST_S + BYTE_COST_S * len(body)
             if len(body) < _TIMED_BYTES:
                 messages.append(frames.decode_guest(body))
             else:

@@ -21,7 +21,7 @@ from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
 from vllm_aici.sandbox import frames
 from vllm_aici.sandbox.base import Guest
 from vllm_aici.sandbox.budget import CALLS, QUERIES, QUERY_REPLIES
-from vllm_aici.sandbox.connection import Connection
+from vllm_aici.sandbox.connection import BYTE_COST_S, Connection
 from vllm_aici.sandbox.nursery import Nursery
 from vllm_aici.sandbox.process import Group, Process
 from vllm_aici.sandbox.warden import Warden
@@ -55,7 +55,9 @@ class JailedGuest:
         if type(message) not in QUERY_REPLIES:
             process.renewals += 1
             self.connection.cost_s = 0.0
-        self.write(frames.encode(message))
+        frame = frames.encode(message)
+        self.connection.cost_s += BYTE_COST_S * len(frame)
+        self.write(frame)
         process.waiting = False
 
     def write(self, frame: bytes, fds: Sequence[int] = ()) -> None:

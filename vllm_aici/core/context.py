@@ -1,0 +1,21 @@
+"""What all the runs of one engine share."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from vllm_aici.config import Config
+from vllm_aici.core.checks import Checks
+from vllm_aici.vocabulary import Vocabulary
+
+
+@dataclass
+class Context:
+    config: Config
+    vocabulary: Vocabulary
+    max_model_len: int
+    num_sequences: int = 0
+    counts: Counter[str] = field(default_factory=Counter)  # for metrics
+
+    def __post_init__(self) -> None:
+        self.checks = Checks(self.vocabulary)
+        self.pad_token = self.vocabulary.tokenize(" ")[0]

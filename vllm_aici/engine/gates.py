@@ -1,0 +1,57 @@
+"""Computes a context that several segments will share, once, before any of them starts."""
+
+from array import array
+from typing import TYPE_CHECKING
+
+from vllm_aici.engine.lane import Gate, Lane
+from vllm_aici.engine.roster import Roster
+from vllm_aici.engine.segments import Segment
+
+if TYPE_CHECKING:
+    pass
+
+
+class Gates:
+    def __init__(self, roster: Roster, max_model_len: int) -> None:
+        self.closed: list[Gate] = []
+        self._roster = roster
+        self._max_model_len = max_model_len
+
+    def add(self, context: "array[int]", lanes: list[Lane]) -> None:
+        gate = Gate(context, lanes)
+        self.closed.append(gate)
+        for lane in lanes:
+            lane.gates.append(gate)
+
+    def advance(self, gate: Gate) -> None:
+        source = gate.lanes[0]
+        if gate.segment is None:
+            pin = (
+                self._roster.pin(source.segment)
+                if source.segment
+                else self._roster.pins.share(source.pin)
+            )
+            # Each lane computes the last position anyway, for its logits.
+            missing = len(gate.context) - 1 - (pin.covers(gate.context) if pin else 0)
+            # A full context leaves no room to sample, so vLLM could not even compute it.
+            fits = len(gate.context) < self._max_model_len
+            if gate.wanted and self._roster.pins.enabled and missing > 0 and fits:
+                self._roster.retire(source)
+                gate.segment = self._roster.factory.prefill(source.carrier, gate.context, pin)
+                self._roster.submit(source, gate.segment)
+                return
+        elif gate.wanted and not _is_computed(gate.segment):
+            return
+        else:
+            pin = self._roster.end(gate.segment)
+        self.closed.remove(gate)
+        for lane in gate.lanes:
+            lane.gates.popleft()
+            if lane.segment is None:
+                self._roster.set_pin(lane, self._roster.pins.share(pin))
+        self._roster.pins.release(pin)
+
+
+def _is_computed(segment: Segment) -> bool:
+    """Whether its prompt is computed, or will be before any later step runs."""
+    return segment.is_finished() or segment.num_computed_tokens >= segment.num_prompt_tokens
