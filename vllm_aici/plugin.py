@@ -30,7 +30,6 @@ def register() -> None:
     from vllm.engine.arg_utils import EngineArgs
 
     wrap(EngineArgs, "add_cli_args", _add_cli_args)
-    wrap(EngineArgs, "from_cli_args", _from_cli_args)
     wrap(EngineArgs, "create_engine_config", _create_engine_config)
     try:
         check_vllm_version()
@@ -53,7 +52,7 @@ class _Endpoints:
     required_tasks = ("generate",)
 
     def attach_router(self, app: Any) -> None:
-        if (options := options_of(app.state.args)) is not None:
+        if (options := (app.state.args.additional_config or {}).get("aici")) is not None:
             from vllm_aici.api.app import attach
 
             attach(app, Config.parse(options))
@@ -61,18 +60,6 @@ class _Endpoints:
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         if hasattr(state, "aici"):
             await state.aici.start(engine_client, state)
-
-
-def options_of(args: argparse.Namespace) -> dict[str, Any] | None:
-    """The plugin's options on a command line, or `None` if it is switched off."""
-    names = (field.name for field in msgspec.structs.fields(Config))
-    flags = {name: v for name in names if (v := getattr(args, f"aici_{name}", None)) is not None}
-    additional = getattr(args, "additional_config", None) or {}
-    if "aici" in (getattr(args, "plugin", None) or ()) or "aici" in additional:
-        return {**additional.get("aici", {}), **flags}
-    if flags:
-        raise ValueError(f"{flag(next(iter(flags)))} needs --plugin aici")
-    return None
 
 
 def _add_cli_args(add_cli_args: Any, parser: argparse.ArgumentParser, *args: Any) -> Any:
@@ -89,19 +76,33 @@ def _add_cli_args(add_cli_args: Any, parser: argparse.ArgumentParser, *args: Any
             how = {"action": "store_true"}
         default = f" By default {field.default:g}." if field.default else ""
         group.add_argument(flag(field.name), default=None, help=meta.description + default, **how)
+    parse = parser.parse_known_args
+
+    def parse_and_fold(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
+        namespace, rest = parse(*args, **kwargs)
+        _fold_flags(parser, namespace)
+        return namespace, rest
+
+    parser.parse_known_args = parse_and_fold  # type: ignore[method-assign]
     return parser
 
 
-def _from_cli_args(from_cli_args: Any, cls: type, args: argparse.Namespace) -> Any:
-    engine_args = from_cli_args(cls, args)
-    if (options := options_of(args)) is not None:
-        engine_args.additional_config = {**engine_args.additional_config, "aici": options}
-        if template := getattr(args, "chat_template", None):
-            check_vllm_version()
-            from vllm.renderers.chat_utils.chat_template import load_chat_template
+def _fold_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Move the flags into `additional_config`, which vLLM hands to every process.
 
-            engine_args.additional_config["aici_chat_template"] = load_chat_template(template)
-    return engine_args
+    It cannot wait for `EngineArgs.from_cli_args`: an API process calls that before it has loaded
+    any plugin.
+    """
+    names = (field.name for field in msgspec.structs.fields(Config))
+    flags = {name: v for name in names if (v := getattr(args, f"aici_{name}", None)) is not None}
+    additional = args.additional_config or {}
+    if "aici" not in (args.plugin or ()) and "aici" not in additional:
+        if flags:
+            parser.error(f"{flag(next(iter(flags)))} needs --plugin aici")
+        return
+    args.additional_config = {**additional, "aici": {**additional.get("aici", {}), **flags}}
+    if template := getattr(args, "chat_template", None):
+        args.additional_config["aici_chat_template"] = template
 
 
 def _create_engine_config(create: Any, engine_args: Any, *args: Any, **kwargs: Any) -> Any:

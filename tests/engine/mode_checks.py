@@ -6,6 +6,7 @@ import math
 import random
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -335,6 +336,15 @@ def offline_errors(engine):
     assert failed.finish_reason == "error"
     assert "ZeroDivisionError" in failed.stop_reason
     assert fine.text == "fine"
+
+
+def unresolved_names(engine):
+    """As from a front end that is not vLLM's Python one."""
+    processor = engine.llm.llm_engine.input_processor
+    with mock.patch.object(processor, "process_inputs", processor.aici._process_inputs):
+        assert "cannot run controllers" in engine.run("pass").stop_reason
+    plain = SamplingParams(max_tokens=3, ignore_eos=True, extra_args={"controller": "none"})
+    assert len(engine.generate([engine.prompt(0, 5)], plain)[0].outputs[0].token_ids) == 3
 
 
 def speculation(engine):

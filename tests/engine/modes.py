@@ -31,7 +31,9 @@ COMMON = ("random_edits", "numbers", "structured_neighbours")
 MODES = {
     "real-sync": Mode("real", checks=("random_edits", "numbers"), **SMALL),
     "real-async": Mode("real", ASYNC, **SMALL),
-    "sync": Mode(checks=(*COMMON, "seeds", "vocabulary_edges", "salts", "offline_errors")),
+    "sync": Mode(
+        checks=(*COMMON, "seeds", "vocabulary_edges", "salts", "offline_errors", "unresolved_names")
+    ),
     "async": Mode(env=ASYNC, checks=(*COMMON, "seeds", "vocabulary_edges", "penalties")),
     "tight": Mode(engine=TIGHT, checks=("random_edits", "preemption", "numbers")),
     "tight-async-priority": Mode(

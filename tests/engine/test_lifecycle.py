@@ -22,9 +22,9 @@ def tiny_server(tmp_path_factory):
     model = tiny.build_model("llama", tmp_path_factory.mktemp("model"))
     template = "{% for m in messages %}{{ m.content }}{% endfor %}"
 
-    def start(folder, *flags):
+    def start(folder, *flags, env=None):
         flags = *tiny.SERVER_FLAGS, "--chat-template", template, *flags
-        return serve(folder, *flags, model=model, env=SHARED_CORES)
+        return serve(folder, *flags, model=model, env=env)
 
     return start
 
@@ -52,8 +52,15 @@ def test_data_parallel_engines_behind_two_api_processes(tiny_server, tmp_path):
     program = main_of("""await aici.fork(2)
 await aici.FixedTokens(await aici.ask("what?"))
 await aici.gen_text(regex="[a-z]{8}")""")
-    flags = "--data-parallel-size", "2", "--api-server-count", "2"
-    with tiny_server(tmp_path, *flags, "--distributed-executor-backend", "mp") as server:
+    flags = (
+        "--data-parallel-size",
+        "2",
+        "--api-server-count",
+        "2",
+        "--distributed-executor-backend",
+        "mp",
+    )
+    with tiny_server(tmp_path, *flags, env=SHARED_CORES) as server:
 
         def run(_):
             # A client of its own, so that runs and answers reach either API process.
@@ -66,6 +73,9 @@ await aici.gen_text(regex="[a-z]{8}")""")
         assert all(pair == [texts[0][0]] * 2 for pair in texts)
         assert texts[0][0].startswith("this")
         eventually(lambda: server.metric("vllm:aici_runs_total") == 24)
+        xargs = {"controller": "pyctrl", "controller_arg": main_of("await aici.FixedTokens('ok')")}
+        reply = server.http.post("/v1/completions", json={"prompt": "hi", "vllm_xargs": xargs})
+        assert reply.json()["choices"][0]["text"] == "ok"
         assert all(server.metric("vllm:aici_runs_total", engine=e) for e in "01")
         eventually(server.is_idle)
 

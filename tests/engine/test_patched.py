@@ -27,6 +27,7 @@ llm = vllm.LLM.from_engine_args(args)
 program = '''
 import pyaici.server as aici
 async def main():
+    await aici.GetPrompt()
     label = aici.Label()
     await aici.FixedTokens(" wrong")
     await aici.FixedTokens(" equals", following=label)

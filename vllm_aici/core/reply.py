@@ -27,7 +27,10 @@ class Reply:
                 "the point to return to, or call commit(keep=n)"
             )
         if not splice.heal:
-            raise ControllerError("cannot backtrack into the prompt on this endpoint; use /v1/run")
+            raise ControllerError(
+                "cannot backtrack into the prompt on this endpoint, only on /v1/run. A Label made "
+                "before the first await lies before the prompt: await GetPrompt() first"
+            )
 
     def release(self, sequence: Sequence) -> list[int]:
         end = sequence.settled if sequence.finish_reason is None else len(sequence)

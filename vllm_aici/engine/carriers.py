@@ -29,8 +29,8 @@ ERROR_CODE = "aici-"
 
 
 def is_carrier(request: Request) -> bool:
-    params = request.sampling_params
-    return bool(params and params.extra_args) and type(params.extra_args.get(SPEC_KEY)) is bytes
+    extra = (request.sampling_params and request.sampling_params.extra_args) or {}
+    return type(extra.get(SPEC_KEY)) is bytes or "controller" in extra
 
 
 @dataclass(eq=False)
@@ -43,7 +43,11 @@ class Carrier:
     @classmethod
     def of(cls, request: Request, context: Context) -> "Carrier":
         params = request.sampling_params
-        spec = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec)
+        if "controller" in params.extra_args:
+            # Only vLLM's Python front end resolves the name. Never run without the controller.
+            spec, refusal = RunSpec(None), Refusal("this front end cannot run controllers")
+        else:
+            spec, refusal = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec), None
         prompt = [] if spec.empty_prompt else list(request.prompt_token_ids)
         info = RequestInfo(
             request.max_tokens,
@@ -54,7 +58,7 @@ class Carrier:
             params.seed,
         )
         request.record_event(EngineCoreEventType.QUEUED)
-        return cls(request, Run(context, spec, prompt, info))
+        return cls(request, Run(context, spec, prompt, info), refusal)
 
     def on_scheduled(self, num_cached_tokens: int) -> None:
         if self.num_cached_tokens is None:

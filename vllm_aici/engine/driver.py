@@ -58,11 +58,12 @@ class Driver:
     def add(self, request: Request) -> None:
         carrier = Carrier.of(request, self.context)
         self.carriers[request.request_id] = self._by_run[carrier.run] = carrier
-        try:
-            self.supervisor.submit(carrier.run)
-        except Refusal as refusal:
-            carrier.refusal = refusal
-            self.supervisor.changed[carrier.run] = None
+        self.supervisor.changed[carrier.run] = None
+        if carrier.refusal is None:
+            try:
+                self.supervisor.submit(carrier.run)
+            except Refusal as refusal:
+                carrier.refusal = refusal
 
     def abort(self, request_ids: Iterable[str]) -> list[Request]:
         carriers = [self.carriers[i] for i in request_ids if i in self.carriers]

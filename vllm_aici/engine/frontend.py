@@ -38,11 +38,10 @@ class Frontend:
         extra = params.extra_args
         if "controller" in extra:
             spec = self._resolve(extra)
-            if spec.program is None:
-                return request
             # A copy: vLLM's clone of the caller's parameters may be shallow.
-            rest = {key: value for key, value in extra.items() if key not in _FIELDS}
-            params.extra_args = {**rest, SPEC_KEY: msgspec.msgpack.encode(spec)}
+            params.extra_args = {key: value for key, value in extra.items() if key not in _FIELDS}
+            if spec.program is not None:
+                params.extra_args[SPEC_KEY] = msgspec.msgpack.encode(spec)
         elif stray := [key for key in _FIELDS if key in extra]:
             raise VLLMValidationError(f"{stray[0]} was given without a controller")
         if type(params.extra_args.get(SPEC_KEY)) is bytes:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from vllm.renderers.chat_utils.chat_template import load_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from vllm_aici.config import Config
@@ -33,5 +34,5 @@ def tokenizer_spec(vllm_config: "VllmConfig") -> TokenizerSpec:
         tokenizer,
         vocab_size=size,
         eos_ids=list(dict.fromkeys(i for i in eos_ids if i is not None and i < size)),
-        chat_template=vllm_config.additional_config.get("aici_chat_template"),
+        chat_template=load_chat_template(vllm_config.additional_config.get("aici_chat_template")),
     )

@@ -41,6 +41,7 @@ def main() -> None:
         seccomp.allow_list(jail.FORK_GRANTS in layers)  # assemble it once for all guests
     gc.collect()
     gc.freeze()  # a collection in a guest would write to, and so copy, every page
+    linux.collapse_heap()
     memory = linux.read_sizes("/proc/self/status")["RssAnon"]
     control.send(msgspec.msgpack.encode(Ready(layers, archive.public_names(), memory)))
 
