@@ -28,7 +28,7 @@ class Engine:
         self.mode, self.folder = mode, folder
         real = mode.model == "real"
         self.model = real_model if real else tiny.build_model(mode.model, folder / "model")
-        self.ids = (100, 20_000) if real else (2, tiny.NUM_TOKENS)
+        self.ids = (100, 20_000) if real else (2, tiny.NARROW_LOGITS)
         options = {
             "dtype": "float32",
             "enforce_eager": True,
@@ -271,6 +271,31 @@ def vocabulary_edges(engine):
     ):
         reply = engine.run(ending, engine.prompt(0, 370))
         assert (reply.finish_reason, len(reply.token_ids)) == ("length", 14)
+
+
+def tokens_in_flight(engine):
+    """A controller whose every mask depends on the token before sees real ids, all of them."""
+    body = """seen = []
+class NotAgain(aici.NextToken):
+    def mid_process(self):
+        mask = aici.TokenSet()
+        for token in {70, 71, 72} - set(seen[-1:]):
+            mask[token] = True
+        return aici.MidProcessResult.bias(mask)
+for _ in range(20):
+    seen += await NotAgain()
+aici.set_result(seen)"""
+    reply = engine.run(body, logit_bias={70: 50})
+    assert pyaici.result_of(reply) == list(reply.token_ids)
+    assert list(reply.token_ids[::2]) == [70] * 10
+    assert 70 not in reply.token_ids[1::2]
+
+
+def narrow_logits(engine):
+    """The tokenizer has ids that the model lacks."""
+    body = "aici.set_result([(await aici.NextToken())[0] for _ in range(100)])"
+    assert max(pyaici.result_of(engine.run(body, temperature=2))) < tiny.NARROW_LOGITS
+    assert engine.run(f"await aici.FixedTokens([{tiny.NARROW_LOGITS}])").finish_reason == "error"
 
 
 def penalties(engine):

@@ -34,7 +34,9 @@ MODES = {
     "sync": Mode(
         checks=(*COMMON, "seeds", "vocabulary_edges", "salts", "offline_errors", "unresolved_names")
     ),
-    "async": Mode(env=ASYNC, checks=(*COMMON, "seeds", "vocabulary_edges", "penalties")),
+    "async": Mode(
+        env=ASYNC, checks=(*COMMON, "seeds", "vocabulary_edges", "penalties", "tokens_in_flight")
+    ),
     "tight": Mode(engine=TIGHT, checks=("random_edits", "preemption", "numbers")),
     "tight-async-priority": Mode(
         env=ASYNC,
@@ -42,7 +44,7 @@ MODES = {
         checks=("random_edits", "preemption", "seeds"),
     ),
     "no-prefix-cache": Mode(env=ASYNC, engine={"enable_prefix_caching": False}, checks=COMMON),
-    "sliding-window": Mode("sliding", ASYNC, checks=("random_edits", "numbers")),
+    "sliding-window": Mode("sliding", ASYNC, checks=("random_edits", "numbers", "narrow_logits")),
     # vLLM's Mamba kernel for the CPU cannot save the states that prefix caching needs.
     "hybrid": Mode("mamba", ASYNC, {"enable_prefix_caching": False}, **SMALL),
     "tensor-parallel": Mode(

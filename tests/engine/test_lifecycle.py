@@ -13,6 +13,7 @@ import pyaici
 from tests.engine.serving import SHARED_CORES, TIMEOUT_S, eventually, main_of, serve, stream
 
 ENDLESS = main_of("await aici.fork(3)\nawait aici.ask('anyone?')")
+PARSERS = "--reasoning-parser=olmo3", "--tool-call-parser=hermes", "--enable-auto-tool-choice"
 
 
 @pytest.fixture(scope="module")
@@ -111,13 +112,19 @@ def test_limits_keys_and_tags_across_a_restart(tiny_server, tmp_path):
         assert_all_end(processes)
     assert "admin-secret" not in (tmp_path / "server.log").read_text()
 
-    with tiny_server(tmp_path, *flags, "--aici-tagged-only") as server:
+    with tiny_server(tmp_path, *flags, "--aici-tagged-only", *PARSERS) as server:
+        # The tag has survived, and vLLM's parsers read what its controller forces.
+        said = 'you</think>done<tool_call>{"name": "wave", "arguments": {"n": 2}}</tool_call>'
         reply = server.openai.chat.completions.create(
             model=server.model,
             messages=[{"role": "user", "content": "hi"}],
-            extra_body={"vllm_xargs": {"controller": "greeter", "controller_arg": "you"}},
+            tools=[{"type": "function", "function": {"name": "wave"}}],
+            extra_body={"vllm_xargs": {"controller": "greeter", "controller_arg": said}},
         )
-        assert reply.choices[0].message.content == "hello you"
+        message = reply.choices[0].message
+        assert (message.reasoning, message.content) == ("hello you", "done")
+        (call,) = message.tool_calls
+        assert (call.function.name, call.function.arguments) == ("wave", '{"n": 2}')
         body = {"controller": "pyctrl", "controller_arg": ENDLESS}
         assert server.http.post("/v1/run", json=body).status_code == 403
 

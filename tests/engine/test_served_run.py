@@ -227,6 +227,21 @@ def test_extreme_sampling_values_keep_to_the_mask(server, values):
     assert re.fullmatch("[0-9]{2}", fork["text"]), fork["error"]
 
 
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        "options=[f'item{i}' for i in range(50_000)]",
+        "json=functools.reduce(lambda s, _: {'type': 'array', 'items': s}, range(2000), {})",
+        "regex='[01]*1[01]{30}'",
+    ],
+    ids=["options", "nesting", "regex"],
+)
+def test_a_huge_grammar_works_or_names_its_limit(server, constraint):
+    body = f"import functools\nawait aici.gen_text({constraint}, max_tokens=2)"
+    (fork,) = server.run(main_of(body), prompt="Hi")["forks"]
+    assert fork["text"] or re.search("--aici-|limit|deep", fork["error"]), fork
+
+
 def test_an_empty_mask_fails_its_fork(server):
     program = main_of("""class Nothing(aici.NextToken):
     def mid_process(self):

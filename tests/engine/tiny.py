@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 NUM_TOKENS = 258  # two special ones, then the bytes
+NARROW_LOGITS = 250
 SIZES = {
     "vocab_size": 300,  # wider than the tokenizer, as in many real models
     "hidden_size": 128,
@@ -24,7 +25,10 @@ SIZES = {
 SERVER_FLAGS = "--max-model-len", "512", "--kv-cache-memory-bytes", "20000000"
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZES),
-    "sliding": lambda: transformers.MistralConfig(**SIZES, sliding_window=40),
+    # This one's logits are narrower than the tokenizer instead.
+    "sliding": lambda: transformers.MistralConfig(
+        **{**SIZES, "vocab_size": NARROW_LOGITS}, sliding_window=40
+    ),
     "mamba": lambda: transformers.GraniteMoeHybridConfig(
         **SIZES,
         layer_types=["mamba", "attention"],
