@@ -13,7 +13,7 @@ import pyaici
 from tests.engine.serving import SHARED_CORES, TIMEOUT_S, eventually, main_of, serve, stream
 
 ENDLESS = main_of("await aici.fork(3)\nawait aici.ask('anyone?')")
-PARSERS = "--reasoning-parser=olmo3", "--tool-call-parser=hermes", "--enable-auto-tool-choice"
+PARSERS = "--reasoning-parser=granite", "--tool-call-parser=hermes", "--enable-auto-tool-choice"
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +114,8 @@ def test_limits_keys_and_tags_across_a_restart(tiny_server, tmp_path):
 
     with tiny_server(tmp_path, *flags, "--aici-tagged-only", *PARSERS) as server:
         # The tag has survived, and vLLM's parsers read what its controller forces.
-        said = 'you</think>done<tool_call>{"name": "wave", "arguments": {"n": 2}}</tool_call>'
+        said = "Here is my thought process:greet.Here is my response:done"
+        said += '<tool_call>{"name": "wave", "arguments": {"n": 2}}</tool_call>'
         reply = server.openai.chat.completions.create(
             model=server.model,
             messages=[{"role": "user", "content": "hi"}],
@@ -122,7 +123,7 @@ def test_limits_keys_and_tags_across_a_restart(tiny_server, tmp_path):
             extra_body={"vllm_xargs": {"controller": "greeter", "controller_arg": said}},
         )
         message = reply.choices[0].message
-        assert (message.reasoning, message.content) == ("hello you", "done")
+        assert (message.reasoning, message.content) == ("greet.", "done")
         (call,) = message.tool_calls
         assert (call.function.name, call.function.arguments) == ("wave", '{"n": 2}')
         body = {"controller": "pyctrl", "controller_arg": ENDLESS}

@@ -25,4 +25,4 @@ def test_the_vocabulary_agrees_with_vllm(tmp_path, bundled, name):
     # SentencePiece puts a space in front of a whole text, and a controller's text gets none.
     spaced = f" {text}" if theirs.is_spm else text
     assert ours.tokenize(spaced) == theirs.encode(text, add_special_tokens=False)
-    assert theirs.decode(ours.tokenize(text)) == text
+    assert ours.detokenize(theirs.encode(text, add_special_tokens=True)) == spaced.encode()
