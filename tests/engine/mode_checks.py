@@ -321,8 +321,10 @@ def low_temperatures(engine):
     assert greedy in ("north", "south")
     for temperature in 1e-7, 2e-5, 2e-4, 0.009:
         assert engine.run(choice.format(temperature)).text == greedy
-    for temperature in 2e-5, 0.01:
-        assert engine.run(choice.format(None), temperature=temperature).text in ("north", "south")
+    assert engine.run(choice.format(0.01)).text in ("north", "south")
+    body = choice.format(None) + "\naici.set_result(aici.get_request().temperature)"
+    reply = engine.run(body, temperature=2e-5)
+    assert (reply.text, pyaici.result_of(reply)) == (greedy, 0)
 
 
 def cached_prompt_tokens(engine, **options):

@@ -16,6 +16,7 @@ from vllm.v1.request import Request
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec, Spliced
 from vllm_aici.core.run import Run
+from vllm_aici.core.sampling import MIN_TEMPERATURE
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import RequestInfo
 
@@ -49,9 +50,11 @@ class Carrier:
         else:
             spec, refusal = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec), None
         prompt = [] if spec.empty_prompt else list(request.prompt_token_ids)
+        # On its own endpoints vLLM has raised any lower temperature to this one by now.
+        was_greedy = spec.reply and params.temperature <= MIN_TEMPERATURE
         info = RequestInfo(
             request.max_tokens,
-            params.temperature,
+            0.0 if was_greedy else params.temperature,
             params.top_p,
             params.top_k,
             params.min_p,
