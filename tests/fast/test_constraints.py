@@ -146,7 +146,7 @@ def test_dynamic_lexer():
     lexer.add("ax")
     assert matches(lexer.constraint(), "x") and not lexer.token_allowed(ord("2"))
     assert feed(lexer.constraint(), "(") and EOS not in allowed_texts(lexer)
-    assert matches(lexer.constraint(prefix=b"zz"), "zza-1")
+    assert matches(lexer.constraint(), "a-1")
     with pytest.raises(RuntimeError, match="'1a' is not an identifier"):
         lexer.add("1a")
 

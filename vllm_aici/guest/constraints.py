@@ -307,14 +307,12 @@ class DynamicLexer(Constraint):
             self._known.add(word)
             self._compiled = None
 
-    def constraint(self, *, prefix: bytes = b"") -> Constraint:
+    def constraint(self) -> Constraint:
         """The lexer itself, as all of its constraints share one state."""
-        if prefix:
-            self.prefix, self._word, self._compiled = prefix, b"", None
         return self
 
     def eos_allowed(self) -> bool:
-        return not self.prefix and self._word in self._known
+        return self._word in self._known
 
     def allow_tokens(self, ts: TokenSet) -> None:
         ts.bits[:] = self._matcher().mask()
@@ -326,7 +324,7 @@ class DynamicLexer(Constraint):
 
     def _advance(self, token: int) -> None:
         self._matcher().consume(token)
-        text = self._word + self.vocabulary.tokens[token][len(self.prefix) :]
+        text = self._word + self.vocabulary.tokens[token]
         ending = (m[0] for m in self._identifier.finditer(text) if m.end() == len(text))
         self._word = next(ending, b"")
 
@@ -337,7 +335,7 @@ class DynamicLexer(Constraint):
                 word = f"({'|'.join(map(escape, sorted(self._known)))})"
                 pattern = f"([^{self._first}]|{word}[^{self._first}0-9])*{word}?"
             grammar = f"{BYTE_MODE}start: /{pattern}/"
-            self._compiled = Matcher(self.vocabulary, "identifiers", grammar, self.prefix)
+            self._compiled = Matcher(self.vocabulary, "identifiers", grammar)
             for token in self.vocabulary.tokenize(self._word, special=False):
                 self._compiled.consume(token)
         return self._compiled

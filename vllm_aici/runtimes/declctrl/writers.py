@@ -55,7 +55,7 @@ class Options(Writer):
 
     def __init__(self, vocabulary: Vocabulary, options: list[bytes]) -> None:
         super().__init__(vocabulary)
-        self._choice = constraints.ChooseConstraint(vocabulary, list(dict.fromkeys(options)))
+        self._choice = constraints.ChooseConstraint(vocabulary, options)
 
     def may_end(self) -> bool:
         return self._choice.eos_allowed()
