@@ -163,3 +163,18 @@ def test_a_fault_at_run_time_fails_the_fork(step, message):
     (fork,) = run([step]).forks
     assert fork.finish_reason == "fail"
     assert message in fork.error
+
+
+@pytest.mark.parametrize(
+    ("step", "path"),
+    [
+        (ast.gen(set_var="v" * 4097), "Gen.stmts[0].Set.var"),
+        (ast.fixed(ast.e_var("v" * 4097)), "Fixed.text.Var.var"),
+        (ast.wait_vars("v" * 4097), "Wait.vars[0]"),
+        (ast.wait_vars(*map(str, range(1025))), "Wait.vars"),
+    ],
+)
+def test_variables_past_the_limits_fail_before_the_start(step, path):
+    (fork,) = run([ast.fixed("a"), step]).forks
+    assert fork.text == ""
+    assert f"`$.steps[1].{path}`" in fork.error

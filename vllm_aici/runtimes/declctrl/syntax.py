@@ -13,6 +13,8 @@ import regex
 from msgspec import Meta, Struct, field
 
 from vllm_aici.errors import ControllerError
+from vllm_aici.guest.callbacks import MAX_ITEMS
+from vllm_aici.protocol import Name
 
 PROMPT_LABEL = "prompt"
 Limit = Annotated[int, Meta(ge=0)]
@@ -42,7 +44,7 @@ class String(Node, frozen=True):
 
 
 class Var(Node, frozen=True):
-    var: str
+    var: Name
 
 
 class Current(Node, frozen=True):
@@ -84,7 +86,7 @@ class Expr(OneOf, frozen=True):
 
 
 class Set(Node, frozen=True):
-    var: str
+    var: Name
     expr: Expr
 
 
@@ -132,7 +134,7 @@ class Fork(Node, frozen=True):
 
 
 class Wait(Node, frozen=True):
-    vars: list[str]
+    vars: Annotated[list[Name], Meta(max_length=MAX_ITEMS)]
 
 
 class Stop(Node, frozen=True):
