@@ -22,13 +22,14 @@ from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.run import Run
 from vllm_aici.core.transcript import Transcript
-from vllm_aici.protocol import Language, Program, RequestInfo
+from vllm_aici.protocol import MAX_TEMPERATURE, Language, Program, RequestInfo
+from vllm_aici.registry.sources import LANGUAGES
 from vllm_aici.sandbox.base import Pool
 from vllm_aici.supervisor import Supervisor
 from vllm_aici.vocabulary import TokenizerSpec, Vocabulary, byte_spec, load_spec
 
 CONTEXT_LENGTH = 8192
-_LANGUAGES: dict[str, Language] = {".js": "javascript", ".json": "declctrl", ".wasm": "wasm"}
+_LANGUAGES: dict[str, Language] = {**LANGUAGES, ".wasm": "wasm"}
 
 
 class LocalResult(wire.RunResult):
@@ -60,6 +61,10 @@ def run(
         openai: Fail a backtrack into settled text or the prompt, as those endpoints do.
         options: The server's options, such as `max_forks`.
     """
+    if not 0 <= temperature <= MAX_TEMPERATURE:
+        raise ValueError(f"temperature must be from 0 to {MAX_TEMPERATURE}, not {temperature}")
+    if max_tokens is not None and max_tokens < 1:
+        raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
     config = Config.parse(options).sized_for(max_num_seqs=256, max_model_len=CONTEXT_LENGTH)
     vocabulary, pool = _sandbox(tokenizer, config)
     tokens = vocabulary.tokenize_prompt(prompt)
@@ -97,7 +102,8 @@ def _load(program: str | Path | Program) -> Program:
     if isinstance(program, str):
         return Program("python", "main.py", program.encode())
     if isinstance(program, Path):
-        return Program(_LANGUAGES.get(program.suffix, "python"), program.name, program.read_bytes())
+        language = _LANGUAGES.get(program.suffix.lower(), "python")
+        return Program(language, program.name, program.read_bytes())
     return program
 
 

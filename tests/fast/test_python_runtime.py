@@ -121,3 +121,17 @@ def test_calling_outside_a_run_raises():
     assert not aici.is_server_side()
     with pytest.raises(RuntimeError, match="only inside a running controller"):
         aici.tokenize("a")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("temperature", 2.5), ("temperature", -1), ("max_tokens", 0)]
+)
+def test_a_local_run_refuses_what_the_server_would(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        run(HEAD + TAIL, **{name: value})
+
+
+@pytest.mark.parametrize("filename", ["main.mjs", "MAIN.JS"])
+def test_a_local_run_knows_the_suffixes_that_an_upload_does(tmp_path, filename):
+    (tmp_path / filename).write_text("await $`a`;")
+    assert testing.run(tmp_path / filename, prompt=">").reply == "a"
