@@ -35,7 +35,7 @@ OPERATORS: dict[type, Any] = {
 class Tool(Struct, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^[\w.-]+\Z")]
     parameters: dict[str, Any]
-    description: str = ""  # accepted so that OpenAI's function objects can be passed as they are
+    description: str = ""  # unused; accepted because OpenAI's function objects have one
 
 
 class Arg(Struct, forbid_unknown_fields=True):

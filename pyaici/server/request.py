@@ -51,7 +51,7 @@ def get_arg(schema: Any = None) -> Any:
 
 
 def set_result(value: Any) -> None:
-    """Set this fork's JSON result. The client gets that of the first fork not cancelled."""
+    """Set this fork's JSON result. The client gets the first among the forks not cancelled."""
     current().link.notify(protocol.SetResult(as_json(value)))
 
 
