@@ -1,14 +1,10 @@
 """Computes a context that several segments will share, once, before any of them starts."""
 
 from array import array
-from typing import TYPE_CHECKING
 
 from vllm_aici.engine.lane import Gate, Lane
 from vllm_aici.engine.roster import Roster
 from vllm_aici.engine.segments import Segment
-
-if TYPE_CHECKING:
-    pass
 
 
 class Gates:

@@ -3,7 +3,6 @@
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from vllm.v1.request import Request
 
@@ -12,9 +11,6 @@ from vllm_aici.core.sequence import Sequence
 from vllm_aici.engine.pace import Pace
 from vllm_aici.engine.pins import Pin
 from vllm_aici.engine.segments import Segment
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(eq=False)

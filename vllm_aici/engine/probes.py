@@ -1,7 +1,6 @@
 """Answers `Score` and `TopLogprobs` with throwaway segments, which append nothing."""
 
 from collections import deque
-from typing import TYPE_CHECKING
 
 from vllm.v1.engine import EngineCoreOutput
 
@@ -9,9 +8,6 @@ from vllm_aici import protocol as p
 from vllm_aici.engine.gates import Gates
 from vllm_aici.engine.lane import Lane, Probe
 from vllm_aici.engine.roster import Roster
-
-if TYPE_CHECKING:
-    pass
 
 
 class Probes:

@@ -26,7 +26,6 @@ SEGMENT_CLIENT = -2
 
 
 class Segment(Request):
-    carrier: Request
     pin: Pin | None = None  # until the segment is first scheduled
     num_shared: int = 0  # tokens that it has in common with the pin
     continues_run = True  # admitted ahead of new requests, and while the engine drains
@@ -111,7 +110,6 @@ class SegmentFactory:
             cache_salt=carrier.cache_salt,
             priority=carrier.priority,
         )
-        segment.carrier = carrier
         segment.has_extras = extras is not None
         segment.prefill_stats = None  # assumes that a cache hit lies within the prompt
         segment.append_output_token_ids(tokens[num_prompt_tokens:])

@@ -1,9 +1,6 @@
-"""Unpacks and parses an upload. It runs in a jail, where nothing more can be imported."""
+"""Unpacks and parses an upload. It runs in a jail."""
 
-import encodings.cp437
-import encodings.utf_16  # noqa: F401
 import io
-import unicodedata  # noqa: F401 (the compiler loads it for names that are not ASCII)
 import zipfile
 
 import msgspec
