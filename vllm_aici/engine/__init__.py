@@ -1,1 +1,1 @@
-"""The only code that touches the internals of vLLM."""
+"""Runs controllers inside vLLM's scheduler, workers, and input and output processors."""

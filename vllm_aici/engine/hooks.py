@@ -1,4 +1,4 @@
-"""Every place where the plugin attaches to vLLM's classes.
+"""The hooks from which the plugin attaches to vLLM's input processor, engine and workers.
 
 vLLM loads plugins before it knows its configuration, in every process. So each hook looks at the
 configuration when it is called, and does nothing unless the plugin is switched on.

@@ -100,9 +100,8 @@ def _drop_capabilities() -> None:
 
 
 def _limit_resources() -> None:
-    lower_limit(
-        resource.RLIMIT_CORE, 1
-    )  # unlike 0, it also stops a dump that is piped to a program
+    # Unlike 0, a limit of 1 also stops a dump that is piped to a program.
+    lower_limit(resource.RLIMIT_CORE, 1)
     lower_limit(resource.RLIMIT_MEMLOCK, 0)
     lower_limit(resource.RLIMIT_STACK, 8 * MIB)
 
