@@ -35,7 +35,9 @@ OPERATORS: dict[type, Any] = {
 class Tool(Struct, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^[\w.-]+\Z")]
     parameters: dict[str, Any]
-    description: str = ""  # unused; accepted because OpenAI's function objects have one
+    # Unused, and accepted because OpenAI's function objects have them. Calls are always strict.
+    description: str = ""
+    strict: bool | None = None
 
 
 class Arg(Struct, forbid_unknown_fields=True):

@@ -111,7 +111,8 @@ def test_the_list_names_all_that_the_source_uses():
     attributes = [node for node in source if isinstance(node, ast.Attribute)]
     used = {node.attr for node in attributes if ast.unparse(node.value) not in modules}
     used -= defined_in(nodes(PACKAGE.rglob("*.py")))
-    used -= {name for kind in (bytes, str, list, dict, set, torch.Tensor) for name in dir(kind)}
+    common = bytes, str, list, dict, set, Path, torch.Tensor
+    used -= {name for kind in common for name in dir(kind)}
     used = {name for name in used if not name.startswith(("__", "aici"))}
     classes = [owner for owner in map(resolve, INTERNALS) if inspect.isclass(owner)]
     theirs = set().union(*map(members, classes))

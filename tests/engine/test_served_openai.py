@@ -110,6 +110,7 @@ def test_a_failure_is_an_api_error(server, stream, body, cause):
     [
         ({"logprobs": True}, {}, "logprobs"),
         ({"response_format": {"type": "json_object"}}, {}, "response_format"),
+        ({}, {"use_beam_search": True}, "beam search"),
         ({}, {"min_tokens": 10}, "min_tokens"),
         ({}, {"vllm_xargs": {"controller": "no-such-tag"}}, "no-such-tag"),
         ({}, {"vllm_xargs": {"controller_arg": "x"}}, "without a controller"),

@@ -34,6 +34,22 @@ def test_forks_in_all():
     assert "128 forks in all" in rig.send(p.Fork(2))[0].message
 
 
+def test_gathered_values_shrink_with_the_number_of_forks():
+    rig = Rig()
+    rig.send(p.Fork(16))
+    assert "65536 bytes" in rig.send(p.Gather(b"0".ljust(65537)))[0].message
+    assert rig.send(p.Gather(b"0".ljust(65536))) == {}
+
+
+def test_only_the_winning_result_is_kept():
+    rig = Rig()
+    rig.send(p.Fork(3))
+    for fork, cancelled in (2, False), (1, False), (0, True):
+        rig.send(p.SetResult(b"%d" % fork), p.Exit(cancelled=cancelled), fork=fork)
+    assert rig.run.report().result == b"1"
+    assert not any(fork.result for fork in rig.forks)
+
+
 def test_forks_may_take_twice_max_sequences():
     rig = Rig(max_sequences=10)
     rig.run.context.num_sequences = 18

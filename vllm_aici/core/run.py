@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_aici import protocol as p
-from vllm_aici.config import MAX_LOG_BYTES, flag
+from vllm_aici.config import MAX_LOG_BYTES, MIB, flag
 from vllm_aici.core import events
 from vllm_aici.core.actions import Action, End, Split, Tell, TimeAsk
 from vllm_aici.core.checks import check_json, is_banned
@@ -25,6 +25,7 @@ from vllm_aici.errors import ControllerError
 MAX_MESSAGES_PER_STEP = 100_000
 # The API process keeps every fork's tokens until the run ends.
 FORKS_IN_ALL_PER_LIVE = 64
+MAX_GATHERED_BYTES = 16 * MIB
 MAX_ERROR_CHARS = 1 << 16
 
 Wait = p.WaitVars | p.WaitForks | p.Gather
@@ -52,6 +53,7 @@ class Run:
         self._asks: dict[int, Sequence] = {}
         self._num_asks = 0
         self._log_bytes = 0
+        self._result: tuple[int, bytes] | None = None  # the lowest finished fork's, with its id
         self._events: list = []
         self._micros: Counter[int] = Counter()
 
@@ -100,8 +102,7 @@ class Run:
             return []
 
     def report(self) -> Report:
-        results = (s.result for s in self.sequences if s.result and s.finish_reason != "abort")
-        result = next(results, None) if self.done else None
+        result = self._result[1] if self._result and self.done else None
         report = Report(self._events, dict(self._micros), self.usage, self.done, result)
         self._events = []
         self._micros.clear()
@@ -147,10 +148,8 @@ class Run:
             case p.Idle():
                 self._step(sequence)
                 sequence.call = message
-            case p.Gather(json):
-                check_json(json)
-                self._step(sequence)
-                sequence.call = message
+            case p.Gather():
+                self._gather(sequence, message)
             case p.WaitForks(ids) if any(i >= len(self.sequences) for i in ids):
                 self._tell(sequence, p.Refused(f"this run has no fork {max(ids)}"))
             case p.WaitVars(names):
@@ -268,6 +267,17 @@ class Run:
             self.usage.ff_tokens += len(continuation) + 1
         self._step(sequence)
         sequence.call = call
+
+    def _gather(self, sequence: Sequence, gather: p.Gather) -> None:
+        check_json(gather.json)
+        # Every fork gets every value, and the engine's thread does the sending.
+        most = MAX_GATHERED_BYTES // len(self.live) ** 2
+        if len(gather.json) > most:
+            limit = f"among {len(self.live)} forks a gathered value may take {most} bytes"
+            self._tell(sequence, p.Refused(f"{limit}, not {len(gather.json)}"))
+            return
+        self._step(sequence)
+        sequence.call = gather
 
     def _ask(self, sequence: Sequence, ask: p.Ask) -> None:
         check_json(ask.json)
@@ -420,7 +430,12 @@ class Run:
             return
         self.context.num_sequences -= 1
         sequence.finish_reason = reason
-        sequence.call = sequence.mask = None
+        if sequence.result and reason != "abort":
+            own = sequence.id, sequence.result
+            self._result = min(self._result or own, own)
+        # A run may go through a thousand forks, so a finished one keeps nothing large.
+        sequence.call = sequence.mask = sequence.result = None
+        sequence.sampling = p.Sampling()
         sequence.discard_draws()
         if reason == "abort" or not self.reply:
             del sequence.context[:]

@@ -24,26 +24,29 @@ class _Fork:
         self.error = ""
         self.finish_reason = ""
         self._vocabulary = vocabulary
+        self._data = bytearray()  # of the tokens from `prompt_kept` on
+        self._removed = b""  # of the prompt's from there on
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def child(self) -> "_Fork":
         child = _Fork(self.prompt, self._vocabulary)
         child.tokens, child.prompt_kept, child.text = self.tokens[:], self.prompt_kept, self.text
+        child._data, child._removed = self._data[:], self._removed
         child._decoder.setstate(self._decoder.getstate())
         return child
 
     def splice(self, event: events.Spliced) -> wire.Piece:
         before = self.text
-        del self.tokens[len(self.tokens) - event.backtrack :]
-        self.prompt_kept = min(self.prompt_kept, len(self.tokens))
         if event.backtrack:
-            self._decode_all()
+            self._truncate(len(self.tokens) - event.backtrack)
         kept = self.text if before.startswith(self.text) else ""
+        added = self._vocabulary.detokenize(event.tokens)
         self.tokens += event.tokens
+        self._data += added
         if self.prompt_kept < len(self.prompt) and not self.text:
             self._decode_all()
         else:
-            self.text += self._decoder.decode(self._vocabulary.detokenize(event.tokens))
+            self.text += self._decoder.decode(added)
         return wire.Piece(
             "forced" if event.forced else "sampled",
             event.backtrack,
@@ -58,10 +61,19 @@ class _Fork:
         self.text += tail
         return tail
 
+    def _truncate(self, length: int) -> None:
+        """Detokenize only what goes: a loop of backtracks runs on the server's event loop."""
+        detokenize = self._vocabulary.detokenize
+        gone = detokenize(self.tokens[max(length, self.prompt_kept) :])
+        del self._data[len(self._data) - len(gone) :], self.tokens[length:]
+        if length < self.prompt_kept:
+            self._removed = detokenize(self.prompt[length : self.prompt_kept]) + self._removed
+            self.prompt_kept = length
+        self._decode_all()
+
     def _decode_all(self) -> None:
-        data = self._vocabulary.detokenize(self.tokens[self.prompt_kept :])
         # Healing spells the end of the prompt again, with other tokens.
-        removed = self._vocabulary.detokenize(self.prompt[self.prompt_kept :])
+        data, removed = bytes(self._data), self._removed
         data = b"" if removed.startswith(data) else data.removeprefix(removed)
         self._decoder.reset()
         self.text = self._decoder.decode(data)

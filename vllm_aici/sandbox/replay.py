@@ -9,7 +9,7 @@ from vllm_aici.sandbox import frames
 from vllm_aici.sandbox.base import Guest
 from vllm_aici.sandbox.channel import fingerprint
 
-_MAX_HISTORY_BYTES = 64 * MIB
+_MAX_HISTORY_BYTES = 8 * MIB
 _TOO_LONG = f"cannot fork by replay after {_MAX_HISTORY_BYTES // MIB} MiB of replies"
 
 
