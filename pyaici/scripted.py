@@ -73,7 +73,7 @@ class ScriptedModel:
         mask, sampling = sequence.mask, sequence.sampling
         logits = dict(enumerate(raw))
         if mask is not None:
-            logits = {t: logit for t, logit in logits.items() if mask[t >> 3] >> (t & 7) & 1}
+            logits = {t: logit for t, logit in logits.items() if p.allows(mask, t)}
         if bias := sampling.bias:
             for token, value in zip(array("i", bias.ids), array("f", bias.values), strict=True):
                 if token in logits:

@@ -17,6 +17,7 @@ from vllm_aici.engine.carriers import ERROR_CODE, METRICS_KEY, REPORT_KEY, SPEC_
 from vllm_aici.engine.support import check_request
 from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry
+from vllm_aici.wrapping import wrap
 
 # By run id, who takes the encoded reports of a `/v1/run` request.
 report_readers: dict[str, Callable[[bytes], None]] = {}
@@ -87,14 +88,14 @@ class _RunError(RequestError):
 @functools.cache
 def _tap_outputs() -> None:
     """vLLM merges outputs for a slow reader and loses `kv_transfer_params`, so read them first."""
-    process_outputs = OutputProcessor.process_outputs
+    wrap(OutputProcessor, "process_outputs", _process_outputs)
 
-    @functools.wraps(process_outputs)
-    def tapped(self: Any, outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any) -> Any:
-        rest = [o for o in outputs if not (o.kv_transfer_params or o.error) or _take_ours(o)]
-        return process_outputs(self, rest, *args, **kwargs)
 
-    OutputProcessor.process_outputs = tapped
+def _process_outputs(
+    process: Any, self: Any, outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any
+) -> Any:
+    rest = [o for o in outputs if not (o.kv_transfer_params or o.error) or _take_ours(o)]
+    return process(self, rest, *args, **kwargs)
 
 
 def _take_ours(output: EngineCoreOutput) -> bool:
