@@ -178,6 +178,11 @@ def open_session(link: Link) -> Session:
     return _session
 
 
+def close_session() -> None:
+    global _session
+    _session = None
+
+
 def current() -> Session:
     if _session is None:
         raise RuntimeError(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
@@ -12,6 +12,10 @@ from vllm_aici.vocabulary import Vocabulary
 
 # Makes a Lark grammar's regexes match bytes, with Unicode off, as AICI's do.
 BYTE_MODE = '%llguidance {"allow_invalid_utf8": true}\n'
+
+# Without this, a mask inside forced text would hold the canonical token alone.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+_MAX_CACHED_CHARS = 1 << 14
 
 # Higher than llguidance's defaults, which a C grammar or a long list of options would pass. The
 # sandbox's own limits on time and memory apply as well.
@@ -63,6 +67,27 @@ def token_trie(vocabulary: Vocabulary) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), eos_token=vocabulary.eos_ids)
 
 
+@lru_cache(maxsize=8)
+def _compiled(vocabulary: Vocabulary, source: str) -> LLMatcher:
+    """This cache is one process's, and so one run's. Copies share the lexer as it grows."""
+    return LLMatcher(token_trie(vocabulary), source, log_level=0, limits=LIMITS)
+
+
+@cache
+def _text_tokens(vocabulary: Vocabulary) -> int:
+    return _number(vocabulary.text_mask)
+
+
+def _source(grammar: str | dict[str, Any], prefix: bytes, is_users: bool) -> str:
+    # Each Lark text costs half a millisecond, however short, so nest two only where needed.
+    if isinstance(grammar, str) and not (prefix or is_users or "%ignore" in grammar):
+        return _NO_FORCING + grammar
+    outer = BYTE_MODE + _NO_FORCING
+    outer += f"start: /{escape(prefix)}/ @body" if prefix else "start: @body"
+    body = {"lark_grammar": grammar} if isinstance(grammar, str) else grammar
+    return json.dumps({"grammars": [{"lark_grammar": outer}, {"name": "body", **body}]})
+
+
 class Matcher:
     """Matches `prefix`, and then `grammar`: Lark text, or an entry of llguidance's JSON format.
 
@@ -83,15 +108,12 @@ class Matcher:
         self._is_users = is_users
         self._named = _named_specials(vocabulary, str(grammar)) if is_users else 0
         # In byte mode `.` matches the marker, so special tokens must be taken out of each mask.
-        self._eligible = _number(vocabulary.text_mask) | self._named
+        self._eligible = _text_tokens(vocabulary) | self._named
         self._allowed: int | None = None
 
-        # Without `no_forcing`, a mask inside forced text would hold the canonical token alone.
-        outer = BYTE_MODE + '%llguidance {"no_forcing": true}\n'
-        outer += f"start: /{escape(prefix)}/ @body" if prefix else "start: @body"
-        body = {"lark_grammar": grammar} if isinstance(grammar, str) else grammar
-        both = json.dumps({"grammars": [{"lark_grammar": outer}, {"name": "body", **body}]})
-        self._matcher = LLMatcher(token_trie(vocabulary), both, log_level=0, limits=LIMITS)
+        source = _source(grammar, prefix, is_users)
+        compile_ = _compiled if len(source) <= _MAX_CACHED_CHARS else _compiled.__wrapped__
+        self._matcher = compile_(vocabulary, source).deep_copy()
         self._check("bad")
 
     def is_complete(self) -> bool:
@@ -140,6 +162,7 @@ class Matcher:
     def _check(self, lead: str) -> None:
         if not self._matcher.is_error():
             return
+        _compiled.cache_clear()  # a lexer that has passed a limit stays broken
         cause = self._matcher.get_error().removesuffix("<non-verbose/>")
         cause = cause.replace("NoExtensionBias", "no token can continue the text")
         if not self._is_users:

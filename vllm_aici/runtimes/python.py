@@ -1,6 +1,7 @@
 """Runs a Python controller as the module `__main__`."""
 
 import importlib
+import mmap
 import sys
 from types import ModuleType
 
@@ -38,7 +39,7 @@ def run(link: Link, program: Program) -> None:
     if sources.is_archive:
         sys.meta_path.insert(0, sources)
     main = sys.modules["__main__"] = ModuleType("__main__")
-    reserve = [bytes(RESERVE_BYTES)]
+    reserve = [mmap.mmap(-1, RESERVE_BYTES, access=mmap.ACCESS_COPY)]
     try:
         run_program(link, lambda: sources.execute(sources.main, main))
     except (Cancelled, ControllerError):

@@ -21,8 +21,10 @@ OUT_OF_MEMORY = 12  # the exit status of a guest that cannot even report it
 _ROOM_FOR_FDS = socket.CMSG_SPACE(8)
 
 
-def enter_jail(config: Config, layers: Collection[str], fd: int, hello_fd: int) -> "SocketChannel":
-    """Turn a fresh copy of the zygote into the first guest of a run."""
+def enter_jail(
+    config: Config, layers: Collection[str], sizes: dict[str, int], fd: int, hello_fd: int
+) -> "SocketChannel":
+    """Turn a fresh copy of the zygote, whose memory has these sizes, into a run's first guest."""
     os.dup2(hello_fd, LIFELINE_FD)
     lifeline = _wrap(LIFELINE_FD, socket.SOCK_SEQPACKET)
     try:
@@ -30,7 +32,7 @@ def enter_jail(config: Config, layers: Collection[str], fd: int, hello_fd: int) 
         jail.keep_only(fd, LIFELINE_FD)
         _tie_to_host()
         jail.yield_to_engine()
-        channel = SocketChannel(config, fd)
+        channel = SocketChannel(config, sizes, fd)
         jail.drop_privileges(layers)
         listeners = [seccomp.listen_for_forks()] if jail.FORK_GRANTS in layers else []
         socket.send_fds(lifeline, [HELLO], listeners)
@@ -60,12 +62,12 @@ def _wrap(fd: int, kind: int) -> socket.socket:
 
 
 class SocketChannel(StreamChannel):
-    def __init__(self, config: Config, fd: int) -> None:
+    def __init__(self, config: Config, sizes: dict[str, int], fd: int) -> None:
         super().__init__(config)
         self._allowance = config.memory_mb * MIB
         self._socket = _wrap(fd, socket.SOCK_STREAM)
         self._fds = array("i")  # those that came with the frame being read
-        self._status = linux.read_sizes("/proc/self/status")
+        self._sizes = sizes
 
     def read(self) -> bytes:
         data, ancillary, _, _ = self._socket.recvmsg(1 << 16, _ROOM_FOR_FDS)
@@ -86,7 +88,7 @@ class SocketChannel(StreamChannel):
             os.lseek(fd, 0, os.SEEK_SET)
             program = replace(program, source=os.read(fd, size), path="")
             os.close(fd)
-        jail.limit_memory(self._status, len(program.source) + self._allowance)
+        jail.limit_memory(self._sizes, len(program.source) + self._allowance)
         if program.language == "python":  # the other runtimes notice for themselves
             self.alarm.is_over_memory = jail.is_over_memory_limit
         return replace(start, program=program)

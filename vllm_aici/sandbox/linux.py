@@ -4,7 +4,6 @@ import ctypes
 import os
 import signal
 import sys
-from contextlib import suppress
 
 # Numbers on x86-64 and on aarch64.
 _NUMBERS = {
@@ -55,9 +54,6 @@ _MACHINE = os.uname().machine
 
 _CLONE_PARENT = 0x8000
 SIBLING_FLAGS = _CLONE_PARENT | signal.SIGCHLD
-
-_MADV_COLLAPSE = 25
-_HUGE_PAGE = 2 << 20
 
 PR_SET_PDEATHSIG = 1
 PR_SET_NO_NEW_PRIVS = 38
@@ -111,18 +107,3 @@ def read_sizes(path: str) -> dict[str, int]:
     with open(path) as file:
         lines = [line.split() for line in file.read().splitlines() if line.endswith(" kB")]
     return {line[0].rstrip(":"): int(line[1]) * 1024 for line in lines}
-
-
-def collapse_heap() -> None:
-    """Back our anonymous memory with huge pages, where the kernel (6.1 or later) has some.
-
-    A fork and an exit take time by the page table entry. A write still copies one small page.
-    """
-    with open("/proc/self/maps") as maps:
-        mappings = [line.split() for line in maps]
-    for span, mode, _, _, _, *name in mappings:
-        if mode == "rw-p" and name in ([], ["[heap]"]):
-            start, end = (int(address, 16) for address in span.split("-"))
-            for page in range(start + -start % _HUGE_PAGE, end - _HUGE_PAGE + 1, _HUGE_PAGE):
-                with suppress(OSError):
-                    syscall("madvise", page, _HUGE_PAGE, _MADV_COLLAPSE)

@@ -4,7 +4,6 @@ Its standard input is a file with a `Setup`, and its standard output is a socket
 `Ready`, and then receives a pair of descriptors for each guest to make.
 """
 
-import gc
 import os
 import socket
 import traceback
@@ -12,9 +11,11 @@ from contextlib import suppress
 
 import msgspec
 
+from vllm_aici.config import Config
 from vllm_aici.runtimes import main as runtimes
-from vllm_aici.sandbox import guest, jail, linux, modules, seccomp
+from vllm_aici.sandbox import guest, heap, jail, linux, modules, seccomp
 from vllm_aici.sandbox.nursery import Ready, Setup
+from vllm_aici.sandbox.rehearsal import rehearse
 from vllm_aici.vocabulary import Vocabulary
 
 
@@ -33,17 +34,17 @@ def main() -> None:
         runtimes.preload(vocabulary)
         archive = modules.Archive(modules.LIBRARIES + modules.OWN_PACKAGES)
         archive.install()
+        rehearse(vocabulary)
     except Exception as error:
         cause = str(error) if type(error) is RuntimeError else traceback.format_exc()
         control.send(msgspec.msgpack.encode(Ready(error=cause[-8000:])))
         return
     if jail.SECCOMP in layers:
         seccomp.allow_list(jail.FORK_GRANTS in layers)  # assemble it once for all guests
-    gc.collect()
-    gc.freeze()  # a collection in a guest would write to, and so copy, every page
-    linux.collapse_heap()
-    memory = linux.read_sizes("/proc/self/status")["RssAnon"]
-    control.send(msgspec.msgpack.encode(Ready(layers, archive.public_names(), memory)))
+    names = archive.public_names()
+    heap.settle()
+    sizes = linux.read_sizes("/proc/self/status")
+    control.send(msgspec.msgpack.encode(Ready(layers, names, sizes["RssAnon"])))
 
     while True:
         data, fds, _, _ = socket.recv_fds(control, 1, 2)
@@ -53,14 +54,16 @@ def main() -> None:
         with suppress(OSError):
             if len(fds) == 2 and linux.fork_sibling():
                 control.detach()
-                _live(setup, layers, vocabulary, *fds)
+                _live(setup.config, layers, sizes, vocabulary, fds)
         for fd in fds:
             os.close(fd)
 
 
-def _live(setup: Setup, layers: list[str], vocabulary: Vocabulary, fd: int, hello_fd: int) -> None:
+def _live(
+    config: Config, layers: list[str], sizes: dict[str, int], vocabulary: Vocabulary, fds: list[int]
+) -> None:
     try:
-        runtimes.serve(guest.enter_jail(setup.config, layers, fd, hello_fd), vocabulary)
+        runtimes.serve(guest.enter_jail(config, layers, sizes, *fds), vocabulary)
     except MemoryError:
         os._exit(guest.OUT_OF_MEMORY)
     finally:

@@ -84,4 +84,5 @@ def _tiktoken(spec: TokenizerSpec) -> Encoders:
 
     ranks = {text: token for token, text in enumerate(spec.tokens) if text}
     encoding = Encoding("", pat_str=spec.model.decode(), mergeable_ranks=ranks, special_tokens={})
+    ranks.clear()  # the encoder has made its own copy, and would keep this one only to be pickled
     return Encoders(encoding.encode_ordinary)

@@ -1,8 +1,10 @@
 """Finding tokens by their bytes. Sets of tokens are ints here: bit `t` stands for token `t`."""
 
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from os.path import commonprefix
 
 
 def bit_set(tokens: Iterable[int], size: int) -> int:
@@ -12,18 +14,48 @@ def bit_set(tokens: Iterable[int], size: int) -> int:
     return int.from_bytes(bits, "little")
 
 
+class Spellings:
+    """The tokens that have bytes, sorted by them. A dict would be ten times the size."""
+
+    def __init__(self, tokens: Sequence[bytes]) -> None:
+        ordinary = (token for token, text in enumerate(tokens) if text)
+        self.ids = array("i", sorted(ordinary, key=tokens.__getitem__))
+        self.longest = max(map(len, tokens))
+        self._texts = [tokens[token] for token in self.ids]
+
+    def exactly(self, text: bytes) -> Sequence[int]:
+        """Lowest first. There are several where a byte has a fallback token too."""
+        return self.ids[bisect_left(self._texts, text) : bisect_right(self._texts, text)]
+
+    def starting_with(self, piece: bytes) -> Sequence[int]:
+        """Those that spell `piece` exactly come first."""
+        end = bisect_right(self._texts, piece, key=lambda text: text[: len(piece)])
+        return self.ids[bisect_left(self._texts, piece) : end]
+
+    def longest_in(self, text: bytes, start: int) -> int | None:
+        """The longest token that `text` has at `start`."""
+        piece = text[start : start + self.longest]
+        while piece and (after := bisect_right(self._texts, piece)):
+            nearest = self._texts[after - 1]
+            if piece.startswith(nearest):
+                return self.ids[after - 1]
+            # Any token that fits sorts before `nearest`, and so is a prefix of both.
+            piece = commonprefix([piece, nearest])
+        return None
+
+
 class TokenIndex:
     """A search costs time in proportion to its matches. Single bytes, with most, are tabulated."""
 
-    def __init__(self, tokens: Sequence[bytes]) -> None:
+    def __init__(self, tokens: Sequence[bytes], spellings: Spellings) -> None:
         self._size = len(tokens)
-        self._ids = sorted((t for t, text in enumerate(tokens) if text), key=tokens.__getitem__)
-        self._texts = [tokens[token] for token in self._ids]
+        self._ids = spellings.ids
+        self._spelled, self._extensions = spellings.exactly, spellings.starting_with
         self._joined = b"".join(tokens)
-        self._ends = list(accumulate(map(len, tokens)))
-        self.longest = max(map(len, tokens))
+        self._ends = array("q", accumulate(map(len, tokens)))
+        self.longest = spellings.longest
 
-        holders: list[list[int]] = [[] for _ in range(256)]
+        holders = [array("i") for _ in range(256)]
         for token, text in enumerate(tokens):
             for byte in text:
                 holders[byte].append(token)
@@ -51,13 +83,6 @@ class TokenIndex:
     def prefixes_of(self, text: bytes) -> int:
         lengths = range(1, min(len(text), self.longest) + 1)
         return bit_set((t for n in lengths for t in self._spelled(text[:n])), self._size)
-
-    def _spelled(self, text: bytes) -> list[int]:
-        return self._ids[bisect_left(self._texts, text) : bisect_right(self._texts, text)]
-
-    def _extensions(self, piece: bytes) -> list[int]:
-        end = bisect_right(self._texts, piece, key=lambda text: text[: len(piece)])
-        return self._ids[bisect_left(self._texts, piece) : end]
 
     def _holders(self, piece: bytes) -> Iterator[int]:
         start = 0

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
 
-from vllm_aici.protocol import mask_bytes
+from vllm_aici.protocol import allows, mask_bytes
 from vllm_aici.vocabulary.encoders import build_encoders
-from vllm_aici.vocabulary.index import TokenIndex, bit_set
+from vllm_aici.vocabulary.index import Spellings, TokenIndex, bit_set
 from vllm_aici.vocabulary.spec import TokenizerSpec
 
 # How the error handler `surrogateescape` shows bytes that are not UTF-8.
@@ -36,16 +36,14 @@ class Vocabulary:
         #: The bytes of each of the `size` ids. Special tokens and padding have none.
         self.tokens = self._texts[: self.size]
 
-        ordinary = {token for token, text in enumerate(self.tokens) if text}
-        self._valid = frozenset(ordinary.union(self.eos_ids, self._special_ids.values()))
+        self._spellings = Spellings(self.tokens)
+        ordinary = self._spellings.ids
         #: The ids that exist in both the tokenizer and the logits.
-        self.valid_mask = self.mask_of(self._valid)
+        self.valid_mask = self.mask_of([*ordinary, *self.eos_ids, *self._special_ids.values()])
         #: Ordinary tokens and the EOS ids.
-        self.text_mask = self.mask_of(ordinary.union(self.eos_ids))
+        self.text_mask = self.mask_of([*ordinary, *self.eos_ids])
         self.eos_mask = self.mask_of(self.eos_ids)
 
-        self._ids = {text: token for token, text in enumerate(self.tokens) if text}
-        self._longest = max(map(len, self._ids))
         names = sorted(self._special_ids, key=len, reverse=True)
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
         self._encoders = build_encoders(spec, self._tokenize_greedily)
@@ -87,10 +85,11 @@ class Vocabulary:
 
     def special_token(self, text: str) -> int:
         """The id of a special token, or of an added one like `<think>`; else `ValueError`."""
-        token = self._special_ids.get(text, self._ids.get(text.encode()))
-        if token is None:
+        if text in self._special_ids:
+            return self._special_ids[text]
+        if not (spelled := self._spellings.exactly(text.encode())):
             raise ValueError(f"the model has no special token {text!r}")
-        return token
+        return spelled[-1]
 
     def token_repr(self, token: int) -> str:
         """Text for logs: `" there"`, `"\\\\n"`, `"≺EOS≻"` or `"≺<|im_start|>≻"`."""
@@ -109,7 +108,7 @@ class Vocabulary:
 
     @cached_property
     def index(self) -> TokenIndex:
-        return TokenIndex(self.tokens)
+        return TokenIndex(self.tokens, self._spellings)
 
     @lru_cache(maxsize=64)  # noqa: B019 (a vocabulary lives as long as its process)
     def tokens_containing(self, piece: bytes) -> bytes:
@@ -143,7 +142,7 @@ class Vocabulary:
             if name and name in text:
                 # Unigram models hold their special tokens as ordinary pieces too.
                 tokens += self._tokenize_greedily(name.encode())
-            elif token not in self._valid or token in self.eos_ids:
+            elif token >= self.size or not allows(self.valid_mask, token) or token in self.eos_ids:
                 tokens += self._tokenize_greedily(self.spec.tokens[token])
             else:
                 tokens.append(token)
@@ -153,11 +152,9 @@ class Vocabulary:
         tokens = []
         start = 0
         while start < len(text):
-            end = min(len(text), start + self._longest)
-            while end > start and text[start:end] not in self._ids:
-                end -= 1
-            if end == start:
+            token = self._spellings.longest_in(text, start)
+            if token is None:
                 raise ValueError(f"the model has no token for the byte {text[start]:#04x}")
-            tokens.append(self._ids[text[start:end]])
-            start = end
+            tokens.append(token)
+            start += len(self.tokens[token])
         return tokens
