@@ -65,7 +65,8 @@ def run(
         raise ValueError(f"temperature must be from 0 to {MAX_TEMPERATURE}, not {temperature}")
     if max_tokens is not None and max_tokens < 1:
         raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
-    config = Config.parse(options).sized_for(max_num_seqs=256, max_model_len=CONTEXT_LENGTH)
+    config = Config.parse({"spare_sandboxes": 2, **options})
+    config = config.sized_for(max_num_seqs=256, max_model_len=CONTEXT_LENGTH)
     vocabulary, pool = _sandbox(tokenizer, config)
     tokens = vocabulary.tokenize_prompt(prompt)
     request = RequestInfo(max_tokens or CONTEXT_LENGTH - len(tokens), temperature, seed=seed)

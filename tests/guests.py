@@ -70,7 +70,8 @@ class Outcome:
 class Host:
     def __init__(self, pool=None, **options):
         self.woken = threading.Event()
-        self.pool = pool or open_pool(byte_spec(), Config(**options), self.woken.set)
+        config = Config(**{"spare_sandboxes": 2, **options})
+        self.pool = pool or open_pool(byte_spec(), config, self.woken.set)
         self._inbox = {}
 
     def __enter__(self):

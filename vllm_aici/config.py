@@ -21,6 +21,9 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_sequences: Annotated[
         int, Meta(ge=0, description="Sandboxes before new runs queue; 0 is 4 x max_num_seqs.")
     ] = 0
+    spare_sandboxes: Annotated[
+        int, Meta(ge=0, description="Sandboxes started in advance, for a burst of runs.")
+    ] = 64
     memory_mb: Annotated[
         int, Meta(ge=1, description="Memory per sequence, above the runtime's own.")
     ] = 256

@@ -26,6 +26,7 @@ from vllm_aici.bench.backend import Batch, BenchError, Job, Reply
 from vllm_aici.bench.device import BLOCK_SIZE, Device
 from vllm_aici.bench.model import Model
 from vllm_aici.core.run import Run
+from vllm_aici.sandbox.pool import JailedPool
 from vllm_aici.wire import Usage
 
 MAX_SEQUENCES = 256
@@ -153,6 +154,15 @@ class Engine:
                 self._core.step_fn()
             # Killed sandboxes go and spare ones start, which the next trial must not pay for.
             time.sleep(0.03 + 0.001 * len(jobs))
+            self._wait_for_spares()
+
+    def _wait_for_spares(self) -> None:
+        deadline = time.perf_counter() + self._timeout_s
+        pool = self._driver and self._driver.supervisor.pool
+        while isinstance(pool, JailedPool) and not pool.spares.full:
+            if time.perf_counter() > deadline:
+                raise BenchError(f"no spare sandboxes within {self._timeout_s:g} s (--timeout)")
+            time.sleep(0.02)
 
     def _prepare(self, job: Job) -> EngineCoreRequest:
         params = SamplingParams(max_tokens=job.max_tokens, temperature=0, detokenize=False)

@@ -88,14 +88,6 @@ class Connection:
             self._outbox.popleft()
         return True
 
-    def is_quiet(self) -> bool:
-        """Whether the guest has neither written nor hung up."""
-        try:
-            self._socket.recv(1, socket.MSG_PEEK)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
-
     def drain(self) -> None:
         """Accept nothing new, so that reading ends after what has already arrived."""
         self._socket.shutdown(socket.SHUT_RD)

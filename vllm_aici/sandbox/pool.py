@@ -11,7 +11,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from msgspec.structs import replace
 
@@ -24,10 +24,10 @@ from vllm_aici.sandbox.budget import CALLS, QUERIES, QUERY_REPLIES
 from vllm_aici.sandbox.connection import BYTE_COST_S, Connection
 from vllm_aici.sandbox.nursery import Nursery
 from vllm_aici.sandbox.process import Group, Process
+from vllm_aici.sandbox.spares import Spares
 from vllm_aici.sandbox.warden import Warden
 from vllm_aici.vocabulary import TokenizerSpec
 
-_SPARES = 2  # jailed in advance, so that a run does not wait for a fork
 _READ_BYTES = 1 << 18
 # A guest whose messages cost the host more than this for one answer is not read for a while.
 _ALLOWANCE_S = 0.002
@@ -108,14 +108,14 @@ class JailedPool:
         self._listening: dict[int, JailedGuest] = {}
         self._backlog: set[JailedGuest] = set()
         self._resting: dict[JailedGuest, float] = {}  # until when
-        self._spares: deque[JailedGuest] = deque()
         self._gone: deque[Process] = deque()
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._epoll = select.epoll()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._epoll.register(self._bell, select.EPOLLIN)
         self._warden = Warden(self.nursery, config, self._report)
-        self._restock()
+        self.spares = Spares(config, self._order_process, self._warden.stop)
+        self._warden.start(on_tick=lambda: self.spares.top_up(len(self._guests)))
 
     def spawn(self, start: Start, preamble: bytes = b"") -> Guest:
         fds = []
@@ -124,16 +124,15 @@ class JailedPool:
                 fds.append(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
                 start = replace(start, program=replace(start.program, path="attached"))
             size = os.fstat(fds[0]).st_size if fds else len(start.program.source)
-            guest = self._take_spare()
+            process = self.spares.take()
         except OSError as error:
             for fd in fds:
                 os.close(fd)
             return Stillborn(self, str(error.strerror))
-        guest.process.source_bytes = size
-        guest.process.in_use = True
-        self.listen(guest)
+        process.source_bytes = size
+        guest = self._employ(process)
         guest.write(preamble + frames.encode(start), fds)
-        self._restock()
+        self.spares.restock()
         return guest
 
     def poll(self, timeout_s: float) -> Events:
@@ -166,6 +165,7 @@ class JailedPool:
             return
         for guest in list(self._guests.values()):
             self.release(guest)
+        self.spares.close()
         self._warden.close()
         self._epoll.close()
         os.close(self._bell)
@@ -184,10 +184,10 @@ class JailedPool:
         if parent.ended:
             return Stillborn(self, "its parent has ended")
         try:
-            child, far_ends = self._make_guest(parent.process)
+            process, far_ends = self._expect(parent.process)
         except OSError as error:
             return Stillborn(self, str(error.strerror))
-        self.listen(child)
+        child = self._employ(process)
         child.send(reply)
         parent.write(_BRANCH, [end.detach() for end in far_ends])
         return child
@@ -269,32 +269,26 @@ class JailedPool:
         os.eventfd_read(self._bell)
         while self._gone:
             guest = self._guests.get(self._gone.popleft())
-            if guest and guest.process.in_use:
+            if guest:
                 # Its last logs come before its `Exit`.
                 guest.reaped = True
                 guest.connection.drain()
                 self.listen(guest)
 
-    def _take_spare(self) -> JailedGuest:
-        while self._spares:
-            guest = self._spares.popleft()
-            if not guest.process.stopped and guest.connection.is_quiet():
-                return guest
-            self.release(guest)
-        return self._order_guest()
-
-    def _restock(self) -> None:
-        with suppress(OSError):
-            while len(self._spares) < _SPARES:
-                self._spares.append(self._order_guest())
-
-    def _order_guest(self) -> JailedGuest:
-        guest, far_ends = self._make_guest(None)
-        self.nursery.request(far_ends)
+    def _employ(self, process: Process) -> JailedGuest:
+        process.in_use = True
+        guest = self._guests[process] = JailedGuest(self, process)
+        self.listen(guest)
         return guest
 
-    def _make_guest(self, parent: Process | None) -> tuple[JailedGuest, list[socket.socket]]:
-        """A guest that has no process yet, and the sockets that its process will need."""
+    def _order_process(self) -> Process:
+        """Called on either thread."""
+        process, far_ends = self._expect(None)
+        self.nursery.request(far_ends)
+        return process
+
+    def _expect(self, parent: Process | None) -> tuple[Process, list[socket.socket]]:
+        """A process that is yet to be born, and the sockets that it will need."""
         with ExitStack() as undo:
             channel, far_channel = map(undo.enter_context, socket.socketpair())
             hello, far_hello = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -303,11 +297,10 @@ class JailedPool:
         hello.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         process = Process(channel, hello, parent.group if parent else Group(), parent)
         if parent:
-            process.in_use, process.starting = True, False
+            process.starting = False
             process.source_bytes = parent.source_bytes
-        guest = self._guests[process] = JailedGuest(self, process)
         self._warden.adopt(process)
-        return guest, [far_channel, far_hello]
+        return process, [far_channel, far_hello]
 
 
 def _raise_descriptor_limit() -> None:

@@ -51,10 +51,13 @@ class Warden:
         self._handlers: dict[int, Callable[[int], None]] = {}
         self._watch(self._bell, self._silence_bell)
         self._deadline = float("inf")
+
+    def start(self, on_tick: Callable[[], None]) -> None:
+        self._on_tick = on_tick
         self._thread = threading.Thread(target=self._run, name="aici-warden", daemon=True)
         self._thread.start()
 
-    # These three are for the pool's thread.
+    # These three are for other threads.
 
     def adopt(self, process: Process) -> None:
         """Expect a process. If it has a parent, that may fork once."""
@@ -112,6 +115,7 @@ class Warden:
     def _tick(self, now: float) -> None:
         if self._deadline == float("inf"):
             self._nursery.tend()
+            self._on_tick()
         for process, cause in self._watchdog.check(self._groups):
             self._stop(process, cause)
             if not process.pid:
