@@ -95,12 +95,14 @@ class Supervisor:
     def act(self, run: Run) -> None:
         """Carry out what `run` asks for. Call it after anything that may change a run."""
         self.changed[run] = None
+        if not run.actions:
+            return
         actions, run.actions = run.actions, []
         for action in actions:
             match action:
-                case Tell(sequence, message):
-                    self._cancel_timer(sequence)
-                    self._guests[sequence].send(message)
+                case Tell():  # once for every token, and binding its fields here would be slow
+                    self._cancel_timer(action.sequence)
+                    self._guests[action.sequence].send(action.message)
                 case Split([parent, *children] as group):
                     ids = [sequence.id for sequence in group]
                     guests = self._guests[parent].fork([Forked(i, ids) for i in ids])

@@ -33,8 +33,8 @@ def reasons(client):
 def test_a_pin_that_is_one_position_too_long_is_caught(start, monkeypatch):
     take = Pins.take
 
-    def take_one_more(self, request):
-        pin = take(self, request)
+    def take_one_more(*args):
+        pin = take(*args)
         pin.num_tokens += 1
         return pin
 

@@ -138,6 +138,7 @@ class Engine:
     @contextmanager
     def _submitted(self, jobs: Sequence[Job]) -> Iterator[tuple[float, list[_Flight]]]:
         prepared = [self._prepare(job) for job in jobs]
+        self._wait_for_spares()
         start = time.perf_counter()
         self._deadline = start + self._timeout_s
         try:
@@ -152,9 +153,8 @@ class Engine:
             self._flights = {}
             while self._core.scheduler.has_requests() or self._core.batch_queue:
                 self._core.step_fn()
-            # Killed sandboxes go and spare ones start, which the next trial must not pay for.
+            # Killed sandboxes go, which the next trial must not pay for.
             time.sleep(0.03 + 0.001 * len(jobs))
-            self._wait_for_spares()
 
     def _wait_for_spares(self) -> None:
         deadline = time.perf_counter() + self._timeout_s

@@ -33,7 +33,7 @@ def masks(backend: Simulated, trials: Trials) -> None:
         scheduler = "synchronous" if synchronous else "asynchronous"
         for count, goal in goals.items():
             jobs = {"controller": NEW_MASKS, "plain": PLAIN}
-            rounds = 12 if count > 40 else 40
+            rounds = 12 if count > 40 else 100
             paces = trials.interleave(
                 {name: partial(engine.pace, [job] * count, rounds) for name, job in jobs.items()}
             )
@@ -69,7 +69,7 @@ def long_edit(backend: Simulated, trials: Trials) -> None:
     def cost_ms(context: int) -> float:
         def cpu_s(edit: bool) -> float:
             job = programs.job(programs.EDITS, " word" * context, ENDLESS, new_salt(), edit=edit)
-            pace = engine.pace([job], 40)
+            pace = engine.pace([job], 100)
             return pace.cpu_s / pace.passes
 
         return 1000 * (cpu_s(edit=True) - cpu_s(edit=False))

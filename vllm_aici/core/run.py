@@ -28,7 +28,9 @@ FORKS_IN_ALL_PER_LIVE = 64
 MAX_GATHERED_BYTES = 16 * MIB
 MAX_ERROR_CHARS = 1 << 16
 
-Wait = p.WaitVars | p.WaitForks | p.Gather
+Wait = p.WaitVars | p.WaitForks | p.Gather  # for another fork
+Rest = Wait | p.Idle | p.Ask  # needs no forward pass
+_WaitOrIdle = Wait | p.Idle
 
 
 class Run:
@@ -64,6 +66,8 @@ class Run:
     @property
     def chosen(self) -> Sequence | None:
         """The fork whose text is the reply, if that is decided."""
+        if len(self.sequences) == 1:
+            return None if self.sequences[0].finish_reason == "abort" else self.sequences[0]
         candidates = [s for s in self.sequences if s.finish_reason != "abort"]
         return candidates[0] if candidates and (self.done or len(candidates) == 1) else None
 
@@ -343,8 +347,7 @@ class Run:
         sequence.drawn.append(draw)
         self.context.counts["sampled_tokens"] += 1
 
-        matches = (s for s in sample.splices if not s.when_sampled or token in s.when_sampled)
-        splice = next(matches, None)
+        splice = _first_match(sample.splices, token) if sample.splices else None
         replaced = 1 if splice and splice.backtrack else 0
         if not replaced:
             self._emit(events.Spliced(sequence.id, 0, [token], False, draw.dropped_mass))
@@ -389,9 +392,13 @@ class Run:
         max_fuel = self.context.config.max_fuel
         if self.usage.cost > max_fuel:
             self.stop("aici-out-of-fuel", f"the run's cost passed {max_fuel} ({flag('max_fuel')})")
+        for sequence in self.live.values():
+            if isinstance(sequence.call, _WaitOrIdle):
+                self._resume(stepped)
+                return
+
+    def _resume(self, stepped: bool) -> None:
         live = list(self.live.values())
-        if not any(isinstance(s.call, Wait | p.Idle) for s in live):
-            return
         gathered = {s.id: s.call.json for s in live if isinstance(s.call, p.Gather)}
         for sequence in live:
             match sequence.call:
@@ -405,7 +412,7 @@ class Run:
             self.stop("deadlock", "every fork waits for another")
         # An idle step takes no forward pass, so it keeps the pace of the forks that do work.
         # Otherwise a loop that polls a variable would burn the run's fuel at once.
-        elif stepped or all(isinstance(s.call, Wait | p.Idle) for s in live):
+        elif stepped or all(isinstance(s.call, _WaitOrIdle) for s in live):
             for sequence in live:
                 if isinstance(sequence.call, p.Idle):
                     self._tell(sequence, p.Resumed())
@@ -451,6 +458,10 @@ class Run:
     def _emit(self, event: events.Event) -> None:
         if self.spec.run_id:
             self._events.append(event)
+
+
+def _first_match(splices: list[p.Splice], token: int) -> p.Splice | None:
+    return next((s for s in splices if not s.when_sampled or token in s.when_sampled), None)
 
 
 def _strike_off(awaited: list[Any], has_come: Callable[[Any], bool]) -> bool:

@@ -89,7 +89,7 @@ class Carrier:
 
     def _reply_outputs(self) -> list[EngineCoreOutput]:
         run = self.run
-        tokens, report = run.release(), run.report()
+        tokens = run.release()
         if run.error:
             return [self._error(run.error)]
         stop_ids = self.request.sampling_params.stop_token_ids
@@ -102,7 +102,8 @@ class Carrier:
                 return [self._error("the controller cancelled every fork")]
             cut = run.chosen.finish_reason == "length"
             # Of all the fields of a choice, only `stop_reason` reaches every kind of caller.
-            result = report.result and f'{{"result": {report.result.decode(errors="replace")}}}'
+            json = run.report().result
+            result = json and f'{{"result": {json.decode(errors="replace")}}}'
             # An output of its own, because the detokenizer drops the last token of a stop.
             reason = FinishReason.LENGTH if cut else FinishReason.STOP
             outputs.append(self._output([], reason, result or None))

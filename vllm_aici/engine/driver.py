@@ -1,4 +1,9 @@
-"""What the plugin does at each point of an engine step."""
+"""What the plugin does at each point of an engine step.
+
+The synchronous scheduler leaves the device idle from one step's output to the next step's start.
+So there, whatever can wait is done in `masks`, while the model runs. The asynchronous scheduler
+always has a step in flight.
+"""
 
 import time
 from collections import deque
@@ -10,9 +15,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request
 
-from vllm_aici import protocol as p
 from vllm_aici.core.context import Context
-from vllm_aici.core.run import Run, Wait
+from vllm_aici.core.run import Rest, Run
 from vllm_aici.engine.carriers import Carrier, MetricsFeed
 from vllm_aici.engine.lane import Lane
 from vllm_aici.engine.lanes import Lanes
@@ -52,6 +56,10 @@ class Driver:
         self._steps: deque[Step] = deque()
         self._metrics = MetricsFeed(context, scheduler.parallel_config.data_parallel_index)
         self._run_ended = False
+        self._synchronous = not scheduler.scheduler_config.async_scheduling
+        self._scheduled_at = 0.0
+        self._postponed: list[tuple[Lane, EngineCoreOutput, bytes | None]] = []
+        self._outputs: list[tuple[int, EngineCoreOutput]] = []
 
     # Runs.
 
@@ -82,7 +90,7 @@ class Driver:
     def busy(self) -> bool:
         """Whether a step would do anything. A run that waits for its client is not work."""
         return bool(self.supervisor.changed or self._run_ended) or any(
-            not isinstance(sequence.call, Wait | p.Ask | p.Idle)
+            not isinstance(sequence.call, Rest)
             for sequence in self.lanes.by_sequence
         )
 
@@ -106,9 +114,7 @@ class Driver:
         if admit:
             self.supervisor.admit()
         self._pump(0)
-        # Asynchronous scheduling gets its speed from running ahead, so it never waits for all.
-        synchronous = not self._scheduler.scheduler_config.async_scheduling
-        careful = synchronous and self._clock.step_s > SLOW_STEP_S
+        careful = self._careful
         self._await_edits(careful)
         deadline = time.monotonic() + IDLE_WAIT_S
         while True:
@@ -122,15 +128,22 @@ class Driver:
             self._pump(remaining)
 
     def on_scheduled(self, output: SchedulerOutput) -> None:
-        step = Step(time.monotonic(), [])
+        self._scheduled_at = time.monotonic()
+        if not self._synchronous:
+            self._begin_step(output)
+
+    def _begin_step(self, output: SchedulerOutput) -> None:
+        step = Step(self._scheduled_at, [])
         runs = set()
         for request_id, num_tokens in output.num_scheduled_tokens.items():
             if (lane := self.lanes.by_segment.get(request_id)) is None:
                 continue
             segment = self._scheduler.requests[request_id]
-            self.lanes.pins.release(segment.pin)
-            segment.pin = None
-            self._by_run[lane.run].on_scheduled(segment.num_computed_tokens - num_tokens)
+            if segment.pin:
+                self.lanes.pins.release(segment.pin)
+                segment.pin = None
+            if not lane.run.usage.steps:
+                self._by_run[lane.run].on_scheduled(segment.num_computed_tokens - num_tokens)
             lane.run.usage.computed_tokens += num_tokens
             runs.add(lane.run)
             if not segment.is_prefill_chunk:
@@ -145,6 +158,12 @@ class Driver:
 
     def masks(self, output: SchedulerOutput) -> dict[str, bytes]:
         """While the model runs: the mask of each segment that samples in the newest step."""
+        if self._synchronous:
+            self._begin_step(output)
+            postponed, self._postponed = self._postponed, []
+            for lane, drawn, mask in postponed:
+                lane.postponed = False
+                self._deliver(lane, drawn, mask)
         if not output.total_num_scheduled_tokens or not (step := self._steps[-1]).sampling:
             return {}
         self._pump(0)
@@ -161,6 +180,8 @@ class Driver:
             elif segment.has_extras:
                 # The sampler hook runs as part of applying a mask.
                 masks[request_id] = b"\xff" * len(self.context.vocabulary.valid_mask)
+        if self._synchronous:
+            self._collect_outputs()
         return masks
 
     def on_outputs(self, outputs: list[EngineCoreOutput]) -> None:
@@ -170,22 +191,20 @@ class Driver:
         for awaited, seconds in step.waits.items():
             if seconds > max(NEGLIGIBLE_S, 0.8 * duration):
                 self._on_late(awaited)
+        may_postpone = self._synchronous and not self._careful
         for output in outputs:
             if lane := self.lanes.by_segment.get(output.request_id):
-                self.lanes.on_output(lane, output, step.masks.get(output.request_id))
-                if lane.run in self._by_run:
-                    self.supervisor.act(lane.run)
+                mask = step.masks.get(output.request_id)
+                if may_postpone and self.lanes.postpone(lane, output):
+                    self._postponed.append((lane, output, mask))
+                else:
+                    self._deliver(lane, output, mask)
+        self.lanes.flush()
 
     def take_outputs(self) -> list[tuple[int, EngineCoreOutput]]:
         """What the carriers have to tell their clients, with each client's index."""
-        taken = []
-        for run in list(self.supervisor.changed):
-            carrier = self._by_run[run]
-            outputs = carrier.take_outputs()
-            taken += [(carrier.request.client_index, output) for output in outputs]
-            if outputs and outputs[-1].finished:
-                self._remove(carrier)
-        self.supervisor.changed.clear()
+        self._collect_outputs()
+        taken, self._outputs = self._outputs, []
         if self._run_ended:
             # So that an engine with no requests left has no blocks in use either.
             self.lanes.reconcile(launch=False)
@@ -193,6 +212,26 @@ class Driver:
             taken.append((0, metrics))
         self._run_ended = False
         return taken
+
+    @property
+    def _careful(self) -> bool:
+        # Asynchronous scheduling gets its speed from running ahead, so it never waits for all.
+        return self._synchronous and self._clock.step_s > SLOW_STEP_S
+
+    def _deliver(self, lane: Lane, output: EngineCoreOutput, mask: bytes | None) -> None:
+        self.lanes.on_output(lane, output, mask)
+        if lane.run in self._by_run:
+            self.supervisor.act(lane.run)
+
+    def _collect_outputs(self) -> None:
+        for run in list(self.supervisor.changed):
+            carrier = self._by_run[run]
+            outputs = carrier.take_outputs()
+            for output in outputs:
+                self._outputs.append((carrier.request.client_index, output))
+            if outputs and outputs[-1].finished:
+                self._remove(carrier)
+        self.supervisor.changed.clear()
 
     def _await_edits(self, careful: bool) -> None:
         """Wait briefly where an edit is likely: one that is known now costs no forward pass."""

@@ -36,6 +36,7 @@ class Lane:
     started: bool = False
     edit_likely: bool = False  # of the answer that is due
     awaited: bool = False  # the batch has yet to wait for that answer
+    postponed: bool = False  # its latest token is delivered once the next pass has begun
 
     @property
     def thinking(self) -> bool:

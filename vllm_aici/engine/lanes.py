@@ -12,7 +12,7 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request
 
 from vllm_aici import protocol as p
-from vllm_aici.core.run import Wait
+from vllm_aici.core.run import Rest
 from vllm_aici.core.sequence import Draw, Sequence
 from vllm_aici.engine.gates import Gates
 from vllm_aici.engine.lane import Lane
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # How far a leased sequence may sample beyond a lease's end before its controller has answered.
 MAX_AHEAD = 4
+_PROBES = p.Score, p.TopLogprobs
 
 
 class Lanes:
@@ -35,6 +36,7 @@ class Lanes:
         self._roster = roster = Roster(scheduler)
         self.pins = roster.pins
         self.by_segment = roster.by_segment
+        self.flush = roster.flush
         self.by_sequence: dict[Sequence, Lane] = {}
         self.gates = Gates(roster, scheduler.max_model_len)
         self._probes = Probes(roster, self.gates, why_no_scores(scheduler.vllm_config))
@@ -56,9 +58,9 @@ class Lanes:
                 self.gates.advance(gate)
         crowded = self._crowded()
         for lane in list(self.by_sequence.values()):
-            if not lane.gates and (launch or lane.sequence.finish_reason):
+            if not lane.gates and (lane.sequence.finish_reason or (launch and not lane.postponed)):
                 self._advance(lane, crowded)
-        self._roster.flush()
+        self.flush()
 
     def hold(self, careful: bool) -> bool:
         """Keep segments with nothing to do out of the next step. Return whether any may run.
@@ -69,8 +71,8 @@ class Lanes:
         for request_id, lane in self.by_segment.items():
             if (segment := self._scheduler.requests.get(request_id)) is None:
                 continue  # a gate's, which vLLM stopped at the end of the context
-            if lane.segment is not None and segment is lane.segment:
-                runs = self._wants_step(lane, lane.segment, careful)
+            if segment is lane.segment:
+                runs = lane.postponed or self._wants_step(lane, segment, careful)
             else:
                 runs = segment.num_computed_tokens < segment.num_prompt_tokens
             if runs:
@@ -82,6 +84,19 @@ class Lanes:
             if segment.has_extras or not lane.sequence.leased:
                 segment.spec_token_ids = []
         return any_runs
+
+    def postpone(self, lane: Lane, output: EngineCoreOutput) -> bool:
+        """Mark a lane that takes the next step whatever its controller makes of this output."""
+        sequence, segment, sample = lane.sequence, lane.segment, lane.sequence.call
+        lane.postponed = (
+            type(sample) is p.Sample
+            and not (sample.lease or sample.splices or sample.edit_likely or lane.pace.slow)
+            and segment is not None
+            and lane.edits == sequence.edits
+            and segment.request_id == output.request_id
+            and len(sequence) + 1 < lane.run.limit(sequence)
+        )
+        return lane.postponed
 
     def on_output(self, lane: Lane, output: EngineCoreOutput, mask: bytes | None) -> None:
         if lane.segment is not None and lane.segment.request_id == output.request_id:
@@ -131,12 +146,12 @@ class Lanes:
                 )
                 lane.segment, lane.edits, lane.pin = segment, sequence.edits, None
                 self._roster.submit(lane, segment)
-        elif isinstance(call, p.Score | p.TopLogprobs):
+        elif isinstance(call, _PROBES):
             self._roster.retire(lane)
             self._probes.advance(lane, call)
         elif (
             not lane.current
-            or isinstance(call, Wait | p.Ask | p.Idle)
+            or isinstance(call, Rest)
             or (crowded and lane.pace.slow)
         ):
             # It would hold a slot and blocks, perhaps those needed by the fork that it waits for.

@@ -5,10 +5,14 @@ end inside a block; vLLM then copies that block before anything writes to it.
 
 A pin is only an optimisation. It gives way to any request that needs memory, and its holders
 then fall back on the prefix cache.
+
+Where one segment follows another, the references to the blocks pass from the first to the pin and
+on to the second. Counting them up and down would take a millisecond at 32k tokens.
 """
 
 from array import array
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,7 +38,7 @@ class Pin:
         length = min(len(tokens), self.request.num_tokens)
         ours = np.frombuffer(self.request._all_token_ids, np.int32, length)
         differs = ours != np.frombuffer(tokens, np.int32, length)
-        return int(differs.argmax()) if differs.any() else length
+        return first if length and differs[first := int(differs.argmax())] else length
 
     def covers(self, tokens: "array[int]") -> int:
         return min(self.num_tokens, self.shared_with(tokens))
@@ -54,25 +58,34 @@ class Pins:
         )
         self._block_size = scheduler.block_size
         self._held: dict[Pin, None] = {}  # those with blocks, oldest first
+        self._hit: KVCacheBlocks | None = None  # the latest made from a pin
         if self.enabled:
             self._allocate = manager.allocate_slots
             manager.allocate_slots = self._allocate_or_drop
 
-    def take(self, request: Request) -> Pin:
+    def take(self, request: Request, ending: bool = False) -> Pin:
         """Pin what `request` has computed, or will have once the steps in flight end.
 
+        A request that is `ending` gives up its blocks, and must be finished before vLLM runs.
         Never call this inside `schedule`: a block that is the target of one copy cannot be the
         source of another in the same step.
         """
         if not self.enabled or request.status != RequestStatus.RUNNING:
             return Pin(request)
+        manager = self._manager
         num_tokens = min(request.num_computed_tokens, request.num_tokens)
         # vLLM would do this once a step in flight returns, but drops the output of a finished
         # request. The successor counts full blocks as cached already.
-        self._manager.cache_blocks(request, num_tokens)
-        (blocks,) = self._manager.get_blocks(request.request_id).blocks
-        pin = Pin(request, blocks[: cdiv(num_tokens, self._block_size)], num_tokens)
-        self._manager.block_pool.touch(pin.blocks)
+        manager.cache_blocks(request, num_tokens)
+        count = cdiv(num_tokens, self._block_size)
+        if ending:
+            blocks = manager.pop_blocks_for_free(request)
+            self._free(blocks[count:])
+            del blocks[count:]
+        else:
+            blocks = manager.get_blocks(request.request_id).blocks[0][:count]
+            manager.block_pool.touch(blocks)
+        pin = Pin(request, blocks, num_tokens)
         self._held[pin] = None
         return pin
 
@@ -93,18 +106,25 @@ class Pins:
 
     def as_cache_hit(self, pin: Pin, num_tokens: int) -> "KVCacheBlocks":
         blocks = pin.blocks[: cdiv(num_tokens, self._block_size)]
-        return self._manager.create_kv_cache_blocks((blocks,))
+        self._hit = self._manager.create_kv_cache_blocks((blocks,))
+        return self._hit
 
     def _drop(self, pin: Pin) -> None:
         self._held.pop(pin, None)
-        # Last block first, as vLLM frees them, so that a prefix outlives its continuations.
-        self._manager.block_pool.free_blocks(reversed(pin.blocks))
+        self._free(pin.blocks)
         pin.blocks, pin.num_tokens = [], 0
+
+    def _free(self, blocks: "list[KVCacheBlock]") -> None:
+        # Last block first, as vLLM frees them, so that a prefix outlives its continuations.
+        self._manager.block_pool.free_blocks(reversed(blocks))
 
     def _allocate_or_drop(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         """`allocate_slots`, which drops pins rather than let vLLM preempt or stall."""
         own = getattr(request, "pin", None)
-        while (blocks := self._allocate(request, *args, **kwargs)) is None and self._held:
+        allocate = self._allocate
+        if own and self._hit is not None and kwargs.get("new_computed_blocks") is self._hit:
+            allocate = partial(self._allocate_on_pin, own, self._hit.blocks[0])
+        while (blocks := allocate(request, *args, **kwargs)) is None and self._held:
             victim = next((pin for pin in self._held if pin is not own), None)
             if victim is None:
                 # The arguments name this pin's blocks, so the request must be looked up again.
@@ -112,3 +132,24 @@ class Pins:
                 break
             self._drop(victim)
         return blocks
+
+    def _allocate_on_pin(
+        self, pin: Pin, hit: "list[KVCacheBlock]", *args: Any, **kwargs: Any
+    ) -> Any:
+        """`allocate_slots`, less two walks over the blocks of the hit."""
+        pool, (group,) = self._manager.block_pool, self._manager.coordinator.single_type_managers
+        touch = pool.touch
+
+        def hand_over(blocks: "list[KVCacheBlock]") -> None:
+            if blocks is hit and pin.holders == 1:
+                del pin.blocks[: len(hit)]
+                self._drop(pin)
+            else:
+                touch(blocks)
+
+        pool.touch = hand_over
+        group._get_num_evictable_blocks = lambda blocks: 0  # no pinned block is in the free list
+        try:
+            return self._allocate(*args, **kwargs)
+        finally:
+            del pool.touch, group._get_num_evictable_blocks

@@ -26,11 +26,12 @@ class Roster:
         self.by_segment[segment.request_id] = lane
         self._scheduler.add_request(segment)
 
-    def pin(self, segment: Segment) -> Pin | None:
-        return self.pins.share(segment.pin) or self.pins.take(segment)
+    def pin(self, segment: Segment, ending: bool = False) -> Pin | None:
+        return self.pins.share(segment.pin) or self.pins.take(segment, ending)
 
     def end(self, segment: Segment, keep: bool = True) -> Pin | None:
-        pin = self.pin(segment) if keep else None
+        """Call `flush` before vLLM's scheduler runs again."""
+        pin = self.pin(segment, ending=True) if keep else None
         self.pins.release(segment.pin)
         segment.pin = None
         del self.by_segment[segment.request_id]

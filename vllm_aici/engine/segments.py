@@ -9,6 +9,7 @@ from array import array
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
@@ -26,6 +27,7 @@ SEGMENT_CLIENT = -2
 
 
 class Segment(Request):
+    options: dict[str, Any]  # what its `sampling_params` were made of
     pin: Pin | None = None  # until the segment is first scheduled
     num_shared: int = 0  # tokens that it has in common with the pin
     continues_run = True  # admitted ahead of new requests, and while the engine drains
@@ -90,7 +92,7 @@ class SegmentFactory:
         extras: Extras | None,
         **sampling: Any,
     ) -> Segment:
-        params = SamplingParams(
+        options = dict(
             # `core` enforces stops and limits: a segment that stops itself loses its blocks.
             max_tokens=self._max_model_len - num_prompt_tokens,
             ignore_eos=True,
@@ -99,10 +101,13 @@ class SegmentFactory:
             extra_args=extras and {EXTRAS_KEY: msgspec.msgpack.encode(extras)},
             **sampling,
         )
+        source = pin or Pin(carrier)
+        # Making and checking them takes a tenth of an edit's time, and few edits change them.
+        same = isinstance(source.request, Segment) and source.request.options == options
         segment = Segment(
             request_id=f"{carrier.request_id}/aici-{next(self._ids)}",
-            prompt_token_ids=tokens[:num_prompt_tokens],
-            sampling_params=params,
+            prompt_token_ids=np.frombuffer(tokens, np.int32, num_prompt_tokens),
+            sampling_params=source.request.sampling_params if same else SamplingParams(**options),
             pooling_params=None,
             client_index=SEGMENT_CLIENT,
             arrival_time=carrier.arrival_time,
@@ -110,12 +115,11 @@ class SegmentFactory:
             cache_salt=carrier.cache_salt,
             priority=carrier.priority,
         )
-        segment.has_extras = extras is not None
+        segment.options, segment.has_extras = options, extras is not None
         segment.prefill_stats = None  # assumes that a cache hit lies within the prompt
         segment.append_output_token_ids(tokens[num_prompt_tokens:])
 
         # Take over the hashes of the shared prefix, or each edit would hash the whole context.
-        source = pin or Pin(carrier)
         segment.pin, segment.num_shared = pin, source.shared_with(tokens)
         num_hashes = max(0, segment.num_shared - self._hash_lookahead) // self._hash_block_size
         segment.block_hashes.extend(source.request.block_hashes[:num_hashes])
