@@ -55,6 +55,51 @@ def test_edits_and_forks_compute_no_position_twice(start):
     assert run.result.usage.computed_tokens == 5 + 1 + 2 + 3
 
 
+@pytest.mark.parametrize(("step_s", "repeats"), [(0.01, 0), (0.1, 7)])
+def test_forks_share_a_sampled_token_unless_that_would_cost_a_slow_pass(start, step_s, repeats):
+    engine = start(step_s=step_s)
+    engine.plain([9], 20)  # from which the engine learns how long a step takes
+    engine.settle()
+    last = p.Sample(edit_likely=True)
+    run = engine.run(Script([last, Branch(8), p.Splice(0, [7]), last]), PROMPT)
+    engine.finish()
+    assert run.result.usage.computed_tokens == 5 + 1 + 8 + repeats
+
+
+def test_an_edit_does_not_walk_the_blocks_of_its_context(start, monkeypatch):
+    engine = start(max_model_len=600, token_budget=600)
+    last = p.Sample(edit_likely=True)
+    run = engine.run(Script([*[last, p.Splice(0, [7])] * 10, ASK]), [1] * 500)
+    pool, walked = engine.scheduler.kv_cache_manager.block_pool, []
+    for name in "touch", "free_blocks":
+        original = getattr(type(pool), name)
+
+        def counting(self, blocks, original=original):
+            walked.extend(blocks := list(blocks))
+            original(self, blocks)
+
+        monkeypatch.setattr(type(pool), name, counting)
+    engine.turn_until(lambda: run.asks)
+    # Each edit copies one block, and lets go of both ends of the copy.
+    assert 0 < len(walked) <= 2 * 10
+    engine.finish()
+
+
+def test_a_controller_gets_its_token_once_the_next_pass_has_begun(start):
+    engine = start()
+    engine.plain([9], 20)
+    engine.settle()
+    before, passes_begun = engine.model_executor.passes, []
+    engine.run(Script([SAMPLE] * 4 + [p.Sample(edit_likely=True)]), PROMPT)
+    engine.turn()
+    (guest,) = engine.pool.live
+    send = guest.send
+    guest.send = lambda reply: (passes_begun.append(engine.model_executor.passes), send(reply))
+    engine.finish()
+    # No pass runs ahead of the last token, which the controller has announced.
+    assert [count - before for count in passes_begun] == [2, 3, 4, 5, 5]
+
+
 def test_an_edit_does_not_wait_out_a_long_prefill(start):
     engine = start(max_model_len=400, token_budget=8)
     run = engine.run(Script([SAMPLE, SAMPLE, p.Splice(1, [7, 7]), SAMPLE]), PROMPT)

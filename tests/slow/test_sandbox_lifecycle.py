@@ -2,6 +2,7 @@ import os
 import resource
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -61,6 +62,38 @@ def test_a_dead_spare_is_not_used():
                 child.kill()
                 eventually(lambda: is_gone(child.pid) or child.status() == "zombie")  # noqa: B023
         assert host.values("result(1)") == [1]
+
+
+def test_spares_take_a_burst_and_are_replaced_when_its_runs_end():
+    me = psutil.Process()
+    before = set(me.children())
+    size = len(os.sched_getaffinity(0)) + 10
+    with Host(spare_sandboxes=size) as host:
+        eventually(lambda: host.pool.spares.full)
+        spares = {child.pid for child in set(me.children()) - before}
+        assert len(spares) == 1 + size
+        guests = [host.spawn("call(p.Idle()); result(1)") for _ in range(size)]
+        assert {guest.process.pid for guest in guests} < spares
+        time.sleep(0.3)
+        assert not host.pool.spares.full
+        assert [host.finish(guest)[0].results for guest in guests] == [[1]] * size
+        eventually(lambda: host.pool.spares.full)
+        eventually(lambda: len(set(me.children()) - before) == 1 + size)
+    assert set(me.children()) == before
+
+
+def test_runs_start_without_spares():
+    with Host(spare_sandboxes=0) as host:
+        assert host.values("result(1)") == [1]
+
+
+def test_the_zygotes_rehearsal_leaves_no_trace():
+    source = """
+        import linecache, pyaici.server as aici
+        result([aici.AiciAsync.instance, aici.get_arg(), aici.log_level, list(linecache.cache)])
+    """
+    with Host() as host:
+        assert host.values(source) == [[None, "", 1, ["main.py"]]]
 
 
 def test_nothing_is_left_behind():

@@ -276,7 +276,7 @@ class Driver:
 
     def _adopt_births(self) -> None:
         for birth in self.supervisor.births:
-            self.lanes.add(birth, self._by_run[birth.run].request)
+            self.lanes.add(birth, self._by_run[birth.run].request, self._clock.step_s)
         self.supervisor.births.clear()
 
     def _flush_actions(self) -> None:

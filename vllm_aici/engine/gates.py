@@ -13,8 +13,8 @@ class Gates:
         self._roster = roster
         self._max_model_len = max_model_len
 
-    def add(self, context: "array[int]", lanes: list[Lane]) -> None:
-        gate = Gate(context, lanes)
+    def add(self, context: "array[int]", lanes: list[Lane], spare_pass: bool = False) -> None:
+        gate = Gate(context, lanes, spare_pass)
         self.closed.append(gate)
         for lane in lanes:
             lane.gates.append(gate)
@@ -27,11 +27,13 @@ class Gates:
                 if source.segment
                 else self._roster.pins.share(source.pin)
             )
-            # Each lane computes the last position anyway, for its logits.
-            missing = len(gate.context) - 1 - (pin.covers(gate.context) if pin else 0)
+            missing = len(gate.context) - (pin.covers(gate.context) if pin else 0)
+            # The last position alone is not worth waiting a step for. A lane that samples at once
+            # computes it in any case, for its logits.
+            worth_a_pass = missing > (0 if gate.spare_pass else 1)
             # A full context leaves no room to sample, so vLLM could not even compute it.
             fits = len(gate.context) < self._max_model_len
-            if gate.wanted and self._roster.pins.enabled and missing > 0 and fits:
+            if gate.wanted and self._roster.pins.enabled and worth_a_pass and fits:
                 self._roster.retire(source)
                 gate.segment = self._roster.factory.prefill(source.carrier, gate.context, pin)
                 self._roster.submit(source, gate.segment)

@@ -76,4 +76,4 @@ def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
 def _install_sampler_hook(worker: Any) -> None:
     from vllm_aici.engine.worker import SamplerHook
 
-    SamplerHook(worker.model_runner)
+    SamplerHook(worker.model_runner).warm_up(worker.model_runner)

@@ -53,6 +53,7 @@ class Gate:
 
     context: "array[int]"
     lanes: list[Lane]  # the first has the best KV so far
+    spare_pass: bool = False  # the lanes cannot start within a step in any case
     segment: Segment | None = None
 
     @property

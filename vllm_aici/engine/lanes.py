@@ -16,6 +16,7 @@ from vllm_aici.core.run import Rest
 from vllm_aici.core.sequence import Draw, Sequence
 from vllm_aici.engine.gates import Gates
 from vllm_aici.engine.lane import Lane
+from vllm_aici.engine.pace import FORK_S
 from vllm_aici.engine.probes import Probes
 from vllm_aici.engine.roster import Roster
 from vllm_aici.engine.segments import Segment
@@ -41,7 +42,7 @@ class Lanes:
         self.gates = Gates(roster, scheduler.max_model_len)
         self._probes = Probes(roster, self.gates, why_no_scores(scheduler.vllm_config))
 
-    def add(self, birth: Birth, carrier: Request) -> None:
+    def add(self, birth: Birth, carrier: Request, step_s: float) -> None:
         lanes = [Lane(birth.run, child, carrier) for child in birth.children]
         self.by_sequence.update((lane.sequence, lane) for lane in lanes)
         if birth.parent is not None:
@@ -49,7 +50,7 @@ class Lanes:
             for lane in lanes:
                 lane.pace, lane.started = copy.copy(parent.pace), parent.started
                 lane.awaited = lane.edit_likely = parent.awaited
-            self.gates.add(birth.context, [parent, *lanes])
+            self.gates.add(birth.context, [parent, *lanes], len(lanes) * FORK_S >= step_s)
 
     def reconcile(self, launch: bool = True) -> None:
         """Without `launch`, only let go of what finished sequences hold."""

@@ -6,6 +6,8 @@ import time
 SLOW_STEP_S = 0.03
 # Shorter waits are noise, whatever share of a step they are.
 NEGLIGIBLE_S = 0.001
+# About how long a guest takes to copy itself.
+FORK_S = 0.002
 
 
 class Pace:

@@ -3,18 +3,20 @@
 Float biases, the model's own log probabilities and dropped mass all need the logits before the
 mask, which a logits processor never sees; and vLLM's standalone CPU runner loads no processors.
 So the hook wraps the step that applies the mask, which the GPU and CPU runners have in common.
-Nothing here waits for the device.
+Nothing in a step waits for the device.
 """
 
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
+from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
-from vllm_aici.protocol import Bias
+from vllm_aici.protocol import Bias, mask_bytes
 
 # In a segment's `extra_args`, encoded. JSON has no bytes, so an HTTP client cannot forge it.
 EXTRAS_KEY = "aici_extras"
@@ -75,23 +77,26 @@ class SamplerHook:
             self._mask(logits, batch, req_ids, bitmask)
             return
         # These segments take no drafts, so only the first row of each counts.
-        indices = [batch.req_ids.index(req_id) for req_id in ours]
-        rows = batch.cu_num_logits[self._to_device(np.array(indices))].long()
-        raw = logits[rows].float()
+        places = {req_id: index for index, req_id in enumerate(batch.req_ids)}
+        indices = self._to_device(np.array([places[req_id] for req_id in ours]))
+        rows = dict(zip(ours, batch.cu_num_logits[indices].long().split(1), strict=True))
+        watched = (i for i, request in ours.items() if request.extras.track or request.extras.top_k)
+        unmasked = {req_id: logits[rows[req_id]][0].float() for req_id in watched}
         self._mask(logits, batch, req_ids, bitmask)
-        masked = logits[rows].float()
-        logprobs = raw.log_softmax(-1)
-        for i, (req_id, request) in enumerate(ours.items()):
+        for req_id, request in ours.items():
             if request.bias:
                 ids, values = request.bias
-                masked[i, ids] += values
-            if request.extras.track:
-                kept = (logprobs[i] + (masked[i] - raw[i]).clamp(max=0)).exp().nansum()
-                self._tracked[req_id] = indices[i], logprobs[i], (1 - kept).clamp(min=0)
-            if request.extras.top_k:
-                top = logprobs[i].topk(min(request.extras.top_k, logprobs.shape[1]))
+                logits[rows[req_id], ids] = (logits[rows[req_id], ids] + values).to(logits.dtype)
+        while unmasked:
+            req_id, raw = unmasked.popitem()
+            extras, logprobs = ours[req_id].extras, raw.log_softmax(-1)
+            if extras.track:
+                lowered = (logits[rows[req_id]][0] - raw).clamp(max=0)
+                kept = (logprobs + lowered).exp().nansum()
+                self._tracked[req_id] = places[req_id], logprobs, (1 - kept).clamp(min=0)
+            if extras.top_k:
+                top = logprobs.topk(min(extras.top_k, len(logprobs)))
                 self._readouts[req_id] = torch.stack([top.indices.float(), top.values])
-        logits[rows] = masked.to(logits.dtype)
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         result = self._sample(*args, **kwargs)
@@ -104,6 +109,25 @@ class SamplerHook:
     def take_readouts(self, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
         readouts, self._readouts = self._readouts, {}
         return {**self._scores(*args, **kwargs), **readouts}
+
+    @torch.inference_mode()
+    def warm_up(self, runner: Any) -> None:
+        """Mask, bias and copy made-up tensors, so that no request waits for a kernel to load."""
+        vocab_size, most = runner.vocab_size, runner.max_num_reqs
+        bias = Bias(np.int32(0).tobytes(), np.float32(1).tobytes())
+        self._requests["0"] = _Request(Extras(bias, track=True, top_k=1), self._load_bias(bias))
+        for power in range((most - 1).bit_length() + 1):
+            size = min(1 << power, most)
+            starts = torch.arange(size + 1, dtype=torch.int32, device=self._device)
+            batch = SimpleNamespace(req_ids=[str(i) for i in range(size)], cu_num_logits=starts)
+            logits = torch.zeros(size, vocab_size, dtype=runner.dtype, device=self._device)
+            shape = size * runner.decode_query_len, mask_bytes(vocab_size) // 4
+            self.apply_mask(logits, batch, batch.req_ids, np.full(shape, -1, np.int32))
+            # Not the real cache, whose blocks may have no memory behind them yet.
+            cache = torch.zeros(2 * size, 64, dtype=runner.dtype, device=self._device)
+            copy_kv_cache_blocks_inplace([cache], 2 * size, [(i, size + i) for i in range(size)])
+            cache.cpu()  # the next round reuses vLLM's buffers
+        self._requests, self._tracked, self._readouts = {}, {}, {}
 
     def _load_bias(self, bias: Bias) -> tuple[torch.Tensor, torch.Tensor]:
         values = np.frombuffer(bias.values, np.float32)
