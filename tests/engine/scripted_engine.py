@@ -83,6 +83,7 @@ class Mode:
     step_s: float = 0.01
     max_sequences: int = 0
     max_forks: int = 8
+    own_process: bool = True  # it can then send outputs in the middle of a step
     scheduling: tuple = ()  # further fields of vLLM's `SchedulerConfig`, as pairs
 
     def vllm_config(self):
@@ -269,6 +270,7 @@ class Client:
     tokens: list[int] = field(default_factory=list)
     asks: list[int] = field(default_factory=list)
     last: object = None  # the output that finished it
+    ended_at: float = 0.0
     aborted: bool = False
 
     @property
@@ -300,6 +302,7 @@ class Engine(EngineCore):
             Context(options, VOCABULARY, mode.max_model_len),
             functools.partial(ScriptedPool, self.clock),
             lambda: None,
+            self._receive if mode.own_process else None,
             vllm_config=config,
             kv_cache_config=mode.kv_cache_config(config.cache_config.num_gpu_blocks),
             structured_output_manager=StructuredOutputManager(config),
@@ -367,11 +370,7 @@ class Engine(EngineCore):
         self.post_step(executed)
         self.clock.now += 0 if executed else 0.001
         for client_index, batch in (outputs or {}).items():
-            assert client_index == 0, "a segment's output left the engine"
-            self.finished_ids |= batch.finished_requests or set()
-            for output in batch.outputs:
-                if output.request_id != carriers.METRICS_KEY:
-                    self._deliver(self.clients[output.request_id], output)
+            self._receive(client_index, batch)
 
     def turn_until(self, condition):
         for _ in range(MAX_STEPS):
@@ -414,10 +413,17 @@ class Engine(EngineCore):
         )
         return client
 
+    def _receive(self, client_index, batch):
+        assert client_index == 0, "a segment's output left the engine"
+        self.finished_ids |= batch.finished_requests or set()
+        for output in batch.outputs:
+            if output.request_id != carriers.METRICS_KEY:
+                self._deliver(self.clients[output.request_id], output)
+
     def _deliver(self, client, output):
         assert client.last is None, "an output after the last"
         if output.finished:
-            client.last = output
+            client.last, client.ended_at = output, self.clock.now
         if client.id.startswith("plain"):
             for token in output.new_token_ids:
                 assert token == choose(client.prompt + client.tokens), "wrong plain token"

@@ -100,6 +100,18 @@ def test_a_controller_gets_its_token_once_the_next_pass_has_begun(start):
     assert [count - before for count in passes_begun] == [2, 3, 4, 5, 5]
 
 
+def test_the_end_of_a_run_does_not_wait_for_the_next_step(start):
+    ends = []
+    for own_process in True, False:
+        engine = start(own_process=own_process)
+        engine.plain([9], 30)
+        engine.turn_until(lambda: engine.model_executor.passes > 10)  # noqa: B023
+        run = engine.run(Script([SAMPLE, p.Sample(edit_likely=True)]), PROMPT)
+        engine.finish()
+        ends.append(run.ended_at)
+    assert ends[1] - ends[0] == pytest.approx(engine.mode.step_s, rel=0.1)
+
+
 def test_an_edit_does_not_wait_out_a_long_prefill(start):
     engine = start(max_model_len=400, token_budget=8)
     run = engine.run(Script([SAMPLE, SAMPLE, p.Splice(1, [7, 7]), SAMPLE]), PROMPT)

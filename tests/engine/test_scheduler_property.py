@@ -39,6 +39,7 @@ modes = st.builds(
     policy=one_of(["fcfs", "priority"]),
     step_s=one_of([0.01, 0.002, 0.1]),
     max_sequences=one_of([0, 2, 16]),
+    own_process=one_of([True, True, False]),
     scheduling=st.lists(one_of(SCHEDULING), max_size=2).map(tuple),
 )
 # Few tokens, so that requests share prefixes.

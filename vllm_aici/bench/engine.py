@@ -19,7 +19,7 @@ from vllm import EngineArgs, SamplingParams
 from vllm.config import SpeculativeConfig
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.v1.engine import EngineCoreRequest, FinishReason
+from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from vllm_aici.bench.backend import Batch, BenchError, Job, Reply
@@ -51,7 +51,11 @@ class _Flight:
     request: Any
     run: Run | None
     tokens: list[int] = field(default_factory=list)
-    finished: bool = False
+    ended_at: float = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return self.ended_at > 0
 
     @property
     def progress(self) -> int:
@@ -92,6 +96,8 @@ class Engine:
         self._core = self._llm.engine_core.engine_core
         self._device = self._core.model_executor
         self._driver = self._core.scheduler.aici if plugin else None
+        if plugin:  # as in a server, whose engine has a process of its own
+            self._core.scheduler._send = self._receive
         self._tokenizer = self._llm.renderer.tokenizer
         tekken = self._tokenizer.tokenizer
         specials = tekken.num_special_tokens
@@ -106,7 +112,8 @@ class Engine:
         with self._submitted(jobs) as (start, flights):
             while not all(flight.finished for flight in flights):
                 self._step()
-            return Batch(time.perf_counter() - start, [self._reply(flight) for flight in flights])
+            seconds = max(flight.ended_at for flight in flights) - start
+            return Batch(seconds, [self._reply(flight) for flight in flights])
 
     def pace(self, jobs: Sequence[Job], rounds: int, beside: Sequence[Job] = ()) -> Pace:
         """Time `rounds` of endless jobs once all are under way. Those `beside` do not count."""
@@ -188,14 +195,19 @@ class Engine:
         if time.perf_counter() > self._deadline:
             raise BenchError(f"no reply within {self._timeout_s:g} s (--timeout)")
         by_client, executed = self._core.step_fn()
-        for output in by_client[0].outputs if by_client and 0 in by_client else ():
+        for client_index, outputs in (by_client or {}).items():
+            self._receive(client_index, outputs)
+        if not executed and self._core.scheduler.has_requests():
+            time.sleep(0.001)  # as in vLLM's own loop
+
+    def _receive(self, client_index: int, outputs: EngineCoreOutputs) -> None:
+        for output in outputs.outputs:
             if flight := self._flights.get(output.request_id):
                 if output.finish_reason == FinishReason.ERROR:
                     raise BenchError(f"the request failed: {output.stop_reason}")
                 flight.tokens += output.new_token_ids
-                flight.finished = output.finished
-        if not executed and self._core.scheduler.has_requests():
-            time.sleep(0.001)  # as in vLLM's own loop
+                if output.finished:
+                    flight.ended_at = time.perf_counter()
 
     def _reply(self, flight: _Flight) -> Reply:
         text = self._tokenizer.decode(flight.tokens, skip_special_tokens=True)

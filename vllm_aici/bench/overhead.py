@@ -82,10 +82,13 @@ def long_edit(backend: Simulated, trials: Trials) -> None:
 
 def memory(backend: Simulated, trials: Trials) -> None:
     job = programs.job(programs.GENERATE, PROMPT, ENDLESS, regex=r"[^\n]+\n\n", max_tokens=None)
-    paces = trials.interleave({"regex": partial(backend.engine().pace, [job] * 64, 4)})["regex"]
-    sizes = [pace.pss_bytes / 1e6 for pace in paces]
-    trials.add("PSS of one of 64 sequences under a regex", "MB", sizes, goal=at_most(5))
-    trials.add("64 runs until each has a token", "ms", _ms(paces, lambda pace: pace.start_s))
+    for count in 64, 256:
+        measure = partial(backend.engine().pace, [job] * count, 4)
+        paces = trials.interleave({"regex": measure})["regex"]
+        sizes = [pace.pss_bytes / 1e6 for pace in paces]
+        trials.add(f"PSS of one of {count} sequences under a regex", "MB", sizes, goal=at_most(5))
+        starts = _ms(paces, lambda pace: pace.start_s)
+        trials.add(f"{count} runs until each has a token", "ms", starts)
 
 
 def slow_neighbour(backend: Simulated, trials: Trials) -> None:

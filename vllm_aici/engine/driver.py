@@ -181,7 +181,7 @@ class Driver:
                 # The sampler hook runs as part of applying a mask.
                 masks[request_id] = b"\xff" * len(self.context.vocabulary.valid_mask)
         if self._synchronous:
-            self._collect_outputs()
+            self._collect_outputs(list(self.supervisor.changed))
         return masks
 
     def on_outputs(self, outputs: list[EngineCoreOutput]) -> None:
@@ -203,7 +203,7 @@ class Driver:
 
     def take_outputs(self) -> list[tuple[int, EngineCoreOutput]]:
         """What the carriers have to tell their clients, with each client's index."""
-        self._collect_outputs()
+        self._collect_outputs(list(self.supervisor.changed))
         taken, self._outputs = self._outputs, []
         if self._run_ended:
             # So that an engine with no requests left has no blocks in use either.
@@ -211,6 +211,14 @@ class Driver:
         if metrics := self._metrics.take_output(force=self._run_ended):
             taken.append((0, metrics))
         self._run_ended = False
+        return taken
+
+    def take_last_outputs(self) -> list[tuple[int, EngineCoreOutput]]:
+        """The outputs so far, if a run has ended. Its client need not wait for the step."""
+        self._collect_outputs([run for run in self.supervisor.changed if run.done])
+        if not self._run_ended:
+            return []
+        taken, self._outputs = self._outputs, []
         return taken
 
     @property
@@ -223,15 +231,15 @@ class Driver:
         if lane.run in self._by_run:
             self.supervisor.act(lane.run)
 
-    def _collect_outputs(self) -> None:
-        for run in list(self.supervisor.changed):
+    def _collect_outputs(self, runs: list[Run]) -> None:
+        for run in runs:
+            del self.supervisor.changed[run]
             carrier = self._by_run[run]
             outputs = carrier.take_outputs()
             for output in outputs:
                 self._outputs.append((carrier.request.client_index, output))
             if outputs and outputs[-1].finished:
                 self._remove(carrier)
-        self.supervisor.changed.clear()
 
     def _await_edits(self, careful: bool) -> None:
         """Wait briefly where an edit is likely: one that is known now costs no forward pass."""

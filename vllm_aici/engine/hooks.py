@@ -7,7 +7,7 @@ configuration when it is called, and does nothing unless the plugin is switched 
 import functools
 from typing import Any
 
-from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.worker.worker_base import WorkerBase
@@ -55,11 +55,17 @@ def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
         if hasattr(core, "input_queue"):
             core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
+    def send(client_index: int, outputs: EngineCoreOutputs) -> None:
+        core._attach_weight_version({client_index: outputs})
+        core.output_queue.put_nowait((client_index, outputs))
+
     def make_scheduler(**kwargs: Any) -> AiciScheduler:
         del vllm_config.scheduler_config.__dict__["get_scheduler_cls"]
         spec = tokenizer_spec(vllm_config)
         context = Context(config, Vocabulary(spec), vllm_config.model_config.max_model_len)
-        return scheduler_cls(context, functools.partial(open_pool, spec, config), wake, **kwargs)
+        pool = functools.partial(open_pool, spec, config)
+        sender = send if hasattr(core, "output_queue") else None
+        return scheduler_cls(context, pool, wake, sender, **kwargs)
 
     def sandbox_info() -> dict[str, list[str]]:
         pool = core.scheduler.aici.supervisor.pool

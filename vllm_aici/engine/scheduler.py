@@ -8,7 +8,7 @@ import numpy as np
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -27,9 +27,12 @@ class AiciScheduler(Scheduler):
         context: Context,
         open_pool: Callable[[Callable[[], None]], Pool],
         wake_engine: Callable[[], None],
+        send: Callable[[int, EngineCoreOutputs], None] | None,
         **kwargs: Any,
     ) -> None:
+        """`send`, where the engine has one, gives a client outputs in the middle of a step."""
         super().__init__(**kwargs)
+        self._send = send
         self._wake_engine = wake_engine
         self._woken = False
         # Once a drain has ended the model may be asleep, so an answer to `ask` has to wait.
@@ -65,6 +68,7 @@ class AiciScheduler(Scheduler):
         else:
             if not self._frozen:
                 self.aici.post_pre_process(admit=self.pause_state == PauseState.UNPAUSED)
+                self._send_last_outputs()
             if self.pause_state == PauseState.PAUSED_NEW:
                 self._let_segments_drain()
             with self._room_for_edits():
@@ -76,6 +80,9 @@ class AiciScheduler(Scheduler):
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
         theirs = super().get_grammar_bitmask(scheduler_output)
         masks = self.aici.masks(scheduler_output)
+        # The asynchronous loop may hold outputs here that have to go first.
+        if not self.scheduler_config.async_scheduling:
+            self._send_last_outputs()
         if not masks:
             return theirs
         # A request owns one row for each draft token, and one for the token after them.
@@ -95,8 +102,7 @@ class AiciScheduler(Scheduler):
         ours = by_client.pop(SEGMENT_CLIENT, None)
         if scheduler_output.total_num_scheduled_tokens:
             self.aici.on_outputs(ours.outputs if ours else [])
-        for client_index, output in self.aici.take_outputs():
-            by_client.setdefault(client_index, EngineCoreOutputs()).outputs.append(output)
+        _sort_by_client(self.aici.take_outputs(), by_client)
         if ours and ours.scheduler_stats:
             heir = by_client.setdefault(next(iter(by_client), 0), EngineCoreOutputs())
             heir.scheduler_stats = ours.scheduler_stats
@@ -177,6 +183,11 @@ class AiciScheduler(Scheduler):
         self._woken = True
         self._wake_engine()
 
+    def _send_last_outputs(self) -> None:
+        if self._send and (taken := self.aici.take_last_outputs()):
+            for client_index, outputs in _sort_by_client(taken, {}).items():
+                self._send(client_index, outputs)
+
     def _let_segments_drain(self) -> None:
         """Preempted and first segments wait among new requests, which a drain leaves queued."""
         segments = [request for request in self.waiting if isinstance(request, Segment)]
@@ -211,3 +222,13 @@ class AiciScheduler(Scheduler):
                 running.remove(segment)
                 later = (i for i, r in enumerate(running) if r.arrival_time > segment.arrival_time)
                 running.insert(next(later, len(running)), segment)
+
+
+def _sort_by_client(
+    taken: list[tuple[int, EngineCoreOutput]], by_client: dict[int, EngineCoreOutputs]
+) -> dict[int, EngineCoreOutputs]:
+    for client_index, output in taken:
+        if client_index not in by_client:
+            by_client[client_index] = EngineCoreOutputs()
+        by_client[client_index].outputs.append(output)
+    return by_client
