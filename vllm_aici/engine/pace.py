@@ -46,6 +46,6 @@ class StepClock:
         """Return how long the step took. Steps in flight together don't count each other's time."""
         now = time.monotonic()
         duration = now - max(scheduled_at, self._last_end)
+        self.step_s = (self.step_s + duration) / 2 if self._last_end else duration
         self._last_end = now
-        self.step_s += (duration - self.step_s) / 2
         return duration

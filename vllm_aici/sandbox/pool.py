@@ -71,9 +71,14 @@ class JailedGuest:
             self._pool.listen(self)
 
     def fork(self, replies: list[Forked]) -> list[Guest]:
-        children = [self._pool.branch(self, reply) for reply in replies[1:]]
-        self.send(replies[0])
-        return children
+        # The copies make copies too, so that each round doubles them.
+        guests: list[Guest] = [self]
+        while missing := len(replies) - len(guests):
+            makers = [guest for guest in guests if isinstance(guest, JailedGuest)]
+            guests += map(self._pool.branch, makers[:missing])
+        for guest, reply in zip(guests, replies, strict=True):
+            guest.send(reply)
+        return guests[1:]
 
     def kill(self) -> None:
         self._pool.release(self)
@@ -180,7 +185,7 @@ class JailedPool:
         (self._epoll.modify if fd in self._listening else self._epoll.register)(fd, flags)
         self._listening[fd] = guest
 
-    def branch(self, parent: JailedGuest, reply: Forked) -> Guest:
+    def branch(self, parent: JailedGuest) -> Guest:
         if parent.ended:
             return Stillborn(self, "its parent has ended")
         try:
@@ -188,7 +193,6 @@ class JailedPool:
         except OSError as error:
             return Stillborn(self, str(error.strerror))
         child = self._employ(process)
-        child.send(reply)
         parent.write(_BRANCH, [end.detach() for end in far_ends])
         return child
 
