@@ -18,6 +18,7 @@ from vllm.sampling_params import StructuredOutputsParams
 import pyaici
 from tests.engine import tiny
 from tests.engine.serving import main_of
+from vllm_aici.engine import worker
 from vllm_aici.protocol import allows
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -40,7 +41,10 @@ class Engine:
             "additional_config": {"aici": {"store": str(folder / "store")}},
             **mode.engine,
         }
-        self.llm = LLM(self.model, **options)
+        copy = worker.copy_kv_cache_blocks_inplace
+        with mock.patch.object(worker, "copy_kv_cache_blocks_inplace", wraps=copy) as copying:
+            self.llm = LLM(self.model, **options)
+        self.warmed_sizes = [len(call.args[2]) for call in copying.call_args_list]
         self.scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
         self.driver = self.scheduler.aici
         is_async = type(self.scheduler).__name__ == "AiciAsyncScheduler"
@@ -170,6 +174,10 @@ def preemption(engine):
     assert all(re.fullmatch(r"[A-Z]{4}-\d{40}", result(output)) for output in outputs)
     assert all(output.outputs[0].text == result(output) for output in outputs)
     assert engine.metric("vllm:num_preemptions") > before
+
+
+def warm_up(engine):
+    assert engine.warmed_sizes == [1, 2, 4, engine.mode.engine["max_num_seqs"]]
 
 
 def numbers(engine):

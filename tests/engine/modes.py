@@ -37,7 +37,7 @@ MODES = {
     "async": Mode(
         env=ASYNC, checks=(*COMMON, "seeds", "vocabulary_edges", "penalties", "tokens_in_flight")
     ),
-    "tight": Mode(engine=TIGHT, checks=("random_edits", "preemption", "numbers")),
+    "tight": Mode(engine=TIGHT, checks=("warm_up", "random_edits", "preemption", "numbers")),
     "tight-async-priority": Mode(
         env=ASYNC,
         engine={**TIGHT, "scheduling_policy": "priority"},
@@ -64,7 +64,7 @@ MODES = {
     "gpu-runner-ngram": Mode(
         env={**GPU_RUNNER, **ASYNC},
         engine={"speculative_config": NGRAM, "max_num_seqs": 8},
-        checks=("random_edits", "numbers", "speculation"),
+        checks=("warm_up", "random_edits", "numbers", "speculation"),
         runs=2,
         edits=10,
     ),

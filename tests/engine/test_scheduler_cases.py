@@ -112,6 +112,19 @@ def test_the_end_of_a_run_does_not_wait_for_the_next_step(start):
     assert ends[1] - ends[0] == pytest.approx(engine.mode.step_s, rel=0.1)
 
 
+def test_forks_get_longer_to_answer_when_nobody_else_waits():
+    steps = []
+    for neighbour in False, True:
+        engine = Engine(Mode(step_s=0.2))
+        if neighbour:
+            engine.plain([9], 10)
+        run = engine.run(Script([SAMPLE, Branch(2), SAMPLE], delays=(0, 0, 0, 0.06)), PROMPT)
+        engine.finish()
+        engine.close()
+        steps.append(run.result.usage.steps)
+    assert steps == [2, 3]
+
+
 def test_an_edit_does_not_wait_out_a_long_prefill(start):
     engine = start(max_model_len=400, token_budget=8)
     run = engine.run(Script([SAMPLE, SAMPLE, p.Splice(1, [7, 7]), SAMPLE]), PROMPT)

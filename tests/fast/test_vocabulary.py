@@ -1,4 +1,5 @@
 import json
+import random
 
 import msgspec
 import pytest
@@ -39,6 +40,24 @@ def test_no_space_is_added_or_lost(tmp_path, style):
         assert vocabulary.detokenize(vocabulary.tokenize(text)) == text.encode()
     assert vocabulary.detokenize(vocabulary.tokenize("a </s>a")) == b"a a"
     assert vocabulary.detokenize(vocabulary.tokenize_prompt("a")) == b" a"
+
+
+def test_greedy_tokens_are_the_longest_that_fit():
+    rng = random.Random(0)
+
+    def word(longest):
+        return bytes(rng.choices(b"abc", k=rng.randint(1, longest)))
+
+    for _ in range(50):
+        tokens = (b"", b"a", b"b", b"c", *(word(5) for _ in range(20)))
+        spec = TokenizerSpec(vocab_size=len(tokens), eos_ids=(0,), tokens=tokens, special_tokens=())
+        vocabulary = Vocabulary(spec)
+        text = word(40)
+        for token in vocabulary.tokenize(text):
+            fitting = [(len(t), i) for i, t in enumerate(tokens) if text.startswith(t)]
+            assert token == max(fitting)[1]
+            text = text[len(tokens[token]) :]
+        assert not text
 
 
 def test_special_and_added_tokens(tmp_path):

@@ -2,6 +2,9 @@
 
 import json
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -43,6 +46,18 @@ def random_schema(rng, depth=0):
         "required": names[: rng.randint(0, len(names))],
         "additionalProperties": rng.choice([False, {"type": "integer"}]),
     }
+
+
+def test_the_zygotes_rehearsal_runs_to_its_end():
+    # In a process of its own, because a guest takes over the alarm signal.
+    source = (
+        "from tests.constraint_tools import BYTES, FAMILIES, vocabulary_of\n"
+        "from vllm_aici.sandbox.rehearsal import rehearse\n"
+        "print([rehearse(each) for each in (BYTES, *map(vocabulary_of, FAMILIES))])"
+    )
+    root = Path(__file__).parents[2]
+    printed = subprocess.check_output([sys.executable, "-c", source], cwd=root, timeout=300)
+    assert printed.decode().splitlines()[-1] == str([""] * (1 + len(FAMILIES)))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -254,6 +254,9 @@ class Driver:
                 lane.awaited = False
 
     def _edit_budget_s(self) -> float:
+        if len(self.carriers) == 1 and not self._others_have_work():
+            # Nobody else waits, and a fork that misses the step costs its run a whole one.
+            return min(4 * self._clock.timeout_s, self._clock.step_s / 2)
         return min(self._clock.timeout_s, self._clock.step_s / 4)
 
     def _wait(self, lanes: list[Lane], limit_s: float) -> dict[Lane, float]:
