@@ -125,6 +125,11 @@ def test_an_interpreter_takes_a_dated_tag_and_stays_inline(store):
     refused(403, "inline", locked.resolve, "pyvm-2026-12-25-08-12", "x")
 
 
+def test_tagged_only_without_an_admin_key_lets_nobody_tag(store):
+    module_id, _ = open_registry(store).upload(PYTHON, "x.py")
+    refused(403, "tagged-only", open_registry(store, tagged_only=True).tag, module_id, ["mine"])
+
+
 def test_bad_input_leaves_the_store_as_it_was(store):
     registry = open_registry(store)
     module_id, _ = registry.upload(PYTHON, "x.py")

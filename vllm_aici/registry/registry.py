@@ -66,6 +66,8 @@ class Registry:
         """Point tags at a module. This blocks."""
         if self._config.admin_key and not admin:
             raise Refusal(f"tagging needs the admin key ({flag('admin_key')})", 403)
+        # Or anybody could tag a stored module, and then run it.
+        self._require_admin_if_tagged_only("tagging", admin)
         if not names.is_module_id(module_id):
             raise Refusal(f"bad module_id {module_id[:80]!r}: it must be 64 hex digits")
         return self._tag(module_id.lower(), tags, "admin" if admin else "anonymous")
