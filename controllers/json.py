@@ -20,6 +20,7 @@ from msgspec import Meta, Struct
 import pyaici.server as aici
 
 LEXEME = re.compile(rb'(?P<text>"(?:[^"\\]|\\.)*("|\\?$))(?P<key>:)?|[-+.\w]+|[][{}]')
+OPEN_ENDED = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "prefixItems"}
 
 
 class Arg(Struct, forbid_unknown_fields=True):
@@ -35,6 +36,24 @@ class Arg(Struct, forbid_unknown_fields=True):
                 re.compile(pattern)
             except re.error as error:
                 raise ValueError(f"the check for {path} is not a regex: {error}") from None
+            if not may_hold(self.schema, path):
+                raise ValueError(f"the schema has no field {path} to check")
+
+
+def may_hold(schema: Any, path: str) -> bool:
+    """Catch a misspelt path, which would check nothing. What is not plainly wrong passes."""
+    if not path or not isinstance(schema, dict) or schema.keys() & OPEN_ENDED:
+        return True
+    if isinstance(schema.get("properties"), dict) and not schema.get("additionalProperties"):
+        fields = {f"/{key}": value for key, value in schema["properties"].items()}
+    elif schema.get("type") == "array":
+        fields = {"/*": schema.get("items")}
+    else:
+        return schema.get("type") not in ("string", "number", "integer", "boolean", "null")
+    return any(
+        f"{path}/".startswith(f"{step}/") and may_hold(value, path.removeprefix(step))
+        for step, value in fields.items()
+    )
 
 
 def finished_fields(document: bytes) -> Iterator[tuple[str, int, str]]:

@@ -63,6 +63,19 @@ def test_json_gives_up_on_a_field():
     assert result.reply == ""
 
 
+@pytest.mark.parametrize("path", ["/nmae", "/names", "/name/first", "/pets/0"])
+def test_json_refuses_a_check_that_could_never_apply(path):
+    result = run("json", {"schema": PERSON, "checks": {path: ".*"}})
+    assert f"the schema has no field {path}" in result.forks[0].error
+
+
+def test_json_takes_a_check_that_only_a_reference_or_an_open_object_explains():
+    fields = {"a/b": {"$ref": "#/$defs/any"}, "c": {"type": "object"}}
+    schema = {"type": "object", "properties": fields, "$defs": {"any": {}}}
+    result = run("json", {"schema": schema, "checks": {"/a/b/x": ".*", "/c/y": ".*"}}, "{}")
+    assert result.reply == "{}"
+
+
 def test_quotes_come_with_their_offsets():
     source = 'Café start: art is "long", life is short'
     script = '"art"\n"is "long", life"'
