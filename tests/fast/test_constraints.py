@@ -1,7 +1,10 @@
+from unittest import mock
+
 import pytest
 from msgspec.structs import replace
 
 from tests.constraint_tools import BYTES, allowed_texts, feed, mask, matches
+from vllm_aici.guest import matcher
 from vllm_aici.guest.constraints import (
     CfgConstraint,
     ChooseConstraint,
@@ -55,6 +58,15 @@ def test_regex(pattern, good, bad):
 def test_the_only_special_tokens_allowed_are_eos(make):
     assert [token for token in mask(make()).ids() if not WORDS.tokens[token]] == [256, 262]
     assert not any(map(make().token_allowed, [257, 299, 300, -1]))
+
+
+def test_a_grammar_is_compiled_once_and_each_use_starts_afresh():
+    first = RegexConstraint(BYTES, "once|again")
+    assert feed(first, "on")
+    with mock.patch.object(matcher, "LLMatcher", side_effect=AssertionError):
+        second = RegexConstraint(BYTES, "once|again")
+    assert allowed_texts(second) == {b"o", b"a"}
+    assert matches(second, "again") and matches(first, "ce")
 
 
 def test_no_eos_before_the_match_is_complete():

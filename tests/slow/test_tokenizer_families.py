@@ -11,6 +11,8 @@ import pytest
 
 from tests.constraint_tools import FAMILIES, mistral_tokenizer, vocabulary_of, walk
 from vllm_aici.guest.constraints import ChooseConstraint, JsonConstraint
+from vllm_aici.guest.matcher import BYTE_MODE, Matcher, regex_terminal
+from vllm_aici.guest.tokenset import TokenSet
 
 NAMES = ["a", "name", 'q"uote', "é/ü", "two words", "<|im_end|>", "</s>", "[INST]"]
 
@@ -46,6 +48,29 @@ def random_schema(rng, depth=0):
         "required": names[: rng.randint(0, len(names))],
         "additionalProperties": rng.choice([False, {"type": "integer"}]),
     }
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "pattern",
+    ["", "a*", r"( [a-z]+[,.]?)+ THE_END", r"(?u)\w{2}é?", r"\xff?[^a]{3}", "yes|yesterday"],
+)
+def test_a_regex_alone_gives_the_masks_of_one_inside_another_grammar(family, pattern):
+    vocabulary, rng = vocabulary_of(family), random.Random(pattern)
+    grammar = f"{BYTE_MODE}start: {regex_terminal(pattern)}"
+    for _ in range(5):
+        flat, nested = (Matcher(vocabulary, "", grammar, is_users=each) for each in (False, True))
+        for _ in range(6):
+            assert flat.forced_bytes() == nested.forced_bytes()
+            assert (flat.mask(), flat.is_complete()) == (nested.mask(), nested.is_complete())
+            allowed = TokenSet(vocabulary.size)
+            allowed.add_mask(flat.mask())
+            allowed.remove_mask(vocabulary.eos_mask)
+            if not allowed.num_set():
+                break
+            token = rng.choice(list(allowed.ids()))
+            flat.consume(token)
+            nested.consume(token)
 
 
 def test_the_zygotes_rehearsal_runs_to_its_end():

@@ -90,8 +90,7 @@ class Driver:
     def busy(self) -> bool:
         """Whether a step would do anything. A run that waits for its client is not work."""
         return bool(self.supervisor.changed or self._run_ended) or any(
-            not isinstance(sequence.call, Rest)
-            for sequence in self.lanes.by_sequence
+            not isinstance(sequence.call, Rest) for sequence in self.lanes.by_sequence
         )
 
     def _remove(self, carrier: Carrier) -> None:
@@ -160,10 +159,7 @@ class Driver:
         """While the model runs: the mask of each segment that samples in the newest step."""
         if self._synchronous:
             self._begin_step(output)
-            postponed, self._postponed = self._postponed, []
-            for lane, drawn, mask in postponed:
-                lane.postponed = False
-                self._deliver(lane, drawn, mask)
+            self._deliver_postponed()
         if not output.total_num_scheduled_tokens or not (step := self._steps[-1]).sampling:
             return {}
         self._pump(0)
@@ -230,6 +226,12 @@ class Driver:
         self.lanes.on_output(lane, output, mask)
         if lane.run in self._by_run:
             self.supervisor.act(lane.run)
+
+    def _deliver_postponed(self) -> None:
+        postponed, self._postponed = self._postponed, []
+        for lane, output, mask in postponed:
+            lane.postponed = False
+            self._deliver(lane, output, mask)
 
     def _collect_outputs(self, runs: list[Run]) -> None:
         for run in runs:

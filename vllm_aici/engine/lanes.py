@@ -72,8 +72,8 @@ class Lanes:
         for request_id, lane in self.by_segment.items():
             if (segment := self._scheduler.requests.get(request_id)) is None:
                 continue  # a gate's, which vLLM stopped at the end of the context
-            if segment is lane.segment:
-                runs = lane.postponed or self._wants_step(lane, segment, careful)
+            if lane.segment is not None and segment is lane.segment:
+                runs = lane.postponed or self._wants_step(lane, lane.segment, careful)
             else:
                 runs = segment.num_computed_tokens < segment.num_prompt_tokens
             if runs:
@@ -150,11 +150,7 @@ class Lanes:
         elif isinstance(call, _PROBES):
             self._roster.retire(lane)
             self._probes.advance(lane, call)
-        elif (
-            not lane.current
-            or isinstance(call, Rest)
-            or (crowded and lane.pace.slow)
-        ):
+        elif not lane.current or isinstance(call, Rest) or (crowded and lane.pace.slow):
             # It would hold a slot and blocks, perhaps those needed by the fork that it waits for.
             self._roster.retire(lane)
 

@@ -1,4 +1,4 @@
-"""The process that every run is forked from. It holds the runtimes, and never sees a program.
+"""The process that every run is forked from. It holds the runtimes, and sees no user's program.
 
 Its standard input is a file with a `Setup`, and its standard output is a socket. On that it says
 `Ready`, and then receives a pair of descriptors for each guest to make.

@@ -4,7 +4,6 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from os.path import commonprefix
 
 
 def bit_set(tokens: Iterable[int], size: int) -> int:
@@ -40,7 +39,8 @@ class Spellings:
             if piece.startswith(nearest):
                 return self.ids[after - 1]
             # Any token that fits sorts before `nearest`, and so is a prefix of both.
-            piece = commonprefix([piece, nearest])
+            pairs = zip(piece, nearest, strict=False)
+            piece = piece[: next(i for i, (ours, its) in enumerate(pairs) if ours != its)]
         return None
 
 
