@@ -122,7 +122,8 @@ class Pins:
         """`allocate_slots`, which drops pins rather than let vLLM preempt or stall."""
         own = getattr(request, "pin", None)
         allocate = self._allocate
-        if own and (hit := kwargs.get("new_computed_blocks")) is not None and hit is self._hit:
+        hit: Any = kwargs.get("new_computed_blocks")
+        if own and hit is not None and hit is self._hit:
             allocate = partial(self._allocate_on_pin, own, hit.blocks[0])
         while (blocks := allocate(request, *args, **kwargs)) is None and self._held:
             victim = next((pin for pin in self._held if pin is not own), None)
