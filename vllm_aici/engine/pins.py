@@ -122,8 +122,8 @@ class Pins:
         """`allocate_slots`, which drops pins rather than let vLLM preempt or stall."""
         own = getattr(request, "pin", None)
         allocate = self._allocate
-        hit: Any = kwargs.get("new_computed_blocks")
-        if own and hit is not None and hit is self._hit:
+        hit = self._hit
+        if own and kwargs.get("new_computed_blocks") is hit and hit is not None:
             allocate = partial(self._allocate_on_pin, own, hit.blocks[0])
         while (blocks := allocate(request, *args, **kwargs)) is None and self._held:
             victim = next((pin for pin in self._held if pin is not own), None)

@@ -114,20 +114,25 @@ class SamplerHook:
     def warm_up(self, runner: Any) -> None:
         """Mask, bias and copy made-up tensors, so that no request waits for a kernel to load."""
         vocab_size, most = runner.vocab_size, runner.max_num_reqs
+        dtype = runner.model_config.head_dtype
         bias = Bias(np.int32(0).tobytes(), np.float32(1).tobytes())
         self._requests["0"] = _Request(Extras(bias, track=True, top_k=1), self._load_bias(bias))
+        # On a GPU, vLLM has warmed up its own kernels for masks and copies. Made-up tensors could
+        # compile other variants of them, which its JIT monitor may treat as an error.
+        on_cpu, mask = self._device.type == "cpu", self._mask
+        if not on_cpu:
+            self._mask = lambda *args: None
         for power in range((most - 1).bit_length() + 1):
             size = min(1 << power, most)
             starts = torch.arange(size + 1, dtype=torch.int32, device=self._device)
             batch = SimpleNamespace(req_ids=[str(i) for i in range(size)], cu_num_logits=starts)
-            logits = torch.zeros(size, vocab_size, dtype=runner.dtype, device=self._device)
+            logits = torch.zeros(size, vocab_size, dtype=dtype, device=self._device)
             shape = size * runner.decode_query_len, mask_bytes(vocab_size) // 4
             self.apply_mask(logits, batch, batch.req_ids, np.full(shape, -1, np.int32))
-            # Not the real cache, whose blocks may have no memory behind them yet.
-            cache = torch.zeros(2 * size, 64, dtype=runner.dtype, device=self._device)
-            copy_kv_cache_blocks_inplace([cache], 2 * size, [(i, size + i) for i in range(size)])
-            cache.cpu()  # the next round reuses vLLM's buffers
-        self._requests, self._tracked, self._readouts = {}, {}, {}
+            if on_cpu:
+                copies = [(block, size + block) for block in range(size)]
+                copy_kv_cache_blocks_inplace([torch.zeros(2 * size, 64)], 2 * size, copies)
+        self._mask, self._requests, self._tracked, self._readouts = mask, {}, {}, {}
 
     def _load_bias(self, bias: Bias) -> tuple[torch.Tensor, torch.Tensor]:
         values = np.frombuffer(bias.values, np.float32)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
@@ -15,7 +15,6 @@ BYTE_MODE = '%llguidance {"allow_invalid_utf8": true}\n'
 
 # Without this, a mask inside forced text would hold the canonical token alone.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
-_MAX_CACHED_CHARS = 1 << 14
 
 # Higher than llguidance's defaults, which a C grammar or a long list of options would pass. The
 # sandbox's own limits on time and memory apply as well.
@@ -67,10 +66,37 @@ def token_trie(vocabulary: Vocabulary) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), eos_token=vocabulary.eos_ids)
 
 
-@lru_cache(maxsize=8)
-def _compiled(vocabulary: Vocabulary, source: str) -> LLMatcher:
-    """This cache is one process's, and so one run's. Copies share the lexer as it grows."""
-    return LLMatcher(token_trie(vocabulary), source, log_level=0, limits=LIMITS)
+class _Compiled:
+    """The grammars that this process, and so this run, has used lately.
+
+    Copies of a matcher share its lexer, which grows with each mask and may grow only so far. So
+    the grammars are forgotten now and then.
+    """
+
+    MAX_GRAMMARS = 8
+    MAX_CHARS = 1 << 14
+    MAX_MASKS = 2000
+
+    def __init__(self) -> None:
+        self._matchers: dict[tuple[Vocabulary, str], LLMatcher] = {}
+        self.masks = 0
+
+    def start(self, vocabulary: Vocabulary, source: str) -> LLMatcher:
+        if self.masks > self.MAX_MASKS or len(self._matchers) > self.MAX_GRAMMARS:
+            self.forget()
+        matcher = self._matchers.get((vocabulary, source))
+        if matcher is None:
+            matcher = LLMatcher(token_trie(vocabulary), source, log_level=0, limits=LIMITS)
+            if len(source) <= self.MAX_CHARS:
+                self._matchers[vocabulary, source] = matcher
+        return matcher.deep_copy()
+
+    def forget(self) -> None:
+        self._matchers.clear()
+        self.masks = 0
+
+
+_compiled = _Compiled()
 
 
 @cache
@@ -111,9 +137,7 @@ class Matcher:
         self._eligible = _text_tokens(vocabulary) | self._named
         self._allowed: int | None = None
 
-        source = _source(grammar, prefix, is_users)
-        compile_ = _compiled if len(source) <= _MAX_CACHED_CHARS else _compiled.__wrapped__
-        self._matcher = compile_(vocabulary, source).deep_copy()
+        self._matcher = _compiled.start(vocabulary, _source(grammar, prefix, is_users))
         self._check("bad")
 
     def is_complete(self) -> bool:
@@ -157,12 +181,13 @@ class Matcher:
         return forced.partition(_MARKER)[0]
 
     def _allowed_by(self, matcher: LLMatcher) -> int:
+        _compiled.masks += 1
         return _number(matcher.compute_bitmask()) & self._eligible
 
     def _check(self, lead: str) -> None:
         if not self._matcher.is_error():
             return
-        _compiled.cache_clear()  # a lexer that has passed a limit stays broken
+        _compiled.forget()  # a lexer that has passed a limit stays broken
         cause = self._matcher.get_error().removesuffix("<non-verbose/>")
         cause = cause.replace("NoExtensionBias", "no token can continue the text")
         if not self._is_users:

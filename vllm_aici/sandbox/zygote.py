@@ -34,7 +34,8 @@ def main() -> None:
         runtimes.preload(vocabulary)
         archive = modules.Archive(modules.LIBRARIES + modules.OWN_PACKAGES)
         archive.install()
-        rehearse(vocabulary)
+        if problem := rehearse(vocabulary):
+            print(f"Sandboxes will start slowly; their rehearsal failed: {problem}", flush=True)
     except Exception as error:
         cause = str(error) if type(error) is RuntimeError else traceback.format_exc()
         control.send(msgspec.msgpack.encode(Ready(error=cause[-8000:])))
