@@ -83,6 +83,7 @@ class Mode:
     step_s: float = 0.01
     max_sequences: int = 0
     max_forks: int = 8
+    client_index: int = 0
     own_process: bool = True  # it can then send outputs in the middle of a step
     scheduling: tuple = ()  # further fields of vLLM's `SchedulerConfig`, as pairs
 
@@ -290,6 +291,7 @@ class Engine(EngineCore):
         self.clock = Clock()
         self.clients = {}
         self.finished_ids = set()
+        self.stats = []  # with the index of the API process that they went to
         self.vllm_config = config = mode.vllm_config()
         self._patches = contextlib.ExitStack()
         for module in carriers, driver, pace:
@@ -408,13 +410,16 @@ class Engine(EngineCore):
         )
         self.clients[client.id] = client
         order = {"arrival_time": len(self.clients), "priority": priority}
+        order["client_index"] = self.mode.client_index
         self.add_request(
             Request(client.id, prompt, params, None, block_hasher=self._hasher, **order)
         )
         return client
 
     def _receive(self, client_index, batch):
-        assert client_index == 0, "a segment's output left the engine"
+        assert client_index in (0, self.mode.client_index), "a segment's output left the engine"
+        if batch.scheduler_stats:
+            self.stats.append((client_index, batch.scheduler_stats))
         self.finished_ids |= batch.finished_requests or set()
         for output in batch.outputs:
             if output.request_id != carriers.METRICS_KEY:

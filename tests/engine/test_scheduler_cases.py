@@ -125,6 +125,15 @@ def test_forks_get_longer_to_answer_when_nobody_else_waits():
     assert steps == [2, 3]
 
 
+def test_one_api_process_gets_every_busy_gauge_and_the_idle_one_after_it(start):
+    engine = start(client_index=1)
+    engine.run(Script([SAMPLE] * 3), PROMPT)
+    engine.finish()
+    assert {index for index, stats in engine.stats if stats.num_running_reqs} == {0}
+    last = [stats for index, stats in engine.stats if index == 0][-1]
+    assert (last.num_running_reqs, last.kv_cache_usage) == (0, 0)
+
+
 def test_an_edit_does_not_wait_out_a_long_prefill(start):
     engine = start(max_model_len=400, token_budget=8)
     run = engine.run(Script([SAMPLE, SAMPLE, p.Splice(1, [7, 7]), SAMPLE]), PROMPT)

@@ -102,11 +102,14 @@ class AiciScheduler(Scheduler):
         ours = by_client.pop(SEGMENT_CLIENT, None)
         if scheduler_output.total_num_scheduled_tokens:
             self.aici.on_outputs(ours.outputs if ours else [])
-        _sort_by_client(self.aici.take_outputs(), by_client)
-        if ours and ours.scheduler_stats:
-            heir = by_client.setdefault(next(iter(by_client), 0), EngineCoreOutputs())
-            heir.scheduler_stats = ours.scheduler_stats
-        return by_client
+        if ours or self.aici.carriers:
+            # A run ends between two steps' statistics. If they went to different API processes,
+            # the older could be recorded last, and an idle engine's gauges would keep it.
+            for outputs in filter(None, [ours, *by_client.values()]):
+                if stats := outputs.scheduler_stats:
+                    outputs.scheduler_stats = None
+                    by_client.setdefault(0, EngineCoreOutputs()).scheduler_stats = stats
+        return _sort_by_client(self.aici.take_outputs(), by_client)
 
     def get_num_unfinished_requests(self) -> int:
         count = super().get_num_unfinished_requests()
