@@ -49,8 +49,7 @@ class TokenIndex:
 
     def __init__(self, tokens: Sequence[bytes], spellings: Spellings) -> None:
         self._size = len(tokens)
-        self._ids = spellings.ids
-        self._spelled, self._extensions = spellings.exactly, spellings.starting_with
+        self._spellings = spellings
         self._joined = b"".join(tokens)
         self._ends = array("q", accumulate(map(len, tokens)))
         self.longest = spellings.longest
@@ -60,29 +59,31 @@ class TokenIndex:
             for byte in text:
                 holders[byte].append(token)
         self._containing = [bit_set(ids, self._size) for ids in holders]
-        self._starting = [bit_set(self._extensions(bytes([b])), self._size) for b in range(256)]
+        self._starting = [
+            bit_set(spellings.starting_with(bytes([byte])), self._size) for byte in range(256)
+        ]
 
     def starting_with(self, piece: bytes) -> int:
         if len(piece) == 1:
             return self._starting[piece[0]]
-        return bit_set(self._extensions(piece), self._size)
+        return bit_set(self._spellings.starting_with(piece), self._size)
 
     def extending(self, piece: bytes) -> int:
         """The tokens that start with `piece` and go on."""
-        spelled = self._spelled(piece)
+        spelled = self._spellings.exactly(piece)
         if len(piece) == 1:
             return self._starting[piece[0]] & ~sum(1 << token for token in spelled)
-        longer = self._extensions(piece)[len(spelled) :]
+        longer = self._spellings.starting_with(piece)[len(spelled) :]
         return bit_set(longer, self._size) if longer else 0
 
     def containing(self, piece: bytes) -> int:
         if len(piece) == 1:
             return self._containing[piece[0]]
-        return bit_set(self._holders(piece) if piece else self._ids, self._size)
+        return bit_set(self._holders(piece) if piece else self._spellings.ids, self._size)
 
     def prefixes_of(self, text: bytes) -> int:
         lengths = range(1, min(len(text), self.longest) + 1)
-        return bit_set((t for n in lengths for t in self._spelled(text[:n])), self._size)
+        return bit_set((t for n in lengths for t in self._spellings.exactly(text[:n])), self._size)
 
     def _holders(self, piece: bytes) -> Iterator[int]:
         start = 0
