@@ -66,8 +66,6 @@ class Run:
     @property
     def chosen(self) -> Sequence | None:
         """The fork whose text is the reply, if that is decided."""
-        if len(self.sequences) == 1:
-            return None if self.sequences[0].finish_reason == "abort" else self.sequences[0]
         candidates = [s for s in self.sequences if s.finish_reason != "abort"]
         return candidates[0] if candidates and (self.done or len(candidates) == 1) else None
 

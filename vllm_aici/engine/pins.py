@@ -38,7 +38,7 @@ class Pin:
         length = min(len(tokens), self.request.num_tokens)
         ours = np.frombuffer(self.request._all_token_ids, np.int32, length)
         differs = ours != np.frombuffer(tokens, np.int32, length)
-        return first if length and differs[first := int(differs.argmax())] else length
+        return int(differs.argmax()) if differs.any() else length
 
     def covers(self, tokens: "array[int]") -> int:
         return min(self.num_tokens, self.shared_with(tokens))
