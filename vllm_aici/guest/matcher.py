@@ -87,8 +87,9 @@ class _Compiled:
         matcher = self._matchers.get((vocabulary, source))
         if matcher is None:
             matcher = LLMatcher(token_trie(vocabulary), source, log_level=0, limits=LIMITS)
-            if len(source) <= self.MAX_CHARS:
-                self._matchers[vocabulary, source] = matcher
+            if len(source) > self.MAX_CHARS:
+                return matcher
+            self._matchers[vocabulary, source] = matcher
         return matcher.deep_copy()
 
     def forget(self) -> None:
