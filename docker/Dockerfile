@@ -6,6 +6,7 @@ FROM ${PYTHON_IMAGE} AS wheel
 WORKDIR /src
 COPY LICENSE MANIFEST.in README.md pyproject.toml setup.py ./
 COPY controllers controllers
+COPY aici_bench aici_bench
 COPY pyaici pyaici
 COPY vllm_aici vllm_aici
 RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheel .

@@ -15,17 +15,18 @@ from typing import Any
 
 import msgspec
 
-from pyaici.scripted import Script, ScriptedModel
-from vllm_aici import sandbox, wire
+from vllm_aici import wire
+from vllm_aici.backends.scripted import Script, ScriptedModel
 from vllm_aici.config import Config
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.run import Run
 from vllm_aici.core.transcript import Transcript
+from vllm_aici.host.supervisor import Supervisor
 from vllm_aici.protocol import MAX_TEMPERATURE, Language, Program, RequestInfo
 from vllm_aici.registry.sources import LANGUAGES
 from vllm_aici.sandbox.base import Pool
-from vllm_aici.supervisor import Supervisor
+from vllm_aici.sandbox.host import open_pool, open_portable_pool
 from vllm_aici.vocabulary import TokenizerSpec, Vocabulary, byte_spec, load_spec
 
 CONTEXT_LENGTH = 8192
@@ -131,8 +132,8 @@ def _sandbox(
 
 def _open_pool(spec: TokenizerSpec, config: Config) -> Pool:
     if sys.platform == "linux":
-        return sandbox.open_pool(spec, config, lambda: None)
-    return sandbox.open_portable_pool(spec, config)
+        return open_pool(spec, config, lambda: None)
+    return open_portable_pool(spec, config)
 
 
 @atexit.register

@@ -4,7 +4,7 @@ from functools import cache
 from importlib.resources import files
 from types import SimpleNamespace
 
-from vllm_aici.guest.tokenset import TokenSet
+from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.vocabulary import Vocabulary, byte_spec, load_spec, spec_from_tokenizer
 
 BYTES = Vocabulary(byte_spec())

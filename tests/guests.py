@@ -11,7 +11,7 @@ import psutil
 
 from vllm_aici import protocol as p
 from vllm_aici.config import Config
-from vllm_aici.sandbox import open_pool
+from vllm_aici.sandbox.host import open_pool
 from vllm_aici.vocabulary import byte_spec
 
 TIMEOUT_S = 60
@@ -19,7 +19,7 @@ TIMEOUT_S = 60
 # One line, so that line 2 of a traceback is the first of a test's program.
 PRELUDE = (
     "import ctypes, gc, json, os, random, sys, time; from vllm_aici import protocol as p; "
-    "from vllm_aici.sandbox.channel import StreamChannel; "
+    "from vllm_aici.sandbox.child.channel import StreamChannel; "
     "channel = next(o for o in gc.get_objects() if isinstance(o, StreamChannel)); "
     "call = lambda message: (channel.send(message), channel.receive())[1]; "
     "result = lambda value: channel.send(p.SetResult(json.dumps(value).encode())); "

@@ -37,7 +37,7 @@ def register() -> None:
         return  # only an engine that asks for the plugin is refused
     import vllm.plugins
 
-    from vllm_aici.engine import hooks
+    from vllm_aici.backends.vllm import hooks
 
     hooks.install()
     # An entry point for routes would load only if VLLM_PLUGINS named it, and setting that variable
@@ -53,7 +53,7 @@ class _Endpoints:
 
     def attach_router(self, app: Any) -> None:
         if (options := (app.state.args.additional_config or {}).get("aici")) is not None:
-            from vllm_aici.api.app import attach
+            from vllm_aici.backends.vllm.api_server.app import attach
 
             attach(app, Config.parse(options))
 
@@ -111,7 +111,7 @@ def _create_engine_config(create: Any, engine_args: Any, *args: Any, **kwargs: A
         return create(engine_args, *args, **kwargs)
     check_vllm_version()
     Config.parse(additional["aici"])
-    from vllm_aici.engine.support import check_modes
+    from vllm_aici.backends.vllm.support import check_modes
 
     vllm_config = create(engine_args, *args, **kwargs)
     check_modes(vllm_config)

@@ -20,8 +20,8 @@ _COMMANDS = {
     "build": ("pyaici.cli.build", "build a Rust controller with Cargo and store it"),
     "tags": ("pyaici.cli.tags", "list the controllers that can be called by name"),
     "jsinit": ("pyaici.cli.jsinit", "start a JavaScript controller in this folder"),
-    "doctor": ("vllm_aici.doctor", "check vLLM, the sandbox and the server"),
-    "bench": ("vllm_aici.bench.cli", "measure what controllers cost"),
+    "doctor": ("pyaici.cli.doctor", "check vLLM, the sandbox and the server"),
+    "bench": ("aici_bench.cli", "measure what controllers cost"),
 }
 
 

@@ -18,7 +18,7 @@ from vllm.sampling_params import StructuredOutputsParams
 import pyaici
 from tests.engine import tiny
 from tests.engine.serving import main_of
-from vllm_aici.engine import worker
+from vllm_aici.backends.vllm.worker import sampler_hook
 from vllm_aici.protocol import allows
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -41,8 +41,8 @@ class Engine:
             "additional_config": {"aici": {"store": str(folder / "store")}},
             **mode.engine,
         }
-        copy = worker.copy_kv_cache_blocks_inplace
-        with mock.patch.object(worker, "copy_kv_cache_blocks_inplace", wraps=copy) as copying:
+        copy = sampler_hook.copy_kv_cache_blocks_inplace
+        with mock.patch.object(sampler_hook, "copy_kv_cache_blocks_inplace", wraps=copy) as copying:
             self.llm = LLM(self.model, **options)
         self.warmed_sizes = [len(call.args[2]) for call in copying.call_args_list]
         self.scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
@@ -72,8 +72,8 @@ class Engine:
 
     def assert_nothing_is_held(self):
         assert not self.driver.carriers
-        assert not self.driver.lanes.by_sequence
-        assert not self.driver.lanes.by_segment
+        assert not self.driver.sequences.by_sequence
+        assert not self.driver.sequences.by_segment
         assert not self.scheduler.requests
         assert self.driver.context.num_sequences == 0
         assert self.scheduler.get_kv_cache_usage() == 0

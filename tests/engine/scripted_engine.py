@@ -31,13 +31,13 @@ from vllm.v1.structured_output import StructuredOutputManager
 from tests.engine.scripted_guests import VOCAB_SIZE, Clock, ScriptedPool, choose, logprob
 from vllm_aici import protocol as p
 from vllm_aici import wire
+from vllm_aici.backends.vllm.engine import carriers, driver, timing
+from vllm_aici.backends.vllm.engine.scheduler import AiciScheduler
+from vllm_aici.backends.vllm.worker.sampler_hook import EXTRAS_KEY, Extras
 from vllm_aici.config import Config
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import Report, RunSpec
 from vllm_aici.core.transcript import Transcript
-from vllm_aici.engine import carriers, driver, pace
-from vllm_aici.engine.scheduler import AiciScheduler
-from vllm_aici.engine.worker import EXTRAS_KEY, Extras
 from vllm_aici.vocabulary import TokenizerSpec, Vocabulary
 
 EOS = VOCAB_SIZE - 1
@@ -294,7 +294,7 @@ class Engine(EngineCore):
         self.stats = []  # with the index of the API process that they went to
         self.vllm_config = config = mode.vllm_config()
         self._patches = contextlib.ExitStack()
-        for module in carriers, driver, pace:
+        for module in carriers, driver, timing:
             self._patches.enter_context(mock.patch.object(module, "time", self.clock))
 
         options = Config(max_forks=mode.max_forks, max_sequences=mode.max_sequences)
@@ -394,9 +394,11 @@ class Engine(EngineCore):
             self.settle()
         assert [client.id for client in self.clients.values() if not client.done] == []
         assert self.finished_ids == set(self.clients)
-        lanes, supervisor = self.aici.lanes, self.aici.supervisor
+        states, supervisor = self.aici.sequences, self.aici.supervisor
         assert not (self.scheduler.requests or self.aici.carriers or self.pool.live)
-        assert not (lanes.by_sequence or lanes.by_segment or lanes.gates.closed or lanes.pins._held)
+        assert not (
+            states.by_sequence or states.by_segment or states.prefills.pending or states.pins._held
+        )
         assert not (supervisor.queue or supervisor._guests or supervisor._timers)
         assert self.aici.context.num_sequences == 0
         blocks = self.scheduler.kv_cache_manager.block_pool

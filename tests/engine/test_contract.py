@@ -24,11 +24,11 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 import vllm_aici
 from tests.engine.scripted_engine import model_folder
-from vllm_aici.engine import hooks
-from vllm_aici.engine.support import check_modes, check_request
+from vllm_aici.backends.vllm import hooks
+from vllm_aici.backends.vllm.support import check_modes, check_request
 
 PACKAGE = Path(vllm_aici.__file__).parent
-SOURCES = [PACKAGE / "plugin.py", *PACKAGE.glob("engine/*.py"), *PACKAGE.glob("api/*.py")]
+SOURCES = [PACKAGE / "plugin.py", *PACKAGE.glob("backends/vllm/**/*.py"), *PACKAGE.glob("api/*.py")]
 
 
 def read_internals():

@@ -13,8 +13,8 @@ import pycparser
 import pytest
 
 from tests.constraint_tools import BYTES, matches, vocabulary_of, walk
-from vllm_aici.guest import grammars, yacc
-from vllm_aici.guest.constraints import LarkConstraint
+from vllm_aici.generation import grammars, yacc
+from vllm_aici.generation.constraints import LarkConstraint
 
 
 def check_c(text):

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from tests.constraint_tools import BYTES, SMOL, vocabulary_of
-from vllm_aici.guest.chat import render_chat
+from vllm_aici.controller.chat import render_chat
 from vllm_aici.vocabulary import Vocabulary, spec_from_tokenizer
 
 QUESTION = {"role": "user", "content": "Name a <colour> & a café."}

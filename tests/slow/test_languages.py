@@ -60,7 +60,7 @@ def test_wasm_that_runs_away_is_told_which_limit_it_hit(pages, code, flag):
 
 
 def blocks(page, language):
-    text = (ROOT / "docs" / page).read_text()
+    text = (ROOT / "docs/reference" / page).read_text()
     found = re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     assert found
     return found

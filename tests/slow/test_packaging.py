@@ -41,7 +41,8 @@ def test_the_wheel_has_every_file_of_the_packages_and_no_other(work, wheel):
     source = work / "source"
     expected = {
         prefix + path.relative_to(source).as_posix()
-        for folder, prefix in [("pyaici", ""), ("vllm_aici", ""), ("controllers", "vllm_aici/")]
+        for folder in ("aici_bench", "pyaici", "vllm_aici", "controllers")
+        for prefix in ["vllm_aici/" * (folder == "controllers")]
         for path in (source / folder).rglob("*")
         if path.is_file() and "__pycache__" not in path.parts
     }

@@ -10,9 +10,9 @@ import jsonschema
 import pytest
 
 from tests.constraint_tools import FAMILIES, mistral_tokenizer, vocabulary_of, walk
-from vllm_aici.guest.constraints import ChooseConstraint, JsonConstraint
-from vllm_aici.guest.matcher import BYTE_MODE, Matcher, regex_terminal
-from vllm_aici.guest.tokenset import TokenSet
+from vllm_aici.generation.constraints import ChooseConstraint, JsonConstraint
+from vllm_aici.generation.matcher import BYTE_MODE, Matcher, regex_terminal
+from vllm_aici.generation.tokenset import TokenSet
 
 NAMES = ["a", "name", 'q"uote', "é/ü", "two words", "<|im_end|>", "</s>", "[INST]"]
 
@@ -77,8 +77,8 @@ def test_the_zygotes_rehearsal_runs_to_its_end():
     # In a process of its own, because a guest takes over the alarm signal.
     source = (
         "from tests.constraint_tools import BYTES, FAMILIES, vocabulary_of\n"
-        "from vllm_aici.sandbox.rehearsal import rehearse\n"
-        "print([rehearse(each) for each in (BYTES, *map(vocabulary_of, FAMILIES))])"
+        "from vllm_aici.sandbox.child.warmup import warm_up\n"
+        "print([warm_up(each) for each in (BYTES, *map(vocabulary_of, FAMILIES))])"
     )
     root = Path(__file__).parents[2]
     printed = subprocess.check_output([sys.executable, "-c", source], cwd=root, timeout=300)

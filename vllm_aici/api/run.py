@@ -4,48 +4,21 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
-from msgspec import Meta
 from starlette.types import Receive, Scope, Send
 
 from vllm_aici import wire
 from vllm_aici.api.bodies import read_body, read_json
+from vllm_aici.api.service import Int64, RunRequest, Service
 from vllm_aici.api.stream import RunStream
 from vllm_aici.config import MAX_PROGRAM_BYTES, MIB
 from vllm_aici.errors import Refusal
 
-if TYPE_CHECKING:
-    from vllm_aici.api.service import Service
-
 # A program, its argument and a prompt, each of which JSON's escapes may inflate.
 MAX_BODY_BYTES = 64 * MIB
-
-Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
-
-
-class RunRequest(msgspec.Struct):
-    """`null` means the default, and unknown fields are ignored, as in AICI."""
-
-    controller: str
-    controller_arg: Any
-    controller_input: Any = None
-    prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
-    model: str | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    seed: Int64 | None = None
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    ignore_eos: bool | None = None
-    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
-    priority: Int64 | None = None
-    stream: bool | None = None
 
 
 class Answer(msgspec.Struct):
@@ -53,7 +26,7 @@ class Answer(msgspec.Struct):
     value: msgspec.Raw
 
 
-def router(service: "Service") -> APIRouter:
+def router(service: Service) -> APIRouter:
     routes = APIRouter()
 
     @routes.post("/v1/run")

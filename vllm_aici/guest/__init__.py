@@ -1,1 +1,1 @@
-"""What every controller language shares inside the jail: the host link and constraints."""
+"""The released home of `grammars`."""

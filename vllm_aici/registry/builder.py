@@ -68,7 +68,7 @@ class Builder:
             self._rebuilding.discard(module_id)
 
     def _run(self, function: str, data: bytes, timeout_s: float, memory_mb: int) -> bytes:
-        from vllm_aici.sandbox.job import run_job  # for Linux only
+        from vllm_aici.sandbox.host.job import run_job  # for Linux only
 
         with self._slots:
             try:

@@ -3,7 +3,7 @@
 import io
 
 from vllm_aici import protocol
-from vllm_aici.guest.link import Channel
+from vllm_aici.controller.link import Channel
 
 BUFFER_CHARS = 1 << 16
 NOTICE_CHARS = 1 << 20  # at four bytes each, still within the size of a program

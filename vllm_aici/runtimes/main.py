@@ -5,10 +5,10 @@ import importlib
 import typing
 from types import ModuleType
 
-from pyaici.server.session import Cancelled
 from vllm_aici import protocol
+from vllm_aici.controller.link import Channel, Link
+from vllm_aici.controller.session import Cancelled
 from vllm_aici.errors import ControllerError
-from vllm_aici.guest.link import Channel, Link
 from vllm_aici.runtimes.logs import LoggingChannel, LogStream, encodable
 from vllm_aici.runtimes.tracebacks import describe
 from vllm_aici.vocabulary import Vocabulary

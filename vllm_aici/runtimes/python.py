@@ -5,11 +5,12 @@ import mmap
 import sys
 from types import ModuleType
 
-from pyaici.server.driver import run_program
-from pyaici.server.session import Cancelled
+from vllm_aici.controller import chat
+from vllm_aici.controller.api.driver import run_program
+from vllm_aici.controller.link import Link
+from vllm_aici.controller.session import Cancelled
 from vllm_aici.errors import ControllerError
-from vllm_aici.guest import chat, constraints
-from vllm_aici.guest.link import Link
+from vllm_aici.generation import constraints
 from vllm_aici.protocol import Program
 from vllm_aici.runtimes.python_sources import Sources
 from vllm_aici.runtimes.tracebacks import describe

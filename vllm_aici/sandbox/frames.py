@@ -1,6 +1,7 @@
 """Messages on a byte stream: a 32-bit length, then that much MessagePack."""
 
 import struct
+import zlib
 
 import msgspec
 
@@ -9,6 +10,7 @@ from vllm_aici.config import MIB
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import GuestMessage, HostMessage, Message
 
+READ_BYTES = 1 << 16
 MAX_FRAME_BYTES = 17 * MIB
 # Lists cost far more to decode than bytes do, so messages that hold them get less room.
 MAX_LIST_FRAME_BYTES = 3 * MIB
@@ -99,3 +101,12 @@ class Splitter:
         body = buffer[4:end]
         del buffer[:end]
         return body
+
+
+def fingerprint(message: GuestMessage, previous: int) -> int:
+    """Extend a checksum of what a guest has said, leaving out what may differ in a replay."""
+    if isinstance(message, protocol.Log):
+        return previous
+    if isinstance(message, protocol.Sample):
+        message = msgspec.structs.replace(message, micros=0)
+    return zlib.crc32(encode(message), previous)

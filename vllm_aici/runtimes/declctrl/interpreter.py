@@ -11,9 +11,9 @@ from collections import deque
 from dataclasses import dataclass
 
 from vllm_aici import protocol
+from vllm_aici.controller.link import Link
 from vllm_aici.errors import ControllerError
-from vllm_aici.guest.link import Link
-from vllm_aici.guest.tokenset import TokenSet
+from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.protocol import Lease, Program, Splice, allows
 from vllm_aici.runtimes.declctrl import syntax
 from vllm_aici.runtimes.declctrl.expressions import evaluate

@@ -12,8 +12,8 @@ import msgspec
 import regex
 from msgspec import Meta, Struct, field
 
+from vllm_aici.controller.callbacks import MAX_ITEMS
 from vllm_aici.errors import ControllerError
-from vllm_aici.guest.callbacks import MAX_ITEMS
 from vllm_aici.protocol import Name
 
 PROMPT_LABEL = "prompt"

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import regex
 
-from vllm_aici.guest import constraints
-from vllm_aici.guest.tokenset import TokenSet
+from vllm_aici.generation import constraints
+from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.protocol import Lease, Splice
 from vllm_aici.runtimes.declctrl.expressions import elements
 from vllm_aici.runtimes.declctrl.syntax import Choose, Expr, Fixed, Gen, TextStep

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import pyaici.server as aici
-from pyaici.server.session import current
-from pyaici.server.steps import allowed_by
-from vllm_aici.guest.tokenset import TokenSet
+from vllm_aici.controller import api as aici
+from vllm_aici.controller.api.steps import allowed_by
+from vllm_aici.controller.session import current
+from vllm_aici.generation.tokenset import TokenSet
 
 Hook = Callable[..., Any]
 
@@ -121,7 +121,7 @@ ADAPTERS: dict[str, Hook] = {
     "random": random.random,
     "vocab_size": lambda: current().vocabulary.size,
     "fork_group": lambda: current().fork_group,
-    "set_log_level": lambda level: setattr(aici, "log_level", level),
+    "set_log_level": lambda level: setattr(current(), "log_level", level),
     "step": _step,
     "fork": _fork,
     "get_prompt": _get_prompt,

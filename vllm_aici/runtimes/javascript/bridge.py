@@ -14,9 +14,9 @@ from typing import Any
 
 import msgspec
 
-import pyaici.server as aici
+from vllm_aici.controller import api as aici
 from vllm_aici.errors import ControllerError
-from vllm_aici.guest import tokenset
+from vllm_aici.generation import tokenset
 from vllm_aici.runtimes.javascript.adapters import ADAPTERS
 
 TAG = "\0"

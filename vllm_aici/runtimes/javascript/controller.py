@@ -10,12 +10,12 @@ import json
 
 import _quickjs
 
-import pyaici.server as aici
-from pyaici.server.driver import run_program
-from pyaici.server.session import ready
 from vllm_aici.config import flag
+from vllm_aici.controller import api as aici
+from vllm_aici.controller.api.driver import run_program
+from vllm_aici.controller.link import Link
+from vllm_aici.controller.session import ready
 from vllm_aici.errors import ControllerError
-from vllm_aici.guest.link import Link
 from vllm_aici.protocol import Program
 from vllm_aici.runtimes.javascript.bridge import Bridge, Stopped
 from vllm_aici.runtimes.javascript.engine import Engine

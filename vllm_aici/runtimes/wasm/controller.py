@@ -6,9 +6,9 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from vllm_aici.controller.callbacks import Branch, drive
+from vllm_aici.controller.link import Link
 from vllm_aici.errors import ControllerError
-from vllm_aici.guest.callbacks import Branch, drive
-from vllm_aici.guest.link import Link
 from vllm_aici.protocol import Count, Program, Splice, Token
 from vllm_aici.runtimes.wasm import compiler
 from vllm_aici.runtimes.wasm.host import Host

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct, field
 
 from vllm_aici import protocol
+from vllm_aici.controller.link import Link
 from vllm_aici.errors import ControllerError
-from vllm_aici.guest.link import Link
 from vllm_aici.runtimes.wasm.memory import Memory
 from vllm_aici.runtimes.wasm.trie import trie_blob
 

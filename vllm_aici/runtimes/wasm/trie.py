@@ -1,4 +1,4 @@
-"""The vocabulary as the blob that `aici_host_token_trie` returns. docs/wasm.md has the layout."""
+"""The vocabulary as the blob that `aici_host_token_trie` returns; the manual has the layout."""
 
 import struct
 from collections.abc import Sequence

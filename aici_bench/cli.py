@@ -1,0 +1,139 @@
+"""The `aici bench` command."""
+
+import argparse
+import importlib.util
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from aici_bench import latency, machine, overhead
+from aici_bench.backend import Backend, BenchError
+from aici_bench.formats import FORMATS, Report, printable
+from aici_bench.live import Live
+from aici_bench.measure import Row, Trials
+from aici_bench.simulated import Simulated
+from pyaici.endpoint import DEFAULT_URL, default_url
+
+
+class Workload(NamedTuple):
+    title: str
+    run: Callable[[Any, Trials], None]
+    why_not_live: str = ""
+
+
+_HIDDEN = "it needs steps of a known length"
+# In the order that they run: the first needs an engine that has run no controller.
+WORKLOADS = {
+    "first": Workload("First controlled request", latency.first_run),
+    "plain": Workload("Plugin on against off", overhead.plain, "it needs a second server"),
+    "masks": Workload("A new mask every step", overhead.masks, _HIDDEN),
+    "regex": Workload("Regex", latency.regex),
+    "json": Workload("JSON Schema", latency.json_schema),
+    "free": Workload("Free generation", overhead.free, _HIDDEN),
+    "template": Workload("Four-field template", latency.template),
+    "fork": Workload("8-way fork", latency.fork),
+    "backtrack": Workload("Backtrack", latency.backtrack),
+    "edit": Workload("An edit at 32k tokens", overhead.long_edit, "it reads the engine's clock"),
+    "start": Workload("Start of a run, and of a fork", latency.start),
+    "memory": Workload("Memory", overhead.memory, "it reads the server's processes"),
+    "slow": Workload("Beside a slow controller", overhead.slow_neighbour, _HIDDEN),
+    "copy": Workload("KV copied in a step", overhead.kv_copy, "it calls the worker's own code"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--url", help=f"the server (default: AICI_API_BASE, or {DEFAULT_URL})")
+    where.add_argument(
+        "--simulated", action="store_true", help="use vLLM's engine on a simulated GPU instead"
+    )
+    parser.add_argument(
+        "--only",
+        type=_names,
+        action="extend",
+        metavar="NAME,...",
+        help=f"among {', '.join(WORKLOADS)}",
+    )
+    parser.add_argument("--repeats", type=int, default=3, metavar="N", help="default: 3")
+    parser.add_argument(
+        "--timeout", type=float, default=120, metavar="S", help="for each request (default: 120)"
+    )
+    parser.add_argument("--format", choices=FORMATS, default="markdown")
+    parser.add_argument("--output", "-o", metavar="FILE", help="default: standard output")
+    parser.add_argument("--label", default="", help="a note, such as the server's hardware")
+    parser.add_argument("--quiet", "-q", action="store_true", help="show no progress")
+
+
+def main(args: argparse.Namespace) -> int:
+    """A missed goal is a result. Only a workload that fails makes the status 1."""
+    if args.repeats < 1:
+        raise ValueError(f"--repeats must be at least 1, not {args.repeats}")
+    if not 0 < args.timeout <= 1e6:
+        raise ValueError(f"--timeout must be between 0 and a million seconds, not {args.timeout}")
+    progress = _Progress(args.quiet)
+    started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    setup = machine.describe()
+    with ExitStack() as stack:
+        backend = stack.enter_context(closing(_open(args, progress)))
+        # Opened first, so that a bad path does not cost a whole run.
+        output = sys.stdout
+        if args.output:
+            output = stack.enter_context(open(args.output, "w", encoding="utf-8", newline=""))
+        names = [name for name in WORKLOADS if not args.only or name in args.only]
+        rows = []
+        for index, name in enumerate(names, 1):
+            progress.stage = f"{index}/{len(names)} {name}"
+            rows += _run(name, backend, Trials(name, args.repeats, progress))
+        setup |= backend.describe() | {"repeats": str(args.repeats)}
+        label = args.label.encode(errors="replace").decode()
+        output.write(FORMATS[args.format](Report(backend.name, started, label, setup, rows)))
+    failed = [row for row in rows if row.verdict == "failed"]
+    for row in failed:
+        print(f"aici: {row.workload} failed: {printable(row.note)}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+def _open(args: argparse.Namespace, progress: Callable[[str], None]) -> Backend:
+    if not args.simulated:
+        try:
+            return Live(args.url or default_url(), args.timeout)
+        except BenchError as error:
+            raise ValueError(f"{error}. Without a server, try --simulated") from None
+    if importlib.util.find_spec("vllm") is None:
+        raise ValueError("--simulated needs vLLM. Run: pip install 'vllm-aici[vllm]'")
+    return Simulated(args.timeout, progress)
+
+
+def _run(name: str, backend: Backend, trials: Trials) -> list[Row]:
+    workload = WORKLOADS[name]
+    if workload.why_not_live and not isinstance(backend, Simulated):
+        trials.skip(workload.title, workload.why_not_live)
+        return trials.rows
+    try:
+        workload.run(backend, trials)
+    except BenchError as error:
+        trials.fail(workload.title, str(error))
+    return trials.rows
+
+
+def _names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        known = ", ".join(WORKLOADS)
+        raise argparse.ArgumentTypeError(f"no workload {unknown[0]!r}; there are {known}")
+    return names
+
+
+class _Progress:
+    def __init__(self, quiet: bool) -> None:
+        self.stage = ""
+        self._quiet = quiet
+        self._start = time.monotonic()
+
+    def __call__(self, text: str) -> None:
+        if not self._quiet:
+            elapsed = time.monotonic() - self._start
+            print(f"[{elapsed:4.0f} s] {self.stage}: {text}", file=sys.stderr, flush=True)

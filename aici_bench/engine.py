@@ -1,0 +1,228 @@
+"""vLLM's engine core on the stand-in device, stepped from the caller's thread.
+
+The work of an API process (HTTP, tokenizing, validating, detokenizing) is outside every timing.
+"""
+
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+from vllm import EngineArgs, SamplingParams
+from vllm.config import SpeculativeConfig
+from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest, FinishReason
+from vllm.v1.engine.llm_engine import LLMEngine
+
+from aici_bench.backend import Batch, BenchError, Job, Reply
+from aici_bench.device import BLOCK_SIZE, Device
+from aici_bench.model import Model
+from vllm_aici.core.run import Run
+from vllm_aici.sandbox.host.pool import JailedPool
+from vllm_aici.wire import Usage
+
+MAX_SEQUENCES = 256
+MAX_MODEL_LEN = 40960
+NUM_DRAFTS = 3
+_VLLM_NAMES = {"llguidance": "guidance"}
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A batch in full swing. In one round, each sequence gets a token on average."""
+
+    start_s: float  # until every sequence had its first token
+    round_s: float
+    cpu_s: float  # of the engine's thread, in a round
+    passes: float  # in a round
+    pss_bytes: float  # of a sandbox
+
+
+@dataclass
+class _Flight:
+    request: Any
+    run: Run | None
+    tokens: list[int] = field(default_factory=list)
+    ended_at: float = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return self.ended_at > 0
+
+    @property
+    def progress(self) -> int:
+        # A controller may hold text back, so its output says little.
+        return self.run.usage.sampled_tokens if self.run else len(self.tokens)
+
+
+class Engine:
+    def __init__(
+        self, folder: Path, timeout_s: float, *, plugin: bool, synchronous: bool, drafts: bool
+    ) -> None:
+        # vLLM's CPU platform reads this, and overrides the argument.
+        os.environ["CPU_ASYNC_SCHEDULING"] = "0" if synchronous else "1"
+        config = EngineArgs(
+            model=str(folder),
+            tokenizer_mode="mistral",
+            config_format="hf",
+            enforce_eager=True,
+            distributed_executor_backend=Device,
+            async_scheduling=not synchronous,
+            enable_prefix_caching=True,
+            block_size=BLOCK_SIZE,
+            max_model_len=MAX_MODEL_LEN,
+            max_num_seqs=MAX_SEQUENCES,
+            max_num_batched_tokens=16384,
+            additional_config={"aici": {"store": str(folder / "store")}} if plugin else {},
+        ).create_engine_config()
+        if drafts:
+            # Added last, because vLLM checks it against a model runner, and none will run.
+            config.speculative_config = SpeculativeConfig(
+                method="ngram",
+                num_speculative_tokens=NUM_DRAFTS,
+                target_model_config=config.model_config,
+                target_parallel_config=config.parallel_config,
+            )
+        config.cache_config.enable_extensible_kv_cache = False
+        self._llm = LLMEngine(config, Device, log_stats=False)
+        self._core = self._llm.engine_core.engine_core
+        self._device = self._core.model_executor
+        self._driver = self._core.scheduler.aici if plugin else None
+        if plugin:  # as in a server, whose engine has a process of its own
+            self._core.scheduler._send = self._receive
+        self._tokenizer = self._llm.renderer.tokenizer
+        tekken = self._tokenizer.tokenizer
+        specials = tekken.num_special_tokens
+        pieces = map(tekken.id_to_byte_piece, range(specials, tekken.n_words))
+        self._device.model = Model([b""] * specials + list(pieces))
+        self._timeout_s = timeout_s
+        self._deadline = 0.0
+        self._ids = itertools.count()
+        self._flights: dict[str, _Flight] = {}
+
+    def run(self, jobs: Sequence[Job]) -> Batch:
+        with self._submitted(jobs) as (start, flights):
+            while not all(flight.finished for flight in flights):
+                self._step()
+            seconds = max(flight.ended_at for flight in flights) - start
+            return Batch(seconds, [self._reply(flight) for flight in flights])
+
+    def pace(self, jobs: Sequence[Job], rounds: int, beside: Sequence[Job] = ()) -> Pace:
+        """Time `rounds` of endless jobs once all are under way. Those `beside` do not count."""
+        with self._submitted([*jobs, *beside]) as (start, everyone):
+            flights = everyone[: len(jobs)]
+
+            def advance(total: int, least: int) -> int:
+                while True:
+                    counts = [flight.progress for flight in flights]
+                    if sum(counts) >= total and min(counts) >= least:
+                        return sum(counts)
+                    if any(flight.finished for flight in everyone):
+                        raise BenchError("a request ended before its pace was measured")
+                    self._step()
+
+            advance(0, least=1)
+            start_s = time.perf_counter() - start
+            first = advance(0, least=4)
+            before = self._clocks()
+            last = advance(first + rounds * len(flights), least=0)
+            share = len(flights) / (last - first)
+            spent = [(now - then) * share for now, then in zip(self._clocks(), before, strict=True)]
+            round_s, cpu_s, passes = spent
+            return Pace(start_s, round_s, cpu_s, passes, self._pss_bytes())
+
+    def close(self) -> None:
+        self._llm.engine_core.shutdown()
+
+    @contextmanager
+    def _submitted(self, jobs: Sequence[Job]) -> Iterator[tuple[float, list[_Flight]]]:
+        prepared = [self._prepare(job) for job in jobs]
+        self._wait_for_spares()
+        start = time.perf_counter()
+        self._deadline = start + self._timeout_s
+        try:
+            for inputs in prepared:
+                request, wave = self._core.preprocess_add_request(inputs)
+                self._core.add_request(request, wave)
+                carrier = self._driver and self._driver.carriers.get(request.request_id)
+                self._flights[request.request_id] = _Flight(request, carrier and carrier.run)
+            yield start, list(self._flights.values())
+        finally:
+            self._core.abort_requests(list(self._flights))
+            self._flights = {}
+            while self._core.scheduler.has_requests() or self._core.batch_queue:
+                self._core.step_fn()
+            # Killed sandboxes go, which the next trial must not pay for.
+            time.sleep(0.03 + 0.001 * len(jobs))
+
+    def _wait_for_spares(self) -> None:
+        deadline = time.perf_counter() + self._timeout_s
+        pool = self._driver and self._driver.supervisor.pool
+        while isinstance(pool, JailedPool) and not pool.spares.full:
+            if time.perf_counter() > deadline:
+                raise BenchError(f"no spare sandboxes within {self._timeout_s:g} s (--timeout)")
+            time.sleep(0.02)
+
+    def _prepare(self, job: Job) -> EngineCoreRequest:
+        params = SamplingParams(max_tokens=job.max_tokens, temperature=0, detokenize=False)
+        if job.controller:
+            names = "controller", "controller_arg", "controller_input"
+            params.extra_args = {name: getattr(job, name) for name in names}
+        elif job.constraint:
+            params.structured_outputs = StructuredOutputsParams(**job.constraint)
+            # Requests cannot choose, but the engine keeps every back end that it has been given.
+            backend = _VLLM_NAMES.get(job.grammar_backend, job.grammar_backend)
+            self._llm.vllm_config.structured_outputs_config.backend = backend
+        else:
+            params.ignore_eos = True
+        prompt = {"prompt_token_ids": self._tokenizer.encode(job.prompt), "cache_salt": job.salt}
+        try:
+            return self._llm.input_processor.process_inputs(
+                str(next(self._ids)), {"type": "token", **prompt}, params, ("generate",)
+            )
+        except (VLLMClientError, GracefulHTTPError) as error:
+            raise BenchError(f"the request was refused: {error}") from None
+
+    def _step(self) -> None:
+        if time.perf_counter() > self._deadline:
+            raise BenchError(f"no reply within {self._timeout_s:g} s (--timeout)")
+        by_client, executed = self._core.step_fn()
+        for client_index, outputs in (by_client or {}).items():
+            self._receive(client_index, outputs)
+        if not executed and self._core.scheduler.has_requests():
+            time.sleep(0.001)  # as in vLLM's own loop
+
+    def _receive(self, client_index: int, outputs: EngineCoreOutputs) -> None:
+        for output in outputs.outputs:
+            if flight := self._flights.get(output.request_id):
+                if output.finish_reason == FinishReason.ERROR:
+                    raise BenchError(f"the request failed: {output.stop_reason}")
+                flight.tokens += output.new_token_ids
+                if output.finished:
+                    flight.ended_at = time.perf_counter()
+
+    def _reply(self, flight: _Flight) -> Reply:
+        text = self._tokenizer.decode(flight.tokens, skip_special_tokens=True)
+        if flight.run is None:
+            return Reply(text)
+        result = flight.run.report().result
+        usage = Usage(**msgspec.structs.asdict(flight.run.usage))
+        return Reply(text, usage, result and json.loads(result))
+
+    def _clocks(self) -> tuple[float, float, float]:
+        cpu_s = time.thread_time() - self._device.own_cpu_s
+        return time.perf_counter(), cpu_s, self._core.num_executed_steps
+
+    def _pss_bytes(self) -> float:
+        guests = self._driver.supervisor._guests.values() if self._driver else ()
+        # A few stand for all, because reading one takes milliseconds.
+        pids = [guest.process.pid for guest in guests if guest.process.pid][:8]
+        return sum(psutil.Process(pid).memory_full_info().pss for pid in pids) / max(1, len(pids))

@@ -1,0 +1,143 @@
+"""`aici doctor`: check vLLM, the sandbox and the server, and say how to fix what is wrong."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Literal, NamedTuple
+
+from pyaici.client import Client
+from pyaici.errors import AiciError, APIError, ControllerFailed, TransportError
+from vllm_aici.config import flag
+
+_TIMEOUT_S = 120  # a server's first sampling step may compile code
+
+_PROGRAM = """
+import pyaici.server as aici
+
+async def main():
+    await aici.FixedTokens("2 + 2 =")
+    await aici.gen_text(regex=" [0-9]")
+
+aici.start(main())
+"""
+
+_LAYER_FIXES = {
+    "landlock": "It is a second wall behind seccomp. It needs Linux 5.13 with landlock among the "
+    "kernel's lsm= modules, and a container profile that allows its system calls.",
+    "seccomp-notify": "Without it a fork replays its controller from the start. Use a container "
+    "runtime that does not hold a seccomp listener of its own.",
+}
+_JAIL_FIX = (
+    "Use a kernel and a container profile that allow seccomp filters, as Docker's default does. "
+    f"Otherwise the server starts only with {flag('unsafe_no_sandbox')}."
+)
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warn", "FAIL"]
+    text: str
+    fix: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", help="the server (default: AICI_API_BASE, or vLLM's local port)")
+    parser.add_argument("--no-server", action="store_true", help="check this machine alone")
+
+
+def main(args: argparse.Namespace) -> int:
+    failed = False
+    for finding in _findings(args):
+        print(f"{finding.level:<5} {finding.text}", flush=True)
+        if finding.fix:
+            print(f"      {finding.fix}", flush=True)
+        failed |= finding.level == "FAIL"
+    return int(failed)
+
+
+def _findings(args: argparse.Namespace) -> Iterator[Finding]:
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        fix = "A client needs none. To serve, run this in the checkout: pip install '.[vllm]'"
+        yield Finding("warn", "vLLM is not installed", fix)
+        version = ""
+    else:
+        yield _check_vllm(version)
+    yield from _check_sandbox(serves=bool(version))
+    if not args.no_server:
+        yield from _check_server(args.url)
+
+
+def _check_vllm(version: str) -> Finding:
+    from vllm_aici.plugin import check_vllm_version
+
+    try:
+        check_vllm_version()
+    except RuntimeError as error:
+        return Finding("FAIL", str(error))  # it says what to install
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None and "aici" not in allowed.split(","):
+        return Finding(
+            "FAIL", "VLLM_PLUGINS leaves this plugin out", "Add aici to it, or unset it."
+        )
+    return Finding("ok", f"vLLM {version}")
+
+
+def _check_sandbox(serves: bool) -> Iterator[Finding]:
+    if sys.platform != "linux":
+        yield Finding("warn", "sandbox: it needs Linux", "The client works here; serve from Linux.")
+        return
+    from vllm_aici.sandbox.linux import jail
+
+    for layer, problem in jail.probe().items():
+        if not problem:
+            yield Finding("ok", f"sandbox: {layer}")
+        else:
+            yield Finding(
+                "FAIL" if serves and layer in jail.REQUIRED else "warn",
+                f"sandbox: no {layer} ({problem})",
+                _LAYER_FIXES.get(layer, _JAIL_FIX),
+            )
+
+
+def _check_server(url: str | None) -> Iterator[Finding]:
+    try:
+        with Client(url, timeout=_TIMEOUT_S) as client:
+            client.info()
+            yield Finding("ok", "server: it has the plugin")
+            yield _check_run(client)
+    except ValueError as error:
+        yield Finding("FAIL", f"server: {error}", "Check --url, AICI_API_BASE and AICI_API_KEY.")
+    except AiciError as error:
+        yield Finding("FAIL", f"server: {error}", _fix_for(error))
+
+
+def _check_run(client: Client) -> Finding:
+    try:
+        text = client.run("pyctrl", _PROGRAM, max_tokens=20).forks[0].text
+    except APIError as error:
+        if error.status != 403:
+            raise
+        return Finding("warn", f"server: no trial run: {error}", "Set AICI_ADMIN_KEY to try one.")
+    if not re.match(r" ?2 \+ 2 = \d", text):
+        fix = "A constraint was broken. Please report this, with the model and the server's flags."
+        return Finding("FAIL", f"server: a trial run gave {text!r}", fix)
+    return Finding("ok", f"server: a trial run gave {text!r}")
+
+
+def _fix_for(error: AiciError) -> str:
+    match error:
+        case TransportError():
+            return "Start `vllm serve MODEL --plugin aici`, or set AICI_API_BASE to its /v1/ URL."
+        case APIError(status=401):
+            return "Set AICI_API_KEY to the server's --api-key."
+        case APIError(status=404):
+            return "Restart the server with --plugin aici, and check that the URL ends in /v1/."
+        case APIError(status=429):
+            return f"The server is full. Try later, or raise {flag('max_sequences')}."
+        case ControllerFailed():
+            return "Run `aici doctor` on the server's machine, and check its --aici-* limits."
+    return "See the server's log."

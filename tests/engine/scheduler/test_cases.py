@@ -1,0 +1,272 @@
+"""Directed cases on the scripted engine. They count steps and tokens, on a virtual clock."""
+
+import pytest
+from vllm.v1.core.sched.interface import PauseState
+
+from tests.engine.scripted_engine import Engine, Mode
+from tests.engine.scripted_guests import Branch, Script, mask_of
+from vllm_aici import protocol as p
+from vllm_aici.backends.vllm.engine.pins import Pins
+
+SAMPLE = p.Sample(mask_of(range(8)))
+ASK = p.Ask(b"0")
+PROMPT = [1, 2, 3, 4, 5]
+
+
+@pytest.fixture(params=[1, 2], ids=["sync", "async"])
+def start(request):
+    engines = []
+
+    def start(**options):
+        engines.append(Engine(Mode(in_flight=request.param, **options)))
+        return engines[-1]
+
+    yield start
+    for engine in reversed(engines):
+        engine.close()
+
+
+def reasons(client):
+    return [fork.finish_reason for fork in client.result.forks]
+
+
+def test_a_pin_that_is_one_position_too_long_is_caught(start, monkeypatch):
+    take = Pins.take
+
+    def take_one_more(*args):
+        pin = take(*args)
+        pin.num_tokens += 1
+        return pin
+
+    monkeypatch.setattr(Pins, "take", take_one_more)
+    engine = start()
+    last = p.Sample(edit_likely=True)
+    engine.run(Script([last, p.Splice(0, [7, 7]), SAMPLE]), PROMPT)
+    with pytest.raises(AssertionError, match="wrong KV"):
+        engine.finish()
+
+
+def test_edits_and_forks_compute_no_position_twice(start):
+    engine = start()
+    last = p.Sample(edit_likely=True)
+    run = engine.run(Script([last, p.Splice(0, [7, 7]), Branch(3), last]), PROMPT)
+    engine.finish()
+    # The prompt, the sample and the splice; then each fork's last position, for its logits.
+    assert run.result.usage.computed_tokens == 5 + 1 + 2 + 3
+
+
+@pytest.mark.parametrize(("step_s", "repeats"), [(0.01, 0), (0.1, 7)])
+def test_forks_share_a_sampled_token_unless_that_would_cost_a_slow_pass(start, step_s, repeats):
+    engine = start(step_s=step_s)
+    engine.plain([9], 20)  # from which the engine learns how long a step takes
+    engine.settle()
+    last = p.Sample(edit_likely=True)
+    run = engine.run(Script([last, Branch(8), p.Splice(0, [7]), last]), PROMPT)
+    engine.finish()
+    assert run.result.usage.computed_tokens == 5 + 1 + 8 + repeats
+
+
+def test_an_edit_does_not_walk_the_blocks_of_its_context(start, monkeypatch):
+    engine = start(max_model_len=600, token_budget=600)
+    last = p.Sample(edit_likely=True)
+    run = engine.run(Script([*[last, p.Splice(0, [7])] * 10, ASK]), [1] * 500)
+    pool, walked = engine.scheduler.kv_cache_manager.block_pool, []
+    for name in "touch", "free_blocks":
+        original = getattr(type(pool), name)
+
+        def counting(self, blocks, original=original):
+            walked.extend(blocks := list(blocks))
+            original(self, blocks)
+
+        monkeypatch.setattr(type(pool), name, counting)
+    engine.turn_until(lambda: run.asks)
+    # Each edit copies one block, and lets go of both ends of the copy.
+    assert 0 < len(walked) <= 2 * 10
+    engine.finish()
+
+
+def test_a_controller_gets_its_token_once_the_next_pass_has_begun(start):
+    engine = start()
+    engine.plain([9], 20)
+    engine.settle()
+    before, passes_begun = engine.model_executor.passes, []
+    engine.run(Script([SAMPLE] * 4 + [p.Sample(edit_likely=True)]), PROMPT)
+    engine.turn()
+    (guest,) = engine.pool.live
+    send = guest.send
+    guest.send = lambda reply: (passes_begun.append(engine.model_executor.passes), send(reply))
+    engine.finish()
+    # No pass runs ahead of the last token, which the controller has announced.
+    assert [count - before for count in passes_begun] == [2, 3, 4, 5, 5]
+
+
+def test_the_end_of_a_run_does_not_wait_for_the_next_step(start):
+    ends = []
+    for own_process in True, False:
+        engine = start(own_process=own_process)
+        engine.plain([9], 30)
+        engine.turn_until(lambda: engine.model_executor.passes > 10)  # noqa: B023
+        run = engine.run(Script([SAMPLE, p.Sample(edit_likely=True)]), PROMPT)
+        engine.finish()
+        ends.append(run.ended_at)
+    assert ends[1] - ends[0] == pytest.approx(engine.mode.step_s, rel=0.1)
+
+
+def test_forks_get_longer_to_answer_when_nobody_else_waits():
+    steps = []
+    for neighbour in False, True:
+        engine = Engine(Mode(step_s=0.2))
+        if neighbour:
+            engine.plain([9], 10)
+        run = engine.run(Script([SAMPLE, Branch(2), SAMPLE], delays=(0, 0, 0, 0.06)), PROMPT)
+        engine.finish()
+        engine.close()
+        steps.append(run.result.usage.steps)
+    assert steps == [2, 3]
+
+
+def test_one_api_process_gets_every_busy_gauge_and_the_idle_one_after_it(start):
+    engine = start(client_index=1)
+    engine.run(Script([SAMPLE] * 3), PROMPT)
+    engine.finish()
+    assert {index for index, stats in engine.stats if stats.num_running_reqs} == {0}
+    last = [stats for index, stats in engine.stats if index == 0][-1]
+    assert (last.num_running_reqs, last.kv_cache_usage) == (0, 0)
+
+
+def test_an_edit_does_not_wait_out_a_long_prefill(start):
+    engine = start(max_model_len=400, token_budget=8)
+    run = engine.run(Script([SAMPLE, SAMPLE, p.Splice(1, [7, 7]), SAMPLE]), PROMPT)
+    engine.turn()
+    plain = engine.plain([9] * 390, 1)
+    engine.turn_until(lambda: run.done)
+    assert engine.model_executor.passes <= 7
+    assert not plain.tokens
+    engine.finish()
+
+
+def test_a_slow_controller_seldom_holds_up_the_batch(start):
+    engine = start(max_model_len=400)
+    engine.run(Script([SAMPLE] * 300, delays=(0.05,)), PROMPT)
+    plain = engine.plain([9], 300)
+    engine.turn_until(lambda: plain.done)
+    # Waiting at each of the 60 answers would take 60 timeouts.
+    assert engine.pool.waited_s <= 5 * engine.aici.context.config.step_timeout_ms / 1000
+    assert len(engine.pool.live[0].tokens) > 30
+
+
+@pytest.mark.parametrize("sibling", [p.Idle(), p.WaitForks([0]), p.Gather(b"0")])
+def test_a_run_that_waits_for_its_client_is_idle(start, sibling):
+    engine = start()
+    run = engine.run(Script([SAMPLE, Branch(2, skip=2), ASK, p.Exit(), SAMPLE, sibling]), PROMPT)
+    engine.settle()
+    assert len(run.asks) == 1 and not engine.scheduler.running
+    engine.finish()
+    assert reasons(run) == ["aici-stop"] * 2
+
+
+def test_an_idle_fork_gives_way_to_the_fork_that_it_waits_for(start):
+    engine = start(spare_blocks=0)
+    fill = [p.Splice(5, [3] * 30), p.WaitVars(["x"]), SAMPLE, p.Exit()]
+    idle = [SAMPLE] * 20 + [p.WriteVar("x", b""), *[p.Idle()] * 3]
+    run = engine.run(Script([Branch(2, skip=4), *fill, *idle]), PROMPT)
+    engine.finish()
+    assert reasons(run) == ["aici-stop"] * 2
+
+
+def test_more_forks_than_slots_all_finish(start):
+    engine = start(max_num_seqs=2, spare_blocks=0)
+    run = engine.run(Script([Branch(8), SAMPLE, p.Gather(b"0"), SAMPLE]), PROMPT)
+    engine.finish()
+    assert reasons(run) == ["aici-stop"] * 8
+
+
+def test_an_ask_that_expires_during_a_pause_is_refused_afterwards(start):
+    engine = start()
+    run = engine.run(Script([ASK, SAMPLE]), PROMPT)
+    other = engine.run(Script([ASK]), PROMPT)
+    engine.settle()
+    engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    engine.expire_asks()
+    # This makes the paused engine take a step, and leaves an expiry that belongs to no run.
+    engine.abort_requests([other.id])
+    other.aborted = True
+    engine.settle()
+    engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+    engine.settle()
+    assert reasons(run) == ["aici-stop"]
+    engine.finish()
+
+
+def test_a_drain_finishes_started_runs_and_starts_no_other(start):
+    engine = start(max_num_seqs=1)
+    script = Script([SAMPLE, p.Splice(1, [7]), Branch(3), SAMPLE], delays=(0.02,))
+    started = [engine.run(script, PROMPT) for _ in range(2)]
+    engine.turn()
+    engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    late, plain = engine.run(script, PROMPT), engine.plain(PROMPT, 2)
+    engine.settle()
+    assert [reasons(run) for run in started] == [["aici-stop"] * 3] * 2
+    assert (late.id, 0) not in engine.pool.guests and not plain.tokens
+    engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+    engine.finish()
+
+
+def test_a_queue_as_long_again_as_max_sequences_gives_429(start):
+    engine = start(max_sequences=3)
+    *accepted, refused = [engine.run(Script([SAMPLE]), PROMPT) for _ in range(7)]
+    engine.finish()
+    assert [reasons(run) for run in accepted] == [["aici-stop"]] * 6
+    assert refused.last.error.code == "aici-429"
+    assert "--aici-max-sequences" in refused.last.error.message
+
+
+def test_only_carriers_reach_finished_requests(start):
+    engine = start()
+    ended, aborted = engine.run(Script([SAMPLE]), PROMPT), engine.run(Script([ASK]), PROMPT)
+    engine.settle()
+    assert engine.finished_ids == {ended.id}
+    engine.abort_requests([aborted.id])
+    engine.settle()
+    assert engine.finished_ids == {ended.id, aborted.id}
+
+
+@pytest.mark.parametrize(("count", "reason"), [(34, "aici-stop"), (35, "length"), (36, "length")])
+def test_a_splice_that_leaves_no_room_ends_with_length(start, count, reason):
+    engine = start(max_model_len=40)
+    run = engine.run(Script([p.Splice(0, [7] * count), SAMPLE]), PROMPT)
+    engine.finish()
+    (fork,) = run.result.forks
+    assert (fork.finish_reason, len(fork.token_ids), fork.error) == (reason, 40, "")
+
+
+def test_a_preempted_prefill_leaves_no_uncomputed_block_in_the_cache(start):
+    engine = start(policy="priority", token_budget=16, block_size=2, spare_blocks=0)
+    engine.scheduler.scheduler_config.long_prefill_token_threshold = 12
+    request = engine.scheduler.requests[engine.plain([9] * 38, 1, priority=1).id]
+    engine.turn()
+    # Its second step finds no block, just after the prefill has been given the last ones.
+    engine.plain([8, 8], 3)
+    engine.finish()
+    assert request.num_preemptions
+
+
+def test_the_cap_on_prefills_leaves_room_for_padded_drafts(start):
+    engine = start(drafts=2, token_budget=4, max_model_len=100)
+    run = engine.run(Script([p.Sample(edit_likely=True), ASK, SAMPLE]), PROMPT)
+    engine.settle()
+    engine.plain([9] * 90, 1)
+    engine.turn()
+    # A prefill that sits out a step, as a held segment's does.
+    engine.scheduler.running[0].next_decode_eligible_step = engine.scheduler.current_step + 5
+    engine.answer(run)
+    engine.finish()
+    assert reasons(run) == ["aici-stop"]
+
+
+def test_an_idle_fork_keeps_pace_with_one_that_only_scores(start):
+    engine = start()
+    polls = [p.TopLogprobs(1)] * 3
+    run = engine.run(Script([Branch(2, skip=4), *polls, p.CancelOthers(), p.Idle()]), PROMPT)
+    engine.finish()
+    assert reasons(run) == ["aici-stop"] * 2

@@ -1,0 +1,132 @@
+"""The controllers `json`, `quote` and `grammar`, on a scripted model."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pyaici import testing
+
+CONTROLLERS = Path(__file__).parents[3] / "controllers"
+PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "pets": {"type": "array"}},
+    "required": ["name", "pets"],
+    "additionalProperties": False,
+}
+
+
+def run(name, arg, script=None, **options):
+    program = CONTROLLERS / f"{name}.py"
+    return testing.run(
+        program, arg=json.dumps(arg), prompt=">", script=script, openai=True, **options
+    )
+
+
+def saying(*texts):
+    """A model that moves on to its next text each time that it is rewound."""
+    left, longest = list(texts), 0
+
+    def logits(tokens):
+        nonlocal longest
+        if len(tokens) < longest and len(left) > 1:
+            del left[0]
+        longest = len(tokens)
+        wanted = [*f">{left[0]}".encode(), 256][len(tokens)]
+        return [100.0 * (token == wanted) for token in range(258)]
+
+    return logits
+
+
+def test_json_samples_only_what_the_schema_leaves_open():
+    text = '{"name": "Al", "pets": []}'
+    result = run("json", {"schema": PERSON}, text)
+    assert result.reply == text
+    assert result.result == {"value": json.loads(text), "retries": {}}
+    assert result.usage.steps < len(text) / 2
+
+
+def test_json_retries_only_the_field_that_fails():
+    bad = '{"name": "A, \\"l]", "pets": ["cat", "none", 1]}'
+    good = bad.replace("none", "dog")
+    arg = {"schema": PERSON, "checks": {"/pets/*": "(?!none).*", "/name": "A.*"}}
+    result = run("json", arg, saying(bad, good))
+    assert result.reply == good
+    assert result.result == {"value": json.loads(good), "retries": {"/pets/*": 1}}
+    assert sum(fork.backtrack for step in result.trace for fork in step.forks) == len('"none",')
+
+
+def test_json_gives_up_on_a_field():
+    arg = {"schema": PERSON, "checks": {"/name": "B.*"}, "max_retries": 2}
+    result = run("json", arg, '{"name": "Al", "pets": []}')
+    assert "/name still fails its check: 'Al'" in result.forks[0].error
+    assert result.reply == ""
+
+
+@pytest.mark.parametrize("path", ["/nmae", "/names", "/name/first", "/pets/0"])
+def test_json_refuses_a_check_that_could_never_apply(path):
+    result = run("json", {"schema": PERSON, "checks": {path: ".*"}})
+    assert f"the schema has no field {path}" in result.forks[0].error
+
+
+def test_json_takes_a_check_that_only_a_reference_or_an_open_object_explains():
+    fields = {"a/b": {"$ref": "#/$defs/any"}, "c": {"type": "object"}}
+    schema = {"type": "object", "properties": fields, "$defs": {"any": {}}}
+    result = run("json", {"schema": schema, "checks": {"/a/b/x": ".*", "/c/y": ".*"}}, "{}")
+    assert result.reply == "{}"
+
+
+def test_quotes_come_with_their_offsets():
+    source = 'Café start: art is "long", life is short'
+    script = '"art"\n"is "long", life"'
+    result = run("quote", {"source": source, "max_quotes": 3}, script)
+    assert result.reply == script
+    assert result.result["quotes"] == [
+        {"text": "art", "start": 12, "end": 15},
+        {"text": 'is "long", life', "start": 16, "end": 31},
+    ]
+
+
+def test_a_misquote_is_impossible():
+    result = run("quote", {"source": "One is odd. Two is even.", "split": "sentence"}, '"Two is o')
+    assert result.result["quotes"] == [{"text": "Two is even.", "start": 12, "end": 24}]
+
+
+@pytest.mark.parametrize(
+    ("arg", "text"),
+    [
+        ({"name": "sql"}, "SELECT a FROM b;"),
+        ({"name": "c"}, "int main(void) { return 0; }"),
+        ({"name": "xml", "elements": ["cat"]}, "<cat>Tom</cat>"),
+        ({"lark": 'start: "a"+ "b"'}, "aab"),
+        ({"yacc": '%%\ns : "b" | "a" s ;'}, "aab"),
+    ],
+)
+def test_grammar(arg, text):
+    result = run("grammar", arg, text)
+    assert (result.reply, result.result) == (text, {"text": text})
+
+
+@pytest.mark.parametrize(
+    ("name", "arg", "cause"),
+    [
+        ("json", {}, "missing required field `schema`"),
+        ("json", {"schema": {"not": {}}}, "the keyword 'not'"),
+        ("json", {"schema": {}, "checks": {"/a": "("}}, "the check for /a is not a regex"),
+        ("quote", {"source": " "}, "$.source"),
+        ("quote", {"source": "a", "split": "line"}, "$.split"),
+        ("grammar", {}, "exactly one of"),
+        ("grammar", {"name": "cobol"}, "no bundled grammar 'cobol'"),
+        ("grammar", {"name": "xml", "elements": ['a"']}, "not an XML element name"),
+        ("grammar", {"lark": "start: missing"}, 'unknown name: "missing"'),
+    ],
+)
+def test_a_bad_argument_is_named(name, arg, cause):
+    assert cause in run(name, arg).forks[0].error
+
+
+def test_the_example_in_the_manual():
+    page = (CONTROLLERS.parent / "docs/reference/constraints.md").read_text(encoding="utf-8")
+    program = page.split("```python")[1].split("```")[0]
+    text = 'Order AB-1234: ["jam", "tea"]'
+    assert testing.run(program, script=text).reply == text

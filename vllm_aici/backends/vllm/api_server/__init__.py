@@ -1,0 +1,1 @@
+"""In vLLM's API process, or an offline caller's: requests in, replies out."""

@@ -1,0 +1,46 @@
+"""Adds the plugin's routes to vLLM's application."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from vllm import envs
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.exceptions import VLLMValidationError
+
+from vllm_aici.api import modules, playground, run
+from vllm_aici.api.auth import KeyMiddleware
+from vllm_aici.backends.vllm.api_server.service import VllmService
+from vllm_aici.config import Config
+from vllm_aici.errors import Refusal
+from vllm_aici.registry import Registry
+from vllm_aici.wrapping import wrap
+
+
+def attach(app: FastAPI, config: Config) -> None:
+    registry = Registry(config)
+    registry.install_folder()
+    app.state.aici = service = VllmService(registry)
+    app.get("/v1/controllers/info")(service.info)
+    for router in run.router(service), modules.router(registry), playground.router():
+        app.include_router(router)
+    app.add_exception_handler(Refusal, _refuse)
+    for request_type in ChatCompletionRequest, CompletionRequest:
+        wrap(request_type, "to_beam_search_params", _refuse_beam_search)
+
+    # vLLM adds its own middleware after this, and whatever is added last runs first.
+    build = app.build_middleware_stack
+    api_keys = [key for key in app.state.args.api_key or [envs.VLLM_API_KEY] if key]
+    app.build_middleware_stack = lambda: KeyMiddleware(build(), config.admin_key, api_keys)  # type: ignore[method-assign]
+
+
+def _refuse_beam_search(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    # vLLM drops `vllm_xargs` here, and would go on to answer with no controller at all.
+    if "controller" in (request.vllm_xargs or {}):
+        raise VLLMValidationError("a controller cannot be combined with beam search")
+    return convert(request, *args, **kwargs)
+
+
+def _refuse(request: Request, refusal: Any) -> JSONResponse:
+    return JSONResponse({"message": str(refusal)}, refusal.status)

@@ -1,0 +1,116 @@
+"""In the API process, or an offline caller's: turns requests into carriers and reads them back."""
+
+import functools
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
+from vllm.outputs import RequestError
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
+from vllm.v1.engine.output_processor import OutputProcessor
+
+from vllm_aici.backends.vllm.engine.carriers import ERROR_CODE, METRICS_KEY, REPORT_KEY, SPEC_KEY
+from vllm_aici.backends.vllm.support import check_request
+from vllm_aici.config import Config
+from vllm_aici.core.events import RunSpec
+from vllm_aici.errors import Refusal
+from vllm_aici.registry import Registry
+from vllm_aici.wrapping import wrap
+
+# By run id, who takes the encoded reports of a `/v1/run` request.
+report_readers: dict[str, Callable[[bytes], None]] = {}
+metrics_readers: list[Callable[[int, int, dict[str, int]], None]] = []
+
+
+class Frontend:
+    def __init__(self, config: Config, process_inputs: Callable[..., EngineCoreRequest]) -> None:
+        self.registry = Registry(config)
+        self.registry.install_folder()
+        self._process_inputs = process_inputs
+        _tap_outputs()
+
+    def process_inputs(self, *args: Any, **kwargs: Any) -> EngineCoreRequest:
+        request = self._process_inputs(*args, **kwargs)
+        params = request.sampling_params
+        if params is None or not params.extra_args:
+            return request
+        extra = params.extra_args
+        if "controller" in extra:
+            spec = self._resolve(extra)
+            # A copy: vLLM's clone of the caller's parameters may be shallow.
+            params.extra_args = {key: value for key, value in extra.items() if key not in _FIELDS}
+            if spec.program is not None:
+                params.extra_args[SPEC_KEY] = msgspec.msgpack.encode(spec)
+        elif stray := [key for key in _FIELDS if key in extra]:
+            raise VLLMValidationError(f"{stray[0]} was given without a controller")
+        if type(params.extra_args.get(SPEC_KEY)) is bytes:
+            check_request(request)
+        return request
+
+    def _resolve(self, extra: dict[str, Any]) -> RunSpec:
+        name, arg, text = (extra.get(key, "") for key in _FIELDS)
+        if not isinstance(name, str):
+            raise VLLMValidationError("controller must be a string")
+        try:
+            program, argument = self.registry.resolve(name, as_text(arg), as_text(text))
+        except Refusal as refusal:
+            raise _exception(str(refusal), refusal.status) from None
+        return RunSpec(program, argument, reply=True)
+
+
+_FIELDS = "controller", "controller_arg", "controller_input"
+
+
+def as_text(value: Any) -> str:
+    """A string is passed on unchanged, and any other JSON serialized."""
+    try:
+        if not isinstance(value, str):
+            return msgspec.json.encode(value).decode()
+        value.encode()
+    except (TypeError, ValueError) as error:
+        raise Refusal(f"a controller's argument must be text or JSON: {error}") from None
+    return value
+
+
+def _exception(message: str, status: int) -> Exception:
+    if status == HTTPStatus.BAD_REQUEST:
+        return VLLMValidationError(message)
+    return GracefulHTTPError(message, HTTPStatus(status))
+
+
+class _RunError(RequestError):
+    def to_exception(self) -> Exception:
+        return _exception(self.message, int(self.code.removeprefix(ERROR_CODE)))
+
+
+@functools.cache
+def _tap_outputs() -> None:
+    """vLLM merges outputs for a slow reader and loses `kv_transfer_params`, so read them first."""
+    wrap(OutputProcessor, "process_outputs", _process_outputs)
+
+
+def _process_outputs(
+    process: Any, self: Any, outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any
+) -> Any:
+    rest = [o for o in outputs if not (o.kv_transfer_params or o.error) or _take_ours(o)]
+    return process(self, rest, *args, **kwargs)
+
+
+def _take_ours(output: EngineCoreOutput) -> bool:
+    """Take what is ours out of `output`. Return whether anything is left for vLLM."""
+    if output.error and output.error.code.startswith(ERROR_CODE):
+        output.error = _RunError(output.error.code, output.error.message)
+    params = output.kv_transfer_params or {}
+    if METRICS_KEY in params:
+        for reader in metrics_readers:
+            reader(*params[METRICS_KEY])
+        return False
+    if REPORT_KEY in params:
+        run_id, report = params[REPORT_KEY]
+        output.kv_transfer_params = None
+        if take_report := report_readers.get(run_id):
+            take_report(report)
+        return bool(output.new_token_ids) or output.finished
+    return True

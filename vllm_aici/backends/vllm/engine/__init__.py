@@ -1,0 +1,1 @@
+"""In vLLM's engine core process: the scheduler's side of a run."""

@@ -1,0 +1,304 @@
+"""What the plugin does at each point of an engine step.
+
+The synchronous scheduler leaves the device idle from one step's output to the next step's start.
+So there, whatever can wait is done in `masks`, while the model runs. The asynchronous scheduler
+always has a step in flight.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.request import Request
+
+from vllm_aici.backends.vllm.engine.carriers import Carrier, MetricsFeed
+from vllm_aici.backends.vllm.engine.sequence_manager import SequenceManager
+from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
+from vllm_aici.backends.vllm.engine.timing import NEGLIGIBLE_S, SLOW_STEP_S, StepClock
+from vllm_aici.core.context import Context
+from vllm_aici.core.run import Rest, Run
+from vllm_aici.errors import Refusal
+from vllm_aici.host.supervisor import Supervisor
+from vllm_aici.sandbox.base import Pool
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+# With nothing to compute, how long to wait for controllers before looking for new requests.
+IDLE_WAIT_S = 0.005
+
+
+@dataclass
+class Step:
+    """A forward pass in flight."""
+
+    scheduled_at: float
+    sampling: list[str]  # the segments that it samples for
+    masks: dict[str, bytes | None] = field(default_factory=dict)
+    waits: dict[SequenceState, float] = field(
+        default_factory=dict
+    )  # seconds spent on each one's mask
+
+
+class Driver:
+    def __init__(
+        self, scheduler: "Scheduler", context: Context, pool: Pool, wake: Callable[[], None]
+    ) -> None:
+        self.context = context
+        self.supervisor = Supervisor(context, pool, wake)
+        self.sequences = SequenceManager(scheduler)
+        self.carriers: dict[str, Carrier] = {}
+        self._by_run: dict[Run, Carrier] = {}
+        self._scheduler = scheduler
+        self._clock = StepClock(context.config.step_timeout_ms / 1000)
+        self._steps: deque[Step] = deque()
+        self._metrics = MetricsFeed(context, scheduler.parallel_config.data_parallel_index)
+        self._run_ended = False
+        self._synchronous = not scheduler.scheduler_config.async_scheduling
+        self._scheduled_at = 0.0
+        self._postponed: list[tuple[SequenceState, EngineCoreOutput, bytes | None]] = []
+        self._outputs: list[tuple[int, EngineCoreOutput]] = []
+
+    # Runs.
+
+    def add(self, request: Request) -> None:
+        carrier = Carrier.of(request, self.context)
+        self.carriers[request.request_id] = self._by_run[carrier.run] = carrier
+        self.supervisor.changed[carrier.run] = None
+        if carrier.refusal is None:
+            try:
+                self.supervisor.submit(carrier.run)
+            except Refusal as refusal:
+                carrier.refusal = refusal
+
+    def abort(self, request_ids: Iterable[str]) -> list[Request]:
+        carriers = [self.carriers[i] for i in request_ids if i in self.carriers]
+        for carrier in carriers:
+            self._remove(carrier)
+        if carriers:
+            # Under a pause no step follows, and the blocks must still come back.
+            self.sequences.reconcile(launch=False)
+        return [carrier.request for carrier in carriers]
+
+    def answer(self, run_id: str, ask_id: int, json: bytes) -> bool:
+        run = next((run for run in self._by_run if run.spec.run_id == run_id), None)
+        return run is not None and self.supervisor.answer(run, ask_id, json)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a step would do anything. A run that waits for its client is not work."""
+        return bool(self.supervisor.changed or self._run_ended) or any(
+            not isinstance(sequence.call, Rest) for sequence in self.sequences.by_sequence
+        )
+
+    def _remove(self, carrier: Carrier) -> None:
+        run = carrier.run
+        self._adopt_births()
+        reason = "fail" if run.error else run.chosen and run.chosen.finish_reason
+        self.context.counts[f"runs:{'refused' if carrier.refusal else reason or 'abort'}"] += 1
+        self.supervisor.abort(run)
+        del self.supervisor.changed[run], self._by_run[run]
+        del self.carriers[carrier.request.request_id]
+        self._run_ended = True
+        # Data-parallel front ends count an engine's load by these ids.
+        if (finished := self._scheduler.finished_req_ids_dict) is not None:
+            finished[carrier.request.client_index].add(carrier.request.request_id)
+
+    # A step.
+
+    def post_pre_process(self, admit: bool) -> None:
+        """Between one step's output and the next `schedule`: apply the edits that are ready."""
+        if admit:
+            self.supervisor.admit()
+        self._pump(0)
+        careful = self._careful
+        self._await_edits(careful)
+        deadline = time.monotonic() + IDLE_WAIT_S
+        while True:
+            self.sequences.reconcile()
+            self._flush_actions()
+            if self.sequences.hold(careful) or self._others_have_work():
+                return
+            remaining = deadline - time.monotonic()
+            if remaining <= 0 or not any(
+                state.thinking for state in self.sequences.by_sequence.values()
+            ):
+                return
+            self._pump(remaining)
+
+    def on_scheduled(self, output: SchedulerOutput) -> None:
+        self._scheduled_at = time.monotonic()
+        if not self._synchronous:
+            self._begin_step(output)
+
+    def _begin_step(self, output: SchedulerOutput) -> None:
+        step = Step(self._scheduled_at, [])
+        runs = set()
+        for request_id, num_tokens in output.num_scheduled_tokens.items():
+            if (state := self.sequences.by_segment.get(request_id)) is None:
+                continue
+            segment = self._scheduler.requests[request_id]
+            if segment.pin:
+                self.sequences.pins.release(segment.pin)
+                segment.pin = None
+            if not state.run.usage.steps:
+                self._by_run[state.run].on_scheduled(segment.num_computed_tokens - num_tokens)
+            state.run.usage.computed_tokens += num_tokens
+            runs.add(state.run)
+            if not segment.is_prefill_chunk:
+                step.sampling.append(request_id)
+                # This makes vLLM deliver the token in flight before it asks for the mask.
+                if segment.num_output_placeholder_steps > 1 and not state.sequence.leased:
+                    output.pending_structured_output_tokens = True
+        for run in runs:
+            run.usage.steps += 1
+        if output.total_num_scheduled_tokens:
+            self._steps.append(step)
+
+    def masks(self, output: SchedulerOutput) -> dict[str, bytes]:
+        """While the model runs: the mask of each segment that samples in the newest step."""
+        if self._synchronous:
+            self._begin_step(output)
+            self._deliver_postponed()
+        if not output.total_num_scheduled_tokens or not (step := self._steps[-1]).sampling:
+            return {}
+        self._pump(0)
+        states = {i: state for i in step.sampling if (state := self.sequences.by_segment.get(i))}
+        due = [state for state in states.values() if state.current and not state.sequence.leased]
+        step.waits = self._wait(due, self._clock.timeout_s)
+        masks = {}
+        for request_id, state in states.items():
+            segment = self._scheduler.requests[request_id]
+            # Without an answer the last mask is a guess, which `core` checks afterwards.
+            mask = step.masks[request_id] = (
+                state.sequence.mask if segment is state.segment else None
+            )
+            if mask is not None:
+                masks[request_id] = mask
+            elif segment.has_extras:
+                # The sampler hook runs as part of applying a mask.
+                masks[request_id] = b"\xff" * len(self.context.vocabulary.valid_mask)
+        if self._synchronous:
+            self._collect_outputs(list(self.supervisor.changed))
+        return masks
+
+    def on_outputs(self, outputs: list[EngineCoreOutput]) -> None:
+        """After a forward pass: hand each controller its tokens."""
+        step = self._steps.popleft()
+        duration = self._clock.on_step_end(step.scheduled_at)
+        for awaited, seconds in step.waits.items():
+            if seconds > max(NEGLIGIBLE_S, 0.8 * duration):
+                self._on_late(awaited)
+        may_postpone = self._synchronous and not self._careful
+        for output in outputs:
+            if state := self.sequences.by_segment.get(output.request_id):
+                mask = step.masks.get(output.request_id)
+                if may_postpone and self.sequences.postpone(state, output):
+                    self._postponed.append((state, output, mask))
+                else:
+                    self._deliver(state, output, mask)
+        self.sequences.flush()
+
+    def take_outputs(self) -> list[tuple[int, EngineCoreOutput]]:
+        """What the carriers have to tell their clients, with each client's index."""
+        self._collect_outputs(list(self.supervisor.changed))
+        taken, self._outputs = self._outputs, []
+        if self._run_ended:
+            # So that an engine with no requests left has no blocks in use either.
+            self.sequences.reconcile(launch=False)
+        if metrics := self._metrics.take_output(force=self._run_ended):
+            taken.append((0, metrics))
+        self._run_ended = False
+        return taken
+
+    def take_last_outputs(self) -> list[tuple[int, EngineCoreOutput]]:
+        """The outputs so far, if a run has ended. Its client need not wait for the step."""
+        self._collect_outputs([run for run in self.supervisor.changed if run.done])
+        if not self._run_ended:
+            return []
+        taken, self._outputs = self._outputs, []
+        return taken
+
+    @property
+    def _careful(self) -> bool:
+        # Asynchronous scheduling gets its speed from running ahead, so it never waits for all.
+        return self._synchronous and self._clock.step_s > SLOW_STEP_S
+
+    def _deliver(self, state: SequenceState, output: EngineCoreOutput, mask: bytes | None) -> None:
+        self.sequences.on_output(state, output, mask)
+        if state.run in self._by_run:
+            self.supervisor.act(state.run)
+
+    def _deliver_postponed(self) -> None:
+        postponed, self._postponed = self._postponed, []
+        for state, output, mask in postponed:
+            state.postponed = False
+            self._deliver(state, output, mask)
+
+    def _collect_outputs(self, runs: list[Run]) -> None:
+        for run in runs:
+            del self.supervisor.changed[run]
+            carrier = self._by_run[run]
+            outputs = carrier.take_outputs()
+            for output in outputs:
+                self._outputs.append((carrier.request.client_index, output))
+            if outputs and outputs[-1].finished:
+                self._remove(carrier)
+
+    def _await_edits(self, careful: bool) -> None:
+        """Wait briefly where an edit is likely: one that is known now costs no forward pass."""
+        due = [
+            state
+            for state in self.sequences.by_sequence.values()
+            if state.awaited and (careful or state.edit_likely or not state.current)
+        ]
+        if due:
+            self._wait([state for state in due if not state.backoff.slow], self._edit_budget_s())
+            for state in due:
+                state.awaited = False
+
+    def _edit_budget_s(self) -> float:
+        if len(self.carriers) == 1 and not self._others_have_work():
+            # Nobody else waits, and a fork that misses the step costs its run a whole one.
+            return min(4 * self._clock.timeout_s, self._clock.step_s / 2)
+        return min(self._clock.timeout_s, self._clock.step_s / 4)
+
+    def _wait(self, states: list[SequenceState], limit_s: float) -> dict[SequenceState, float]:
+        """Wait for answers. Return how long each took; those that never came count as late."""
+        waits: dict[SequenceState, float] = {}
+        start = time.monotonic()
+        pending = [state for state in states if state.thinking]
+        while pending and (remaining := start + limit_s - time.monotonic()) > 0:
+            self._pump(remaining)
+            waited = time.monotonic() - start
+            if waited > NEGLIGIBLE_S:
+                waits.update((state, waited) for state in pending if not state.thinking)
+            pending = [state for state in pending if state.thinking]
+        for state in pending:
+            self._on_late(state)
+        return waits
+
+    def _on_late(self, state: SequenceState) -> None:
+        state.backoff.on_late()
+        self.context.counts["late_steps"] += 1
+
+    def _others_have_work(self) -> bool:
+        return bool(self._steps) or len(self._scheduler.requests) > len(self.sequences.by_segment)
+
+    def _pump(self, timeout_s: float) -> None:
+        self.supervisor.pump(timeout_s)
+        self._adopt_births()
+
+    def _adopt_births(self) -> None:
+        for birth in self.supervisor.births:
+            self.sequences.add(birth, self._by_run[birth.run].request, self._clock.step_s)
+        self.supervisor.births.clear()
+
+    def _flush_actions(self) -> None:
+        for run in self._by_run:
+            if run.actions:
+                self.supervisor.act(run)

@@ -1,0 +1,128 @@
+"""Segments: the vLLM requests that carry a sequence from one edit to the next.
+
+No token list or block hash is ever edited in place, so the prefix cache cannot go stale. An edit
+makes a new segment instead, which takes over the old one's blocks through a `Pin`.
+"""
+
+import itertools
+from array import array
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+from vllm.sampling_params import SamplingParams
+from vllm.v1.request import Request
+
+from vllm_aici.backends.vllm.engine.pins import Pin
+from vllm_aici.backends.vllm.worker.sampler_hook import EXTRAS_KEY, Extras
+from vllm_aici.core.sampling import resolve
+from vllm_aici.core.sequence import Sequence
+from vllm_aici.protocol import RequestInfo
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# vLLM sorts outputs by client. No client has this index, so segments' outputs come to us alone.
+SEGMENT_CLIENT = -2
+
+
+class Segment(Request):
+    options: dict[str, Any]  # what its `sampling_params` were made of
+    pin: Pin | None = None  # until the segment is first scheduled
+    num_shared: int = 0  # tokens that it has in common with the pin
+    continues_run = True  # admitted ahead of new requests, and while the engine drains
+    has_extras = False  # the sampler hook has work to do for it
+
+
+class SegmentFactory:
+    def __init__(self, vllm_config: "VllmConfig", hash_block_size: int) -> None:
+        self._max_model_len = vllm_config.model_config.max_model_len
+        self._hash_lookahead = vllm_config.num_hash_lookahead_tokens
+        self._hash_block_size = hash_block_size
+        self._ids = itertools.count()
+
+    def sampling(
+        self, carrier: Request, request: RequestInfo, sequence: Sequence, pin: Pin | None
+    ) -> Segment:
+        """A segment that draws the tokens of `sequence`."""
+        inherited = carrier.sampling_params
+        values = resolve(sequence.sampling, request)
+        extras = Extras(sequence.sampling.bias, sequence.sampling.track)
+        # The rest goes in as output tokens, so that presence and frequency penalties count it.
+        num_prompt_tokens = max(1, sequence.pad + sequence.prompt_kept)
+        return self._make(
+            carrier,
+            sequence.context,
+            num_prompt_tokens,
+            pin,
+            extras if extras != Extras() else None,
+            top_p=values.top_p,
+            top_k=values.top_k,
+            min_p=values.min_p,
+            temperature=values.temperature,
+            seed=sequence.seed if values.temperature else None,
+            presence_penalty=inherited.presence_penalty,
+            frequency_penalty=inherited.frequency_penalty,
+            repetition_penalty=inherited.repetition_penalty,
+            logit_bias=inherited.logit_bias,
+            watermarking=inherited.watermarking,
+        )
+
+    def prefill(
+        self, carrier: Request, context: "array[int]", pin: Pin | None, top_k: int = 0
+    ) -> Segment:
+        """A segment that computes `context`, and can report the likeliest tokens after it."""
+        extras = Extras(top_k=top_k) if top_k else None
+        return self._make(carrier, context, len(context), pin, extras, temperature=0.0)
+
+    def scoring(
+        self, carrier: Request, context: "array[int]", continuation: list[int], pin: Pin | None
+    ) -> Segment:
+        """A segment whose prompt log probabilities are those of `continuation`."""
+        tokens = context + array("i", continuation)
+        scored = {"prompt_logprobs": 0, "prompt_logprob_start": len(context) - 1}
+        return self._make(carrier, tokens, len(tokens), pin, None, temperature=0.0, **scored)
+
+    def _make(
+        self,
+        carrier: Request,
+        tokens: "array[int]",
+        num_prompt_tokens: int,
+        pin: Pin | None,
+        extras: Extras | None,
+        **sampling: Any,
+    ) -> Segment:
+        options = dict(
+            # `core` enforces stops and limits: a segment that stops itself loses its blocks.
+            max_tokens=self._max_model_len - num_prompt_tokens,
+            ignore_eos=True,
+            detokenize=False,
+            skip_reading_prefix_cache=bool(carrier.sampling_params.skip_reading_prefix_cache),
+            extra_args=extras and {EXTRAS_KEY: msgspec.msgpack.encode(extras)},
+            **sampling,
+        )
+        source = pin or Pin(carrier)
+        # Making and checking them takes a tenth of an edit's time, and few edits change them.
+        same = isinstance(source.request, Segment) and source.request.options == options
+        segment = Segment(
+            request_id=f"{carrier.request_id}/aici-{next(self._ids)}",
+            prompt_token_ids=np.frombuffer(tokens, np.int32, num_prompt_tokens),
+            sampling_params=source.request.sampling_params if same else SamplingParams(**options),
+            pooling_params=None,
+            client_index=SEGMENT_CLIENT,
+            arrival_time=carrier.arrival_time,
+            lora_request=carrier.lora_request,
+            cache_salt=carrier.cache_salt,
+            priority=carrier.priority,
+        )
+        segment.options, segment.has_extras = options, extras is not None
+        segment.prefill_stats = None  # assumes that a cache hit lies within the prompt
+        segment.append_output_token_ids(tokens[num_prompt_tokens:])
+
+        # Take over the hashes of the shared prefix, or each edit would hash the whole context.
+        segment.pin, segment.num_shared = pin, source.shared_with(tokens)
+        num_hashes = max(0, segment.num_shared - self._hash_lookahead) // self._hash_block_size
+        segment.block_hashes.extend(source.request.block_hashes[:num_hashes])
+        segment._block_hasher = carrier._block_hasher
+        segment.update_block_hashes()
+        return segment

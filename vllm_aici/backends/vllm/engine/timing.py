@@ -1,0 +1,51 @@
+"""How long a batch waits for controllers, so that a slow one never sets its pace."""
+
+import time
+
+# From this step time on, a forward pass on a wrong guess costs more than waiting for every answer.
+SLOW_STEP_S = 0.03
+# Shorter waits are noise, whatever share of a step they are.
+NEGLIGIBLE_S = 0.001
+# About how long a guest takes to copy itself.
+FORK_S = 0.002
+
+
+class Backoff:
+    """One sequence's record. While it is `slow`, it is scheduled only once its answer is in."""
+
+    __slots__ = ("_backoff", "_slow_answers")
+
+    def __init__(self) -> None:
+        self._backoff = 0.0
+        self._slow_answers = 0
+
+    @property
+    def slow(self) -> bool:
+        return self._slow_answers > 0
+
+    def on_late(self) -> None:
+        # One late answer, such as a grammar's compilation, is soon forgiven. A controller that is
+        # always late gets another chance ever more rarely.
+        self._backoff = min(4 * self._backoff + 1, 1024)
+        self._slow_answers = round(self._backoff)
+
+    def on_question(self) -> None:
+        if self._slow_answers:
+            self._slow_answers -= 1
+        else:
+            self._backoff *= 0.9
+
+
+class StepClock:
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self.step_s = 1.0  # a running average
+        self._last_end = 0.0
+
+    def on_step_end(self, scheduled_at: float) -> float:
+        """Return how long the step took. Steps in flight together don't count each other's time."""
+        now = time.monotonic()
+        duration = now - max(scheduled_at, self._last_end)
+        self.step_s = (self.step_s + duration) / 2 if self._last_end else duration
+        self._last_end = now
+        return duration

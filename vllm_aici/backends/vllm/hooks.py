@@ -1,0 +1,85 @@
+"""The hooks from which the plugin attaches to vLLM's input processor, engine and workers.
+
+vLLM loads plugins before it knows its configuration, in every process. So each hook looks at the
+configuration when it is called, and does nothing unless the plugin is switched on.
+"""
+
+import functools
+from typing import Any
+
+from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.worker.worker_base import WorkerBase
+
+from vllm_aici.backends.vllm.setup import config_of, tokenizer_spec
+from vllm_aici.config import Config
+from vllm_aici.wrapping import wrap
+
+
+def install() -> None:
+    wrap(InputProcessor, "__init__", _init_input_processor)
+    # An engine process loads plugins inside `EngineCore.__init__`, too late to wrap that. This
+    # is the last thing it calls before it picks a scheduler.
+    wrap(EngineCore, "_initialize_kv_caches", _initialize_kv_caches)
+    WorkerBase.aici_install_sampler_hook = _install_sampler_hook
+
+
+def _init_input_processor(
+    init: Any, self: Any, vllm_config: Any, *args: Any, **kwargs: Any
+) -> None:
+    if config := config_of(vllm_config):
+        from vllm_aici.backends.vllm.api_server.frontend import Frontend
+
+        self.aici = Frontend(config, self.process_inputs)
+        self.process_inputs = self.aici.process_inputs
+    init(self, vllm_config, *args, **kwargs)
+
+
+def _initialize_kv_caches(initialize: Any, core: Any, vllm_config: Any) -> Any:
+    kv_cache_config = initialize(core, vllm_config)
+    # Sizing the cache may have changed the context length, so read the options only now.
+    if config := config_of(vllm_config):
+        _attach_to_engine(core, vllm_config, config)
+    return kv_cache_config
+
+
+def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
+    from vllm_aici.backends.vllm.engine.scheduler import AiciScheduler
+    from vllm_aici.core.context import Context
+    from vllm_aici.sandbox.host import open_pool
+    from vllm_aici.vocabulary import Vocabulary
+
+    def wake() -> None:
+        # An engine in the caller's own process has no queue, and never sleeps.
+        if hasattr(core, "input_queue"):
+            core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+    def send(client_index: int, outputs: EngineCoreOutputs) -> None:
+        core._attach_weight_version({client_index: outputs})
+        core.output_queue.put_nowait((client_index, outputs))
+
+    def make_scheduler(**kwargs: Any) -> AiciScheduler:
+        del vllm_config.scheduler_config.__dict__["get_scheduler_cls"]
+        spec = tokenizer_spec(vllm_config)
+        context = Context(config, Vocabulary(spec), vllm_config.model_config.max_model_len)
+        pool = functools.partial(open_pool, spec, config)
+        sender = send if hasattr(core, "output_queue") else None
+        return scheduler_cls(context, pool, wake, sender, **kwargs)
+
+    def sandbox_info() -> dict[str, list[str]]:
+        pool = core.scheduler.aici.supervisor.pool
+        return {"layers": list(pool.layers), "modules": list(pool.modules)}
+
+    core.collective_rpc("aici_install_sampler_hook")
+    scheduler_cls = AiciScheduler.on_top_of(vllm_config.scheduler_config.get_scheduler_cls())
+    vllm_config.scheduler_config.__dict__["get_scheduler_cls"] = lambda: make_scheduler
+    # Utilities, which any API process may call.
+    core.aici_answer = lambda run_id, ask_id, json: core.scheduler.aici.answer(run_id, ask_id, json)
+    core.aici_sandbox_info = sandbox_info
+
+
+def _install_sampler_hook(worker: Any) -> None:
+    from vllm_aici.backends.vllm.worker.sampler_hook import SamplerHook
+
+    SamplerHook(worker.model_runner).warm_up(worker.model_runner)

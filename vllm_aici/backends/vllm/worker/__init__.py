@@ -1,0 +1,1 @@
+"""In vLLM's model workers: what happens beside the logits."""

@@ -1,0 +1,1 @@
+"""Inside the jail: a sequence's link to its host, and the API that controllers call."""

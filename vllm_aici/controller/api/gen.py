@@ -1,0 +1,135 @@
+"""`gen_tokens` and `gen_text`: their arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, Unpack
+
+from msgspec import UNSET, UnsetType, structs
+
+from vllm_aici.controller.api.generation import Generation, Limits
+from vllm_aici.controller.api.sampling import check_sampling
+from vllm_aici.controller.api.stops import StopAt, Stops
+from vllm_aici.controller.api.tokens import Token, detokenize, tokens_repr
+from vllm_aici.controller.api.variables import check_name, set_var
+from vllm_aici.controller.checks import as_bytes, check_count
+from vllm_aici.controller.session import logs_steps, ready
+from vllm_aici.generation import constraints
+
+DEFAULT_MAX_TOKENS = 20
+
+Split = Literal["word", "char", "sentence"]
+Schema = Mapping[str, Any] | bool | str
+
+
+async def gen_tokens(
+    regex: str | None = None,
+    yacc: str | None = None,
+    substring: str | None = None,
+    substring_end: str = '"',
+    options: Sequence[str | bytes] | None = None,
+    store_var: str | None = None,
+    stop_at: StopAt | None = None,
+    max_tokens: int | UnsetType | None = UNSET,
+    *,
+    json: Schema | None = None,
+    lark: str | None = None,
+    one_of: Sequence[str | bytes] | None = None,
+    constraint: constraints.Constraint | None = None,
+    substring_split: Split = "word",
+    fast_forward: bool = True,
+    stop_regex: str | None = None,
+    keep_stop: bool = True,
+    followed_by: str | None = None,
+    max_bytes: int | None = None,
+    max_words: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+) -> list[Token]:
+    """Generate under at most one constraint, and return the tokens.
+
+    It ends at EOS (which is kept), when the constraint allows nothing more, at a stop, or at a
+    limit; `last_stop` tells which. `max_tokens` is 20 by default, except with `json` and `lark`.
+    """
+    session = await ready()
+    sources: dict[str, tuple[Any, Callable[..., constraints.Constraint], tuple[str, ...]]] = {
+        "regex": (regex, constraints.RegexConstraint, ()),
+        "yacc": (yacc, constraints.CfgConstraint, ()),
+        "substring": (substring, constraints.SubStrConstraint, (substring_end, substring_split)),
+        "options": (options, constraints.ChooseConstraint, ()),
+        "json": (json, constraints.JsonConstraint, ()),
+        "lark": (lark, constraints.LarkConstraint, ()),
+        "one_of": (one_of, constraints.OneOfConstraint, ()),
+    }
+    given = [name for name, (source, _, _) in sources.items() if source is not None]
+    if constraint is not None:
+        given.append("constraint")
+    if len(given) > 1:
+        raise ValueError(f"give at most one constraint, not {' and '.join(given)}")
+    if store_var is not None:
+        check_name(store_var)
+    if max_tokens is UNSET:
+        max_tokens = DEFAULT_MAX_TOKENS if json is None and lark is None else None
+    limits = Limits(max_tokens, max_bytes, max_words)
+    for name, limit in structs.asdict(limits).items():
+        if limit is not None:
+            check_count(name, limit)
+    overrides = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+    overrides = check_sampling({name: v for name, v in overrides.items() if v is not None})
+    closer = b"" if followed_by is None else as_bytes("followed_by", followed_by)
+    stops = Stops(stop_at, stop_regex, b"" if given else closer)
+
+    if constraint is not None:
+        session.undo_heal()  # it is already made, and knows nothing of the removed bytes
+    elif given:
+        source, make, more = sources[given[0]]
+        constraint = make(session.vocabulary, source, *more, prefix=detokenize(session.healed))
+    generation = Generation(
+        session,
+        lead=session.take_healed(),
+        constraint=constraint,
+        stops=stops,
+        limits=limits,
+        keep_stop=keep_stop,
+        followed_by=closer,
+        fast_forward=fast_forward,
+        sampling=structs.replace(session.sampling, **overrides),
+    )
+    session.last_stop = generation.run()
+    tokens = generation.output.result()
+    if store_var is not None:
+        set_var(store_var, bytes(generation.output.text))
+    if logs_steps():
+        print("GEN:", tokens_repr(tokens))
+    return tokens
+
+
+class GenOptions(TypedDict, total=False):
+    """The arguments of `gen_tokens`, for editors and type checkers."""
+
+    regex: str | None
+    yacc: str | None
+    substring: str | None
+    substring_end: str
+    options: Sequence[str | bytes] | None
+    store_var: str | None
+    stop_at: StopAt | None
+    max_tokens: int | None
+    json: Schema | None
+    lark: str | None
+    one_of: Sequence[str | bytes] | None
+    constraint: constraints.Constraint | None
+    substring_split: Split
+    fast_forward: bool
+    stop_regex: str | None
+    keep_stop: bool
+    followed_by: str | None
+    max_bytes: int | None
+    max_words: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+
+
+async def gen_text(**options: Unpack[GenOptions]) -> str:
+    """Like `gen_tokens`, but return the text. Invalid UTF-8 becomes replacement characters."""
+    return detokenize(await gen_tokens(**options)).decode(errors="replace")

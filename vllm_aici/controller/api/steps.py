@@ -1,0 +1,163 @@
+"""Awaitables that take one step each."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+from vllm_aici import protocol
+from vllm_aici.controller import callbacks
+from vllm_aici.controller.api.branches import MidProcessResult, lowered
+from vllm_aici.controller.api.labels import Label
+from vllm_aici.controller.api.tokens import (
+    Token,
+    TokenSet,
+    all_tokens,
+    eos_tokens,
+    tokenize,
+    tokens_repr,
+)
+from vllm_aici.controller.session import Session, Signal, current, logs_steps, ready
+from vllm_aici.generation.constraints import Constraint
+
+
+class GetPrompt:
+    """`await GetPrompt()` gives the prompt's tokens."""
+
+    def __await__(self) -> Generator[Signal, None, list[Token]]:
+        session = yield from ready()
+        return list(session.prompt)
+
+
+class NextToken:
+    """One step. `await` gives the tokens that it appended, or what `post_process` put in `value`.
+
+    Override `mid_process` to say what may come next.
+    """
+
+    # Set here because a subclass need not call `__init__`.
+    finished = False
+    curr_tokens: list[Token] | None = None
+    value: Any = None
+
+    def mid_process(self) -> MidProcessResult:
+        return MidProcessResult.bias(all_tokens())
+
+    def post_process(self, backtrack: int, tokens: list[Token]) -> None:
+        """Called with the step's net change, once the sequence has it."""
+
+    def is_fixed(self) -> bool:
+        """True promises a plain splice. No splice takes a forward pass, promised or not."""
+        return False
+
+    def __await__(self) -> Generator[Signal, None, Any]:
+        session = yield from ready()
+        session.undo_heal()
+        result = self.mid_process()
+        branches = lowered(result)
+        if result.skip_me:
+            return []
+        while not branches:
+            yield Signal.STOP
+        backtrack, tokens = _take_step(session, branches, may_idle=not self.is_fixed())
+        return self._deliver(session, backtrack, tokens)
+
+    def _deliver(self, session: Session, backtrack: int, tokens: list[Token]) -> Any:
+        self.curr_tokens = self.value = tokens
+        self.finished = any(eos in tokens for eos in session.vocabulary.eos_ids)
+        self.post_process(backtrack, tokens)
+        return self.value
+
+
+def _take_step(
+    session: Session, branches: list[callbacks.Branch], may_idle: bool
+) -> tuple[int, list[Token]]:
+    branch, session.fork_group = callbacks.take_branch(session.link, branches)
+    if branch.mask is not None:
+        sampled = session.sample(branch.mask, splices=branch.splices)
+        return sampled.backtrack, sampled.tokens
+    splice = branch.splices[0]
+    if splice.backtrack or splice.ff_tokens:
+        session.splice(splice.backtrack, splice.ff_tokens)
+    elif may_idle and len(branches) == 1:
+        session.link.call(protocol.Idle(), protocol.Resumed)
+    return splice.backtrack, list(splice.ff_tokens)
+
+
+class FixedTokens(NextToken):
+    """Force text, or a list of ids. With `following`, first remove all after that label.
+
+    Pass `special=False` for untrusted text: the spelling of a special token then stays text.
+    """
+
+    def __init__(
+        self,
+        text: str | bytes | Sequence[Token],
+        following: Label | None = None,
+        *,
+        special: bool = True,
+    ) -> None:
+        if isinstance(text, list | tuple):
+            self.fixed_tokens = callbacks.check_tokens(current().link, text)
+        else:
+            self.fixed_tokens = tokenize(text, special)  # type: ignore[arg-type]
+        if not (following is None or isinstance(following, Label)):
+            raise TypeError(f"following must be a Label, not {type(following).__name__}")
+        self.following = following
+        if logs_steps():
+            print("FIXED", tokens_repr(self.fixed_tokens))
+
+    def is_fixed(self) -> bool:
+        return True
+
+    def mid_process(self) -> MidProcessResult:
+        if self.following is None:
+            return MidProcessResult.splice(0, self.fixed_tokens)
+        backtrack = len(current().tokens) - self.following.ptr
+        if backtrack < 0:
+            raise AssertionError("the label lies past the end of the sequence")
+        if logs_steps():
+            print("BACKTRACK", backtrack)
+        lead = tokenize(self.following.lead, special=False) if self.following.lead else []
+        return MidProcessResult.splice(backtrack, lead + self.fixed_tokens)
+
+
+class StopToken(NextToken):
+    """End this fork."""
+
+    def mid_process(self) -> MidProcessResult:
+        return MidProcessResult.stop()
+
+
+class Noop(NextToken):
+    """Let the other forks take a step."""
+
+    def mid_process(self) -> MidProcessResult:
+        return MidProcessResult.noop()
+
+
+class ConstrainedToken(NextToken):
+    """Each `await` samples one token under the constraint, which is made on first use."""
+
+    def __init__(self, mk_constraint: Callable[[], Constraint]) -> None:
+        self.mk_constraint = mk_constraint
+        self._constraint: Constraint | None = None
+
+    def mid_process(self) -> MidProcessResult:
+        if self._constraint is None:
+            self._constraint = self.mk_constraint()
+        return MidProcessResult.bias(allowed_by(self._constraint))
+
+    def post_process(self, backtrack: int, tokens: list[Token]) -> None:
+        assert self._constraint is not None
+        for token in tokens:
+            self._constraint.append_token(token)
+        self.finished = self.finished or self._constraint.eos_forced()
+
+
+def allowed_by(constraint: Constraint) -> TokenSet:
+    """The constraint's mask. As in AICI, an empty one becomes EOS alone."""
+    allowed = TokenSet()
+    constraint.allow_tokens(allowed)
+    if allowed.bits == bytes(len(allowed.bits)):
+        for eos in eos_tokens():
+            allowed[eos] = True
+    return allowed

@@ -1,0 +1,216 @@
+"""The state of the running sequence. Every change to its tokens goes through here.
+
+A process runs one sequence, and a fork copies the process, so this state is a global.
+"""
+
+import heapq
+import itertools
+import weakref
+from collections.abc import Callable, Generator
+from enum import Enum
+from types import coroutine
+from typing import Any
+
+from msgspec import structs
+
+from vllm_aici import protocol
+from vllm_aici.controller import callbacks
+from vllm_aici.controller.link import Link
+from vllm_aici.generation.stops import Stop
+from vllm_aici.protocol import Lease, Sampled, Sampling, Splice
+
+
+class Cancelled(BaseException):
+    """Unwinds a program that called `cancel`."""
+
+
+class Signal(Enum):
+    """What a program yields to its driver. All other waiting is done in blocking calls."""
+
+    NEED_PROMPT = "need prompt"
+    STOP = "stop"
+
+
+class Position:
+    """A place in the sequence: `lead` bytes past the first `ptr` tokens."""
+
+    ptr: int
+    lead: bytes
+
+
+class Session:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.vocabulary = link.vocabulary
+        # AICI's programs start before the prompt arrives, and see no tokens until then.
+        self.prompt = list(link.tokens)
+        self.tokens = link.tokens
+        self.tokens.clear()
+        self.started = False
+        self.main: Callable[[], None] | None = None  # set by `start` or `register`
+        self.cancelled = False
+        self.log_level = 1
+        self.fork_group = [link.seq_id]
+        self.last_stop: Stop | None = None
+        self.healed: list[int] = []  # removed by `heal`, and not yet spelled again
+
+        self.sampling = self._sent_sampling = Sampling()
+        self.logprobs: list[tuple[int, float]] = []  # by position, of tokens that still stand
+        self.tracked_from = 0  # no token from here on was sampled without its log probability
+        self.dropped_mass: float | None = None
+
+        self._labels: list[tuple[int, int, weakref.ref[Position]]] = []  # a heap, by position
+        self._serial = itertools.count()
+        self.settled = 0  # the host may have streamed this many tokens
+        self._committed = 0
+        self._keeps_tail = False
+
+    def begin(self) -> None:
+        if not self.started:
+            self.started = True
+            self.tokens += self.prompt
+
+    def splice(self, backtrack: int, tokens: list[int], heal: bool = False) -> None:
+        if backtrack or tokens:
+            callbacks.apply_splice(self.link, Splice(backtrack, tokens, heal=heal))
+        if backtrack:
+            self._forget_from(len(self.tokens) - len(tokens))
+
+    def replace_from(self, position: int, tokens: list[int]) -> None:
+        """Make `tokens` the end of the sequence from `position`, with the smallest edit."""
+        same = 0
+        for old, new in zip(self.tokens[position:], tokens, strict=False):
+            if old != new:
+                break
+            same += 1
+        self.splice(len(self.tokens) - position - same, tokens[same:])
+
+    def take_healed(self) -> bytes:
+        """The bytes that `heal` removed. The caller must spell them again."""
+        healed, self.healed = self.healed, []
+        return self.vocabulary.detokenize(healed) if healed else b""
+
+    def undo_heal(self) -> None:
+        if self.healed:
+            healed, self.healed = self.healed, []
+            self.splice(0, healed)
+
+    def sample(
+        self,
+        mask: bytes | None,
+        *,
+        splices: list[Splice] | None = None,
+        sampling: Sampling | None = None,
+        lease: Lease | None = None,
+        hold: int | None = None,
+        edit_likely: bool = False,
+    ) -> Sampled:
+        """`sampling` is for this call alone. `hold` adds to what the labels hold."""
+        sampling = sampling or self.sampling
+        # A change costs the engine an edit, so an equal value is not sent again.
+        changed = sampling is not self._sent_sampling and sampling != self._sent_sampling
+        held = self._held_from()
+        if hold is None or (held is not None and held < hold):
+            hold = held
+        position = len(self.tokens)
+        sampled = self.link.sample(
+            protocol.Sample(
+                mask,
+                splices or [],
+                sampling if changed else None,
+                lease,
+                hold,
+                edit_likely,
+                self.link.take_micros(),
+            )
+        )
+        self._sent_sampling = sampling
+        if hold is None:
+            hold = position if lease is None else len(self.tokens) - 1
+        self.settled = max(self.settled, hold)
+        self.dropped_mass = sampled.dropped_mass
+        if sampled.backtrack or (sampled.tokens[:1] != [sampled.sampled] and lease is None):
+            self._forget_from(position - sampled.backtrack)  # a splice replaced the token
+        elif sampling.track:
+            self.logprobs += enumerate(sampled.logprobs, position)
+        else:
+            self.tracked_from = len(self.tokens)
+        return sampled
+
+    def update_sampling(self, **changes: Any) -> None:
+        self.sampling = structs.replace(self.sampling, **changes)
+
+    def tokens_left(self) -> int:
+        used = len(self.tokens) - len(self.prompt) if self.started else 0
+        return max(0, self.link.request.max_tokens - used)
+
+    def add_label(self, label: Position) -> None:
+        """Hold back the text after a label for as long as the program references it."""
+        if len(self._labels) > 64 and self._labels[-1][2]() is None:
+            self._labels.pop()  # keeps the heap small when labels come and go under an old one
+        heapq.heappush(self._labels, (label.ptr, next(self._serial), weakref.ref(label)))
+
+    def live_labels(self) -> list[Position]:
+        return [label for _, _, ref in self._labels if (label := ref()) is not None]
+
+    def commit(self, keep: int) -> None:
+        self._committed = max(self._committed, len(self.tokens) - keep)
+        self._keeps_tail = keep > 0
+
+    def _held_from(self) -> int | None:
+        if self._keeps_tail:
+            return self._committed
+        labels = self._labels
+        while labels and labels[0][2]() is None:
+            heapq.heappop(labels)
+        return min(max(labels[0][0], self._committed), len(self.tokens)) if labels else None
+
+    def _forget_from(self, position: int) -> None:
+        self.settled = min(self.settled, position)
+        self._committed = min(self._committed, position)
+        self.tracked_from = min(self.tracked_from, position)
+        while self.logprobs and self.logprobs[-1][0] >= position:
+            self.logprobs.pop()
+
+
+_session: Session | None = None
+
+
+def open_session(link: Link) -> Session:
+    global _session
+    _session = Session(link)
+    return _session
+
+
+def close_session() -> None:
+    global _session
+    _session = None
+
+
+def current() -> Session:
+    if _session is None:
+        raise RuntimeError(
+            "pyaici.server works only inside a running controller: "
+            "use `aici run FILE`, `aici run --local FILE` or pyaici.testing.run"
+        )
+    if _session.cancelled:
+        raise Cancelled  # the program caught the first one
+    return _session
+
+
+@coroutine
+def ready() -> Generator[Signal, None, Session]:
+    """The session, once the prompt has arrived. Every awaitable begins with this."""
+    session = current()
+    if not session.started:
+        yield Signal.NEED_PROMPT
+    return session
+
+
+def is_server_side() -> bool:
+    """Whether this code runs as a controller."""
+    return _session is not None
+
+
+def logs_steps() -> bool:
+    return current().log_level >= 1

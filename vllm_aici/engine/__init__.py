@@ -1,1 +1,0 @@
-"""Runs controllers inside vLLM's scheduler, workers, and input and output processors."""

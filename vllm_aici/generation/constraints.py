@@ -1,0 +1,354 @@
+"""Constraints: which tokens may come next.
+
+Each takes the `Vocabulary` first, and has AICI's five methods and `forced_tokens`. With `prefix`,
+the output must start with those bytes, and the constraint begins after them (token healing).
+
+A bad pattern, grammar or schema raises `RuntimeError` with the cause. So do passing one of
+llguidance's limits, and appending a token that is not allowed. Every EOS id of the model counts
+as EOS, and appending one changes nothing.
+"""
+
+import importlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
+from typing import Any
+
+from vllm_aici.generation import schema as json_schema
+from vllm_aici.generation import yacc
+from vllm_aici.generation.matcher import BYTE_MODE, Matcher, escape, regex_terminal, token_trie
+from vllm_aici.generation.tokenset import TokenSet
+from vllm_aici.vocabulary import Vocabulary
+
+
+def preload(vocabulary: Vocabulary) -> None:
+    """Build what all constraints share. The zygote calls this once, so that no run pays for it."""
+    token_trie(vocabulary)
+    token_trie(yacc.BYTES)
+    vocabulary.tokens_containing(b" ")
+    importlib.import_module("vllm_aici.generation.grammars")
+
+
+class Constraint:
+    """Any text, or EOS. `prefix` holds the healing bytes that are still to come."""
+
+    def __init__(self, vocabulary: Vocabulary, *, prefix: bytes = b"") -> None:
+        self.vocabulary = vocabulary
+        self.prefix = prefix
+
+    def eos_allowed(self) -> bool:
+        """Whether the text so far is a complete match. It computes no mask."""
+        return not self.prefix
+
+    def eos_forced(self) -> bool:
+        """Whether EOS is allowed, and nothing else is."""
+        return False
+
+    def token_allowed(self, token: int) -> bool:
+        if token in self.vocabulary.eos_ids:
+            return self.eos_allowed()
+        return 0 <= token < self.vocabulary.size and self._fits(token)
+
+    def append_token(self, token: int) -> None:
+        if not self.token_allowed(token):
+            shown = self.vocabulary.tokens_repr([token])
+            raise RuntimeError(f"the constraint does not allow token {token}, {shown}")
+        if token not in self.vocabulary.eos_ids:
+            self._advance(token)
+            self.prefix = self.prefix[len(self.vocabulary.tokens[token]) :]
+
+    def allow_tokens(self, ts: TokenSet) -> None:
+        """Make `ts` the set of allowed tokens, whatever it held."""
+        if self.prefix:
+            ts.bits[:] = self.vocabulary.tokens_that_may_begin(self.prefix)
+        else:
+            ts.bits[:] = self.vocabulary.text_mask
+
+    def forced_tokens(self) -> list[int]:
+        """The text that must come next, canonically tokenized; never an EOS. It appends nothing.
+
+        A tail that a longer allowed token could cover is left to be sampled.
+        """
+        return []
+
+    def _fits(self, token: int) -> bool:
+        text = self.vocabulary.tokens[token]
+        return bool(text) and (text.startswith(self.prefix) or self.prefix.startswith(text))
+
+    def _advance(self, token: int) -> None:
+        pass
+
+
+class ChooseConstraint(Constraint):
+    """One of `options`, in its own tokenization only. Special tokens' spellings are recognized.
+
+    `options` holds the token lists that still fit, and `ptr` counts the tokens appended. As in
+    AICI, `allow_tokens` adds to the set, where other constraints replace it, and an empty list
+    gives an EOS.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, options: Iterable[str | bytes], *, prefix: bytes = b""
+    ) -> None:
+        super().__init__(vocabulary, prefix=prefix)
+        self.options = [vocabulary.tokenize(prefix + option) for option in _options(options)]
+        if not self.options:
+            self.options = [[*vocabulary.tokenize(prefix), vocabulary.eos_ids[0]]]
+        self.ptr = 0
+
+    def eos_allowed(self) -> bool:
+        return any(len(option) == self.ptr for option in self.options)
+
+    def eos_forced(self) -> bool:
+        return all(len(option) == self.ptr for option in self.options)
+
+    def token_allowed(self, token: int) -> bool:
+        return self._fits(token) or super().token_allowed(token)
+
+    def append_token(self, token: int) -> None:
+        # An option may spell an EOS, which is then one of its tokens like any other.
+        if token in self.vocabulary.eos_ids and self._fits(token):
+            self._advance(token)
+        else:
+            super().append_token(token)
+
+    def allow_tokens(self, ts: TokenSet) -> None:
+        ts.add_mask(self.vocabulary.mask_of(self._next_tokens()))
+        if self.eos_allowed():
+            ts.add_mask(self.vocabulary.eos_mask)
+
+    def forced_tokens(self) -> list[int]:
+        columns = zip(*(option[self.ptr :] for option in self.options), strict=False)
+        shared = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)]
+        return list(takewhile(lambda token: token not in self.vocabulary.eos_ids, shared))
+
+    def _next_tokens(self) -> set[int]:
+        return {option[self.ptr] for option in self.options if len(option) > self.ptr}
+
+    def _fits(self, token: int) -> bool:
+        return token in self._next_tokens()
+
+    def _advance(self, token: int) -> None:
+        self.options = [o for o in self.options if o[self.ptr : self.ptr + 1] == [token]]
+        self.ptr += 1
+
+
+class MatcherConstraint(Constraint):
+    """The base of the constraints that work on bytes, and so admit any tokenization."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        what: str,
+        grammar: str | dict[str, Any],
+        prefix: bytes,
+        is_users: bool = False,
+    ) -> None:
+        super().__init__(vocabulary, prefix=prefix)
+        self._matcher = Matcher(vocabulary, what, grammar, prefix, is_users)
+
+    def eos_allowed(self) -> bool:
+        return self._matcher.is_complete()
+
+    def eos_forced(self) -> bool:
+        eos_count = len(self.vocabulary.eos_ids)
+        return self.eos_allowed() and self._matcher.allowed().bit_count() <= eos_count
+
+    def allow_tokens(self, ts: TokenSet) -> None:
+        ts.bits[:] = self._matcher.mask()
+
+    def forced_tokens(self) -> list[int]:
+        vocabulary = self.vocabulary
+        rest = self._matcher.forced_bytes()
+        try:
+            tokens = vocabulary.tokenize(rest, special=False)
+        except ValueError:  # part of a character, which this model can only write whole
+            return []
+        for count, token in enumerate(tokens):
+            text = vocabulary.tokens[token]
+            if not text or not rest.startswith(text):  # the tokenizer's normalizer changed it
+                return tokens[:count]
+            longer = vocabulary.index.extending(rest)
+            if longer and longer & self._matcher.after(tokens[:count]):
+                return tokens[:count]
+            rest = rest[len(text) :]
+        return tokens
+
+    def _fits(self, token: int) -> bool:
+        return self._matcher.accepts(token)
+
+    def _advance(self, token: int) -> None:
+        self._matcher.consume(token)
+
+
+class RegexConstraint(MatcherConstraint):
+    """A whole match of `pattern`: Rust's syntax over bytes, Unicode off unless it has `(?u)`."""
+
+    def __init__(self, vocabulary: Vocabulary, pattern: str, *, prefix: bytes = b"") -> None:
+        grammar = f"{BYTE_MODE}start: {regex_terminal(_text('a regex', pattern))}"
+        super().__init__(vocabulary, "regex", grammar, prefix)
+
+
+class OneOfConstraint(MatcherConstraint):
+    """The bytes of one of `options`. Special tokens' spellings are plain text."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, options: Iterable[str | bytes], *, prefix: bytes = b""
+    ) -> None:
+        if not (texts := _options(options)):
+            raise RuntimeError("bad options: the list is empty")
+        pattern = "|".join(map(escape, texts))
+        super().__init__(vocabulary, "options", f"{BYTE_MODE}start: /(?:{pattern})/", prefix)
+
+
+# For each unit of quotation: what stands between two units, and what a quote may not end in.
+_SPLITS = {
+    "word": (r"( +)", " "),
+    "char": (r"", ""),
+    "sentence": (
+        r"((?<=[.!?])\s+|(?<=[.!?][\"')”’])\s+|(?<=[。！？])\s*|\s*\n\s*|^\s+|\s+$)",
+        " \t\r\n",
+    ),
+}
+
+
+class SubStrConstraint(MatcherConstraint):
+    """One or more consecutive units of `template`, then `stop_at`, which is part of the output.
+
+    `split` is the unit: "word" (only spaces separate words), "char" or "sentence".
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        template: str,
+        stop_at: str = "",
+        split: str = "word",
+        *,
+        prefix: bytes = b"",
+    ) -> None:
+        if split not in _SPLITS:
+            raise RuntimeError(f"bad substring split {split!r}: use one of {', '.join(_SPLITS)}")
+        separator, blanks = _SPLITS[split]
+        if not _text("a substring's source", template).strip(blanks):
+            raise RuntimeError("bad substring: the source has nothing to quote")
+        chunks = [chunk for chunk in re.split(separator, template) if chunk]
+        edge = f"[^{escape(blanks)}]" if blanks else "."
+        grammar = (
+            f"{BYTE_MODE}start: QUOTE\n"
+            f"QUOTE: (RUN & /(?s:{edge}(.*{edge})?)/) {regex_terminal(escape(stop_at))}\n"
+            f"RUN: %regex {json.dumps({'substring_chunks': chunks})}"
+        )
+        super().__init__(vocabulary, "substring", grammar, prefix)
+
+
+class CfgConstraint(MatcherConstraint):
+    """A sentence of a grammar in AICI's dialect of yacc."""
+
+    def __init__(self, vocabulary: Vocabulary, grammar: str, *, prefix: bytes = b"") -> None:
+        lark = yacc.to_lark(_text("a grammar", grammar))
+        super().__init__(vocabulary, "yacc grammar", lark, prefix)
+
+
+class LarkConstraint(MatcherConstraint):
+    """A sentence of a grammar in llguidance's dialect of Lark, which may name special tokens."""
+
+    def __init__(self, vocabulary: Vocabulary, grammar: str, *, prefix: bytes = b"") -> None:
+        lark = _text("a grammar", grammar)
+        super().__init__(vocabulary, "Lark grammar", lark, prefix, is_users=True)
+
+
+class JsonConstraint(MatcherConstraint):
+    """JSON that is valid under `schema`: a dict, a bool, or JSON text.
+
+    The only whitespace is an optional space after each comma and colon.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, schema: Mapping[str, Any] | bool | str, *, prefix: bytes = b""
+    ) -> None:
+        grammar = {"json_schema": json_schema.prepare(schema)}
+        super().__init__(vocabulary, "JSON Schema", grammar, prefix)
+        self._escapes = Matcher(vocabulary, "JSON Schema", json_schema.PLAIN_ESCAPES, prefix)
+
+    def allow_tokens(self, ts: TokenSet) -> None:
+        super().allow_tokens(ts)
+        ts.keep_mask(self._escapes.mask())
+
+    def _fits(self, token: int) -> bool:
+        return super()._fits(token) and self._escapes.accepts(token)
+
+    def _advance(self, token: int) -> None:
+        super()._advance(token)
+        self._escapes.consume(token)
+
+
+class DynamicLexer(Constraint):
+    """Free text in which every identifier is one that was added. EOS may only follow one.
+
+    An identifier is `[A-Za-z_][A-Za-z0-9_]*`, with `additional_id_chars` allowed anywhere in it.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, additional_id_chars: str = "") -> None:
+        super().__init__(vocabulary)
+        self._first = "A-Za-z_" + escape(additional_id_chars)
+        self._identifier = re.compile(f"[{self._first}][{self._first}0-9]*".encode())
+        self._known: set[bytes] = set()
+        self._word = b""  # the identifier that the text so far ends in
+        self._compiled: Matcher | None = None
+
+    def add(self, identifier: str) -> None:
+        """Allow `identifier` from now on, also in the middle of a generation."""
+        word = identifier.encode()
+        if not self._identifier.fullmatch(word):
+            raise RuntimeError(f"{identifier!r} is not an identifier")
+        if word not in self._known:
+            self._known.add(word)
+            self._compiled = None
+
+    def constraint(self) -> Constraint:
+        """The lexer itself, as all of its constraints share one state."""
+        return self
+
+    def eos_allowed(self) -> bool:
+        return self._word in self._known
+
+    def allow_tokens(self, ts: TokenSet) -> None:
+        ts.bits[:] = self._matcher().mask()
+        if not self.eos_allowed():
+            ts.remove_mask(self.vocabulary.eos_mask)
+
+    def _fits(self, token: int) -> bool:
+        return self._matcher().accepts(token)
+
+    def _advance(self, token: int) -> None:
+        self._matcher().consume(token)
+        text = self._word + self.vocabulary.tokens[token]
+        ending = (m[0] for m in self._identifier.finditer(text) if m.end() == len(text))
+        self._word = next(ending, b"")
+
+    def _matcher(self) -> Matcher:
+        if self._compiled is None:
+            pattern = f"[^{self._first}]*"
+            if self._known:
+                word = f"({'|'.join(map(escape, sorted(self._known)))})"
+                pattern = f"([^{self._first}]|{word}[^{self._first}0-9])*{word}?"
+            grammar = f"{BYTE_MODE}start: /{pattern}/"
+            self._compiled = Matcher(self.vocabulary, "identifiers", grammar)
+            for token in self.vocabulary.tokenize(self._word, special=False):
+                self._compiled.consume(token)
+        return self._compiled
+
+
+def _text(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a str, not {type(value).__name__}")
+    return value
+
+
+def _options(options: Iterable[str | bytes]) -> list[bytes]:
+    if isinstance(options, str | bytes):
+        raise TypeError("options must be a list of strings, not one string")
+    encoded = [o if isinstance(o, bytes) else _text("an option", o).encode() for o in options]
+    return list(dict.fromkeys(encoded))

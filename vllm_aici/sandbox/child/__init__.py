@@ -1,0 +1,1 @@
+"""The far side of the jail: the zygote, and the guests that it forks."""

@@ -1,0 +1,124 @@
+"""The guest's end of its connection."""
+
+import random
+from abc import ABC, abstractmethod
+
+from vllm_aici.config import Config
+from vllm_aici.errors import ControllerError
+from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
+from vllm_aici.sandbox import budget, frames
+
+_FLUSH_BYTES = 1 << 16
+_DIVERGED = (
+    "here a fork runs the controller again from its start, and it behaved differently the second "
+    "time; before a fork, do not depend on clocks, object addresses or the system's randomness"
+)
+
+
+class StreamChannel(ABC):
+    """Implements `controller.link.Channel` on a blocking byte stream."""
+
+    def __init__(self, config: Config) -> None:
+        self.alarm = budget.Alarm(config)
+        self._incoming = frames.Splitter(limit=1 << 32)
+        self._outgoing = bytearray()
+        self._forks = 0
+        self._replay: frames.Replay | None = None
+        self._replayed = -1  # `Start` is not a reply
+        self._fingerprint = 0
+
+    @abstractmethod
+    def read(self) -> bytes:
+        """Wait for some bytes. End the process if the host has gone."""
+
+    @abstractmethod
+    def write(self, data: bytearray) -> int:
+        """Write some of the bytes, and return how many."""
+
+    @abstractmethod
+    def begin(self, start: Start) -> Start:
+        """Fill in the program's source, and apply the limits."""
+
+    @abstractmethod
+    def branch(self) -> None:
+        """Obey a `Branch`."""
+
+    def send(self, message: GuestMessage) -> None:
+        kind = type(message)
+        if kind in budget.CALLS and kind not in budget.QUERIES and self.alarm.starting:
+            self.alarm.starting, self.alarm.renewed = False, True
+        if kind is Exit:
+            self.alarm.stop()
+        if self._replay is not None:
+            if kind is not Exit:
+                self._fingerprint = frames.fingerprint(message, self._fingerprint)
+                return
+            message = Exit(_DIVERGED)
+        frame = frames.encode(message)
+        try:
+            frames.check_size(frame, start=4)
+        except ControllerError as error:
+            raise ValueError(str(error)) from None
+        self._outgoing += frame
+        if len(self._outgoing) > _FLUSH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        self.alarm.muted = True
+        while self._outgoing:
+            del self._outgoing[: self.write(self._outgoing)]
+        self.alarm.muted = False
+
+    def receive(self) -> HostMessage:
+        self.flush()
+        self.alarm.muted = True
+        try:
+            message = self._next_message()
+            if type(message) not in budget.QUERY_REPLIES:
+                self.alarm.renewed = True
+        finally:
+            self.alarm.muted = False
+        if isinstance(message, Forked):
+            self._split_random(message.group.index(message.seq_id))
+        elif isinstance(message, Start):
+            message = self._open(message)
+        if self._replay is not None:
+            self._count_replayed(self._replay)
+        return message
+
+    def _open(self, start: Start) -> Start:
+        seed = start.request.seed
+        if self._replay is not None:
+            self._incoming.buffer[:0] = self._replay.history
+            seed = self._replay.seed if seed is None else seed
+        random.seed(seed)  # or every run would continue the zygote's stream
+        start = self.begin(start)
+        self.alarm.start()
+        return start
+
+    def _next_message(self) -> HostMessage:
+        while True:
+            while (body := self._incoming.take()) is None:
+                self._incoming.buffer += self.read()
+            frame: frames.HostFrame = frames.decode_host(body)
+            if isinstance(frame, frames.Branch):
+                self.branch()
+            elif isinstance(frame, frames.Replay):
+                self._replay = frame
+            else:
+                return frame
+
+    def _count_replayed(self, replay: frames.Replay) -> None:
+        self._replayed += 1
+        if self._replayed == replay.replies:
+            self._replay = None
+            if self._fingerprint != replay.fingerprint:
+                self.send(Exit(_DIVERGED))
+                self.flush()
+                self.read()  # the host now ends this process
+
+    def _split_random(self, branch: int) -> None:
+        # Not by sequence id, which depends on the order in which forks happen to fork.
+        self._forks += 1
+        if branch:
+            random.seed(f"{random.getrandbits(128)}/{self._forks}/{branch}")

@@ -1,0 +1,30 @@
+"""What a new child process and its host say to each other before any controller runs."""
+
+import msgspec
+
+from vllm_aici.config import Config
+from vllm_aici.vocabulary import TokenizerSpec
+
+HELLO = b"\0"
+OUT_OF_MEMORY = 12  # the exit status of a guest that cannot even report it
+JOB_FAILED = 3  # the exit status of a job whose output is an error message
+
+
+class Setup(msgspec.Struct, frozen=True):
+    spec: TokenizerSpec
+    config: Config
+
+
+class Ready(msgspec.Struct, frozen=True):
+    layers: list[str] = []
+    modules: list[str] = []
+    memory: int = 0  # anonymous bytes that a guest starts with
+    error: str = ""
+
+
+class Job(msgspec.Struct, frozen=True):
+    function: str
+    data: bytes
+    unsafe_no_sandbox: bool
+    timeout_s: float
+    memory_mb: int

@@ -1,0 +1,38 @@
+"""The near side of the jail: pools of guests, one process for each sequence.
+
+Importing this package loads nothing that is specific to Linux.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm_aici.config import Config
+    from vllm_aici.sandbox.host.pool import JailedPool
+    from vllm_aici.sandbox.host.replay import ReplayPool
+    from vllm_aici.vocabulary import TokenizerSpec
+
+
+def open_pool(
+    spec: "TokenizerSpec", config: "Config", wake: Callable[[], None]
+) -> "JailedPool | ReplayPool":
+    """Start the zygote, or raise `RuntimeError` if controllers cannot be jailed.
+
+    `wake` is called from another thread when a guest has been killed. The pool's `layers` are
+    the parts of the jail in force, and its `modules` are what a controller can import.
+    """
+    from vllm_aici.sandbox.host.pool import JailedPool
+    from vllm_aici.sandbox.host.replay import ReplayPool
+    from vllm_aici.sandbox.linux import jail
+
+    pool = JailedPool(spec, config, wake)
+    # A filter that cannot ask the host about a fork denies them all.
+    return pool if jail.FORK_GRANTS in pool.layers else ReplayPool(pool)
+
+
+def open_portable_pool(spec: "TokenizerSpec", config: "Config") -> "ReplayPool":
+    """A pool with no jail, for testing one's own controllers on any system."""
+    from vllm_aici.sandbox.host.portable import PortablePool
+    from vllm_aici.sandbox.host.replay import ReplayPool
+
+    return ReplayPool(PortablePool(spec, config))

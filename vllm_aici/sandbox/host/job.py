@@ -1,0 +1,42 @@
+"""One-off work on untrusted data, such as compiling an upload, in a jailed process of its own."""
+
+import subprocess
+import tempfile
+
+import msgspec
+
+from vllm_aici.config import Config
+from vllm_aici.errors import ControllerError
+from vllm_aici.sandbox import launch
+from vllm_aici.sandbox.handshake import JOB_FAILED, Job
+
+_MAX_ERROR_BYTES = 1 << 15
+
+
+def run_job(
+    function: str, data: bytes, config: Config, *, timeout_s: float, memory_mb: int
+) -> bytes:
+    """Return what `function`, a "module:name" from bytes to bytes, makes of `data`.
+
+    It blocks. Any failure raises `ControllerError`.
+    """
+    job = Job(function, data, config.unsafe_no_sandbox, timeout_s, memory_mb)
+    with tempfile.TemporaryFile() as output:
+        try:
+            status = subprocess.run(
+                launch.command("vllm_aici.sandbox.child.job", "main"),
+                input=msgspec.msgpack.encode(job),
+                stdout=output,
+                env=launch.bare_environment(),
+                timeout=timeout_s,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            raise ControllerError(f"processing it took longer than {timeout_s:g} s") from None
+        output.seek(0)
+        if status == 0:
+            return output.read()
+        if status == JOB_FAILED:
+            raise ControllerError(output.read(_MAX_ERROR_BYTES).decode(errors="replace"))
+    raise ControllerError(
+        f"processing it {launch.describe_death(status)}; it may need more than {memory_mb} MiB"
+    )

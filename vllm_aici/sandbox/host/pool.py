@@ -1,0 +1,313 @@
+"""The pool of jailed guests, as the engine's thread sees it.
+
+`poll` and `send` are on the critical path of every step. They touch only the guests that have
+something to say, and leave all that concerns processes to the monitor's thread.
+"""
+
+import os
+import resource
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from vllm_aici.config import Config
+from vllm_aici.errors import ControllerError
+from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
+from vllm_aici.sandbox import frames
+from vllm_aici.sandbox.base import Guest
+from vllm_aici.sandbox.budget import CALLS, QUERIES, QUERY_REPLIES
+from vllm_aici.sandbox.host.connection import BYTE_COST_S, Connection
+from vllm_aici.sandbox.host.monitor import Monitor
+from vllm_aici.sandbox.host.process import Group, Process
+from vllm_aici.sandbox.host.spares import Spares
+from vllm_aici.sandbox.host.zygote_client import ZygoteClient
+from vllm_aici.vocabulary import TokenizerSpec
+
+_READ_BYTES = 1 << 18
+# A guest whose messages cost the host more than this for one answer is not read for a while.
+_ALLOWANCE_S = 0.002
+_REST_PER_COST = 9
+_FD_SETSIZE = 1024
+_OUT_OF_TURN = Exit("the controller made a call before reading the last reply", killed=True)
+_BRANCH = frames.encode(frames.Branch())
+
+Events = list[tuple[Guest, GuestMessage]]
+
+
+class JailedGuest:
+    __slots__ = ("_pool", "connection", "ended", "process", "reaped")
+
+    def __init__(self, pool: "JailedPool", process: Process) -> None:
+        self.process = process
+        self.connection = Connection(process.channel)
+        process.inbox = self.connection.splitter.buffer
+        self.ended = False
+        self.reaped = False
+        self._pool = pool
+
+    def send(self, message: HostMessage) -> None:
+        process = self.process
+        if type(message) not in QUERY_REPLIES:
+            process.renewals += 1
+            self.connection.cost_s = 0.0
+        frame = frames.encode(message)
+        self.connection.cost_s += BYTE_COST_S * len(frame)
+        self.write(frame)
+        process.waiting = False
+
+    def write(self, frame: bytes, fds: Sequence[int] = ()) -> None:
+        if self.ended:
+            for fd in fds:
+                os.close(fd)
+            return
+        unsent = not self.connection.write(frame, fds)
+        if unsent != self.process.unsent:
+            self.process.unsent = unsent
+            self._pool.listen(self)
+
+    def fork(self, replies: list[Forked]) -> list[Guest]:
+        # The copies make copies too, so that each round doubles them.
+        guests: list[Guest] = [self]
+        while missing := len(replies) - len(guests):
+            makers = [guest for guest in guests if isinstance(guest, JailedGuest)]
+            guests += map(self._pool.branch, makers[:missing])
+        for guest, reply in zip(guests, replies, strict=True):
+            guest.send(reply)
+        return guests[1:]
+
+    def kill(self) -> None:
+        self._pool.release(self)
+
+
+class Stillborn:
+    """A guest that could not be made. The pool reports its `Exit`."""
+
+    def __init__(self, pool: "JailedPool", cause: str) -> None:
+        self._pool = pool
+        pool.stillborn[self] = f"the sandbox could not be started: {cause}"
+
+    def send(self, message: HostMessage) -> None:
+        pass
+
+    def fork(self, replies: list[Forked]) -> list[Guest]:
+        return [Stillborn(self._pool, "its parent has ended") for _ in replies[1:]]
+
+    def kill(self) -> None:
+        self._pool.stillborn.pop(self, None)
+
+
+class JailedPool:
+    def __init__(self, spec: TokenizerSpec, config: Config, wake: Callable[[], None]) -> None:
+        _raise_descriptor_limit()
+        self.zygote = ZygoteClient(spec, config)
+        self.layers = self.zygote.ready.layers
+        self.modules = self.zygote.ready.modules
+        self.stillborn: dict[Stillborn, str] = {}
+        self._wake = wake
+        self._guests: dict[Process, JailedGuest] = {}
+        self._listening: dict[int, JailedGuest] = {}
+        self._backlog: set[JailedGuest] = set()
+        self._resting: dict[JailedGuest, float] = {}  # until when
+        self._gone: deque[Process] = deque()
+        self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._epoll = select.epoll()
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._epoll.register(self._bell, select.EPOLLIN)
+        self._monitor = Monitor(self.zygote, config, self._report)
+        self.spares = Spares(config, self._order_process, self._monitor.stop)
+        self._monitor.start(on_tick=lambda: self.spares.top_up(len(self._guests)))
+
+    def spawn(self, start: Start, preamble: bytes = b"") -> Guest:
+        fds = []
+        try:
+            if path := start.program.path:
+                fds.append(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+                start = replace(start, program=replace(start.program, path="attached"))
+            size = os.fstat(fds[0]).st_size if fds else len(start.program.source)
+            process = self.spares.take()
+        except OSError as error:
+            for fd in fds:
+                os.close(fd)
+            return Stillborn(self, str(error.strerror))
+        process.source_bytes = size
+        guest = self._employ(process)
+        guest.write(preamble + frames.encode(start), fds)
+        self.spares.restock()
+        return guest
+
+    def poll(self, timeout_s: float) -> Events:
+        events: Events = []
+        deadline = time.monotonic() + timeout_s
+        while self.stillborn:
+            guest, cause = self.stillborn.popitem()
+            events.append((guest, Exit(cause, killed=True)))
+        while True:
+            if self._resting:
+                timeout_s = min(timeout_s, self._end_rests())
+            backlog, self._backlog = self._backlog, set()
+            for fd, flags in self._wait(0 if events or backlog else timeout_s):
+                if ready := self._listening.get(fd):
+                    if flags & select.EPOLLOUT and ready.connection.flush():
+                        ready.process.unsent = False
+                        self.listen(ready)
+                    if ready not in backlog:
+                        self._read(ready, events)
+                elif fd == self._bell:
+                    self._collect_gone()
+            for ready in backlog:
+                self._read(ready, events)
+            timeout_s = deadline - time.monotonic()
+            if events or timeout_s <= 0:
+                return events
+
+    def close(self) -> None:
+        if self._epoll.closed:
+            return
+        for guest in list(self._guests.values()):
+            self.release(guest)
+        self.spares.close()
+        self._monitor.close()
+        self._epoll.close()
+        os.close(self._bell)
+
+    # The next three are for guests.
+
+    def listen(self, guest: JailedGuest) -> None:
+        if guest in self._resting:
+            return
+        fd = guest.connection.fd
+        flags = select.EPOLLIN | (select.EPOLLOUT if guest.process.unsent else 0)
+        (self._epoll.modify if fd in self._listening else self._epoll.register)(fd, flags)
+        self._listening[fd] = guest
+
+    def branch(self, parent: JailedGuest) -> Guest:
+        if parent.ended:
+            return Stillborn(self, "its parent has ended")
+        try:
+            process, far_ends = self._expect(parent.process)
+        except OSError as error:
+            return Stillborn(self, str(error.strerror))
+        child = self._employ(process)
+        parent.write(_BRANCH, [end.detach() for end in far_ends])
+        return child
+
+    def release(self, guest: JailedGuest) -> None:
+        if not guest.ended:
+            guest.ended = True
+            guest.process.in_use = False
+            self._ignore(guest)
+            self._resting.pop(guest, None)
+            del self._guests[guest.process]
+            self._monitor.stop(guest.process)
+            guest.connection.close()
+
+    def _ignore(self, guest: JailedGuest) -> None:
+        self._backlog.discard(guest)
+        if self._listening.pop(guest.connection.fd, None):
+            self._epoll.unregister(guest.connection.fd)
+
+    def _wait(self, timeout_s: float) -> list[tuple[int, int]]:
+        most = len(self._listening) + 1
+        # epoll rounds a timeout up to whole milliseconds, and select does not.
+        if 0 < timeout_s < 0.005 and self._epoll.fileno() < _FD_SETSIZE:
+            select.select([self._epoll], [], [], timeout_s)
+            timeout_s = 0
+        return self._epoll.poll(max(timeout_s, 0), most)
+
+    def _read(self, guest: JailedGuest, events: Events) -> None:
+        connection, process = guest.connection, guest.process
+        messages: list[GuestMessage] = []
+        try:
+            connection.read(self._scratch, messages)
+        except ControllerError as error:
+            messages.append(Exit(str(error), killed=True))
+        if connection.at_end and guest.reaped:
+            messages.append(Exit(process.cause, killed=True))
+        for message in messages:
+            kind = type(message)
+            if kind in CALLS:
+                if process.waiting or process.unsent:  # its replies would pile up here
+                    message, kind = _OUT_OF_TURN, Exit
+                process.waiting = True
+                if kind not in QUERIES:
+                    process.starting = False
+            events.append((guest, message))
+            if kind is Exit:
+                self.release(guest)
+                return
+        if connection.at_end:  # the monitor will say why
+            self._ignore(guest)
+            self._monitor.stop(process)
+        elif connection.cost_s > _ALLOWANCE_S:
+            self._ignore(guest)
+            # The more of them there are, the longer, so that their cost does not add up.
+            rest_s = _REST_PER_COST * connection.cost_s * (1 + len(self._resting))
+            self._resting[guest] = time.monotonic() + rest_s
+            connection.cost_s = 0.0
+        elif connection.backlog:
+            self._backlog.add(guest)
+
+    def _end_rests(self) -> float:
+        """Listen again to guests that have rested, and return the time until the next has."""
+        now = time.monotonic()
+        for guest in [guest for guest, until in self._resting.items() if until <= now]:
+            del self._resting[guest]
+            self.listen(guest)
+            if guest.connection.backlog:
+                self._backlog.add(guest)
+        return min(self._resting.values(), default=float("inf")) - now
+
+    def _report(self, process: Process) -> None:
+        """Called on the monitor's thread."""
+        self._gone.append(process)
+        os.eventfd_write(self._bell, 1)
+        if process.in_use:
+            self._wake()
+
+    def _collect_gone(self) -> None:
+        os.eventfd_read(self._bell)
+        while self._gone:
+            guest = self._guests.get(self._gone.popleft())
+            if guest:
+                # Its last logs come before its `Exit`.
+                guest.reaped = True
+                guest.connection.drain()
+                self.listen(guest)
+
+    def _employ(self, process: Process) -> JailedGuest:
+        process.in_use = True
+        guest = self._guests[process] = JailedGuest(self, process)
+        self.listen(guest)
+        return guest
+
+    def _order_process(self) -> Process:
+        """Called on either thread."""
+        process, far_ends = self._expect(None)
+        self.zygote.request(far_ends)
+        return process
+
+    def _expect(self, parent: Process | None) -> tuple[Process, list[socket.socket]]:
+        """A process that is yet to be born, and the sockets that it will need."""
+        with ExitStack() as undo:
+            channel, far_channel = map(undo.enter_context, socket.socketpair())
+            hello, far_hello = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            undo.pop_all()
+        channel.setblocking(False)
+        hello.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        process = Process(channel, hello, parent.group if parent else Group(), parent)
+        if parent:
+            process.starting = False
+            process.source_bytes = parent.source_bytes
+        self._monitor.adopt(process)
+        return process, [far_channel, far_hello]
+
+
+def _raise_descriptor_limit() -> None:
+    """A run takes three descriptors, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))

@@ -1,0 +1,113 @@
+"""A pool for testing one's own controllers on any system. It is not a jail.
+
+Each sequence is an ordinary subprocess on pipes, with no memory limit. Forks are replayed.
+"""
+
+import os
+import queue
+import subprocess
+import threading
+import time
+from contextlib import suppress
+
+import msgspec
+
+from vllm_aici.config import Config
+from vllm_aici.errors import ControllerError
+from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
+from vllm_aici.sandbox import budget, frames, launch
+from vllm_aici.sandbox.base import Guest
+from vllm_aici.vocabulary import TokenizerSpec
+
+_START_S = 60.0  # for Python and the tokenizer to load
+
+
+class PortablePool:
+    """A `replay.Source`."""
+
+    def __init__(self, spec: TokenizerSpec, config: Config) -> None:
+        self.layers: list[str] = []
+        self.modules: list[str] = []
+        self.config = config
+        self.guests: set[PipedGuest] = set()
+        self.arrivals: queue.SimpleQueue[tuple[PipedGuest, GuestMessage]] = queue.SimpleQueue()
+        setup = msgspec.msgpack.encode((spec, config))
+        self._setup = len(setup).to_bytes(4, "little") + setup
+
+    def spawn(self, start: Start, preamble: bytes = b"") -> Guest:
+        guest = PipedGuest(self, self._setup + preamble + frames.encode(start))
+        self.guests.add(guest)
+        return guest
+
+    def poll(self, timeout_s: float) -> list[tuple[Guest, GuestMessage]]:
+        if self.arrivals.empty():
+            now = time.monotonic()
+            for late in [guest for guest in self.guests if guest.deadline < now]:
+                self.arrivals.put((late, Exit(budget.stall_error(self.config), killed=True)))
+        events: list[tuple[Guest, GuestMessage]] = []
+        with suppress(queue.Empty):
+            for _ in range(1 + self.arrivals.qsize()):
+                guest, message = self.arrivals.get(timeout=max(timeout_s, 0))
+                timeout_s = 0
+                if guest in self.guests:
+                    events.append((guest, message))
+                    if type(message) in budget.CALLS:
+                        guest.deadline = float("inf")
+                    elif isinstance(message, Exit):
+                        guest.kill()
+        return events
+
+    def close(self) -> None:
+        for guest in list(self.guests):
+            guest.kill()
+
+
+class PipedGuest:
+    def __init__(self, pool: PortablePool, opening: bytes) -> None:
+        self.deadline = time.monotonic() + _START_S + budget.stall_s(pool.config)
+        self._pool = pool
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._outbox.put(opening)
+        self._process = subprocess.Popen(
+            launch.command("vllm_aici.sandbox.child.portable", "main", isolated=False),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONHASHSEED": "0"},  # a replay must iterate over sets alike
+        )
+        # Windows cannot wait on several pipes at once.
+        threading.Thread(target=self._write, daemon=True).start()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def send(self, message: HostMessage) -> None:
+        self.deadline = time.monotonic() + budget.stall_s(self._pool.config)
+        self._outbox.put(frames.encode(message))
+
+    def fork(self, replies: list[Forked]) -> list[Guest]:
+        raise AssertionError("a ReplayPool makes the forks")
+
+    def kill(self) -> None:
+        self._pool.guests.discard(self)
+        self._outbox.put(b"")
+        self._process.kill()
+        self._process.wait()
+
+    def _write(self) -> None:
+        assert self._process.stdin
+        with suppress(OSError), self._process.stdin as pipe:
+            while data := self._outbox.get():
+                pipe.write(data)
+                pipe.flush()
+
+    def _read(self) -> None:
+        assert self._process.stdout
+        splitter = frames.Splitter()
+        try:
+            with self._process.stdout as pipe:
+                while data := os.read(pipe.fileno(), frames.READ_BYTES):
+                    splitter.buffer += data
+                    while (body := splitter.take()) is not None:
+                        self._pool.arrivals.put((self, frames.decode_guest(body)))
+            cause = f"the controller's process {launch.describe_death(self._process.wait())}"
+        except ControllerError as error:
+            cause = str(error)
+        self._pool.arrivals.put((self, Exit(cause, killed=True)))

@@ -1,0 +1,162 @@
+"""Finds the guests that are over a limit."""
+
+import os
+import select
+import signal
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from vllm_aici.config import MIB, Config, flag
+from vllm_aici.sandbox import budget
+from vllm_aici.sandbox.host.process import Group, Process
+from vllm_aici.sandbox.linux import jail, syscalls
+
+# Taking memory costs a guest CPU time, so an idle one need not be measured again. Its growth is
+# a counter, while the correction walks its page tables.
+_CPU_BETWEEN_GROWTHS_S = 0.005
+_CPU_BETWEEN_CORRECTIONS_S = 0.2
+_BIRTH_TIMEOUT_S = 120.0  # enough for a new zygote to start
+_STACK = 8 * MIB
+
+Verdicts = Iterator[tuple[Process, str]]
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The machine's memory, or the tightest limit on our control group."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                with suppress(OSError, ValueError):  # no such file, or "max"
+                    limit = root / "sys/fs/cgroup" / controllers / folder / name
+                    sizes.append(int(limit.read_text()))
+    return min(sizes)
+
+
+class Watchdog:
+    def __init__(self, config: Config, zygote_memory: int) -> None:
+        self.tick_s = min(max(min(config.step_cpu_ms, config.init_timeout_ms) / 10, 10), 100) / 1000
+        self._config = config
+        self._zygote_memory = zygote_memory
+        self._total_memory = config.total_memory_mb * MIB or available_memory() // 4
+        # The guest's own alarm comes first, and needs time to format a traceback.
+        self._grace_s = 0.05 + 3 * self.tick_s
+        self._checked = time.monotonic()
+
+    def check(self, groups: Collection[Group]) -> Verdicts:
+        """Yield the processes to stop, and why. The caller stops each before asking for more."""
+        before, self._checked = self._checked, time.monotonic()
+        # After a long gap the whole machine may have stood still, which is no guest's fault.
+        elapsed = min(self._checked - before, 2 * self.tick_s)
+        total = 0
+        for group in groups:
+            for process in _live(group):
+                if cause := self._check_one(process, elapsed):
+                    yield process, cause
+                else:
+                    total += process.memory
+        if total > self._total_memory:
+            yield from self._shed(groups)
+
+    def _check_one(self, process: Process, elapsed: float) -> str:
+        if not process.pid:
+            process.wall_s += elapsed
+            return "the sandbox did not start in time" if process.wall_s > _BIRTH_TIMEOUT_S else ""
+        try:
+            cpu = time.clock_gettime(syscalls.cpu_clock(process.pid))
+        except OSError:  # it has died, and the pool will notice
+            return ""
+        if cpu - process.cpu_at_growth > _CPU_BETWEEN_GROWTHS_S:
+            process.cpu_at_growth = cpu
+            self._measure_growth(process)
+            # RLIMIT_DATA counts neither page tables nor pages that were made read-only.
+            allowed = self._config.memory_mb * MIB + jail.MEMORY_RESERVE + _STACK
+            if process.growth > allowed + process.source_bytes:
+                return budget.memory_error(self._config)
+        if cpu - process.cpu_at_correction > _CPU_BETWEEN_CORRECTIONS_S:
+            process.cpu_at_correction = cpu
+            self._measure_exactly(process)
+        return self._check_time(process, cpu, elapsed)
+
+    def _check_time(self, process: Process, cpu: float, elapsed: float) -> str:
+        renewals, starting = process.renewals, process.starting
+        if renewals != process.seen_renewals or starting != process.seen_starting:
+            process.seen_renewals, process.seen_starting = renewals, starting
+            process.cpu_at_renewal, process.wall_s = cpu, 0.0
+            return ""
+        if not _waits_for_host(process):
+            process.wall_s += elapsed
+        config = self._config
+        used = cpu - process.cpu_at_renewal
+        wall_limit = config.init_timeout_ms / 1000 if starting else budget.stall_s(config)
+        wall = process.wall_s
+        if wall > wall_limit:  # other runs may have kept it from the CPU
+            wall -= _time_in_run_queue(process.pid)
+        if not starting:
+            if used > config.step_cpu_ms / 1000 + self._grace_s:
+                return budget.cpu_error(config)
+            return budget.stall_error(config) if wall > wall_limit else ""
+        over = max(used, wall) - wall_limit
+        if over > 0 and not process.warned:
+            process.warned = True
+            os.kill(process.pid, signal.SIGALRM)  # its own alarm does not notice a sleep
+            return ""
+        return budget.init_error(config) if over > self._grace_s else ""
+
+    def _measure_growth(self, process: Process) -> None:
+        with suppress(OSError, KeyError):  # it has died
+            status = syscalls.read_sizes(f"/proc/{process.pid}/status")
+            process.growth = status["RssAnon"] + status["VmPTE"] - self._zygote_memory
+
+    def _measure_exactly(self, process: Process) -> None:
+        self._measure_growth(process)
+        with suppress(OSError, KeyError):
+            sizes = syscalls.read_sizes(f"/proc/{process.pid}/smaps_rollup")
+            growth = sizes["Anonymous"] - self._zygote_memory
+            # Pages shared between forks count once, and those shared with the zygote not at all.
+            share = max(sizes["Private_Dirty"], min(growth, sizes["Pss_Anon"]))
+            process.correction = share - growth
+
+    def _shed(self, groups: Collection[Group]) -> Verdicts:
+        """Fail the largest runs until the rest fit."""
+        for group in groups:
+            for process in _live(group):
+                self._measure_exactly(process)
+        sizes = {group: sum(process.memory for process in _live(group)) for group in groups}
+        cause = (
+            f"all controllers together need more memory than {self._total_memory // MIB} MiB "
+            f"({flag('total_memory_mb')}), and this run was the largest"
+        )
+        while sum(sizes.values()) > self._total_memory:
+            largest = max(sizes, key=sizes.__getitem__)
+            del sizes[largest]
+            for process in _live(largest):
+                yield process, cause
+
+
+def _live(group: Group) -> list[Process]:
+    return [process for process in group.members if process.in_use and not process.stopped]
+
+
+def _time_in_run_queue(pid: int) -> float:
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+    except OSError:  # not every kernel keeps it
+        return 0.0
+
+
+def _waits_for_host(process: Process) -> bool:
+    """Whether the next move is the host's, which may be paused or deep in a step."""
+    if process.waiting:
+        return True
+    poll = select.poll()
+    try:
+        poll.register(process.channel, select.POLLIN | (select.POLLOUT if process.unsent else 0))
+    except ValueError:  # the pool has just closed it
+        return True
+    return bool(poll.poll(0))

@@ -1,0 +1,1 @@
+"""The kernel features that make the jail. Both sides use them."""
