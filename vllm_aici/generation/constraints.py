@@ -17,6 +17,7 @@ from typing import Any
 
 from vllm_aici.generation import schema as json_schema
 from vllm_aici.generation import yacc
+from vllm_aici.generation.checks import Check
 from vllm_aici.generation.matcher import BYTE_MODE, Matcher, escape, regex_terminal, token_trie
 from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.vocabulary import Vocabulary
@@ -33,9 +34,12 @@ def preload(vocabulary: Vocabulary) -> None:
 class Constraint:
     """Any text, or EOS. `prefix` holds the healing bytes that are still to come."""
 
+    can_roll_back = True
+
     def __init__(self, vocabulary: Vocabulary, *, prefix: bytes = b"") -> None:
         self.vocabulary = vocabulary
-        self.prefix = prefix
+        self.prefix = self._first_prefix = prefix
+        self._appended: list[int] = []
 
     def eos_allowed(self) -> bool:
         """Whether the text so far is a complete match. It computes no mask."""
@@ -56,6 +60,7 @@ class Constraint:
             raise RuntimeError(f"the constraint does not allow token {token}, {shown}")
         if token not in self.vocabulary.eos_ids:
             self._advance(token)
+            self._appended.append(token)
             self.prefix = self.prefix[len(self.vocabulary.tokens[token]) :]
 
     def allow_tokens(self, ts: TokenSet) -> None:
@@ -72,12 +77,25 @@ class Constraint:
         """
         return []
 
+    def checks(self) -> list[Check]:
+        """What the masks leave to be checked, for one generation."""
+        return []
+
+    def rollback(self, count: int) -> None:
+        """Forget the last `count` tokens, not counting an EOS."""
+        del self._appended[len(self._appended) - count :]
+        self.prefix = self._first_prefix[len(self.vocabulary.detokenize(self._appended)) :]
+        self._restart(self._appended)
+
     def _fits(self, token: int) -> bool:
         text = self.vocabulary.tokens[token]
         return bool(text) and (text.startswith(self.prefix) or self.prefix.startswith(text))
 
     def _advance(self, token: int) -> None:
         pass
+
+    def _restart(self, tokens: list[int]) -> None:
+        """Begin again, and advance by `tokens`."""
 
 
 class ChooseConstraint(Constraint):
@@ -95,6 +113,7 @@ class ChooseConstraint(Constraint):
         self.options = [vocabulary.tokenize(prefix + option) for option in _options(options)]
         if not self.options:
             self.options = [[*vocabulary.tokenize(prefix), vocabulary.eos_ids[0]]]
+        self._all_options = self.options
         self.ptr = 0
 
     def eos_allowed(self) -> bool:
@@ -132,6 +151,10 @@ class ChooseConstraint(Constraint):
     def _advance(self, token: int) -> None:
         self.options = [o for o in self.options if o[self.ptr : self.ptr + 1] == [token]]
         self.ptr += 1
+
+    def _restart(self, tokens: list[int]) -> None:
+        self.options = [o for o in self._all_options if o[: len(tokens)] == tokens]
+        self.ptr = len(tokens)
 
 
 class MatcherConstraint(Constraint):
@@ -180,6 +203,9 @@ class MatcherConstraint(Constraint):
 
     def _advance(self, token: int) -> None:
         self._matcher.consume(token)
+
+    def _restart(self, tokens: list[int]) -> None:
+        self._matcher.restart(tokens)
 
 
 class RegexConstraint(MatcherConstraint):
@@ -283,12 +309,18 @@ class JsonConstraint(MatcherConstraint):
         super()._advance(token)
         self._escapes.consume(token)
 
+    def _restart(self, tokens: list[int]) -> None:
+        super()._restart(tokens)
+        self._escapes.restart(tokens)
+
 
 class DynamicLexer(Constraint):
     """Free text in which every identifier is one that was added. EOS may only follow one.
 
     An identifier is `[A-Za-z_][A-Za-z0-9_]*`, with `additional_id_chars` allowed anywhere in it.
     """
+
+    can_roll_back = False  # its state outlasts a generation
 
     def __init__(self, vocabulary: Vocabulary, additional_id_chars: str = "") -> None:
         super().__init__(vocabulary)

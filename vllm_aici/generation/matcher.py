@@ -138,8 +138,16 @@ class Matcher:
         self._eligible = _text_tokens(vocabulary) | self._named
         self._allowed: int | None = None
 
-        self._matcher = _compiled.start(vocabulary, _source(grammar, prefix, is_users))
+        self._source = _source(grammar, prefix, is_users)
+        self._matcher = _compiled.start(vocabulary, self._source)
         self._check("bad")
+
+    def restart(self, tokens: list[int]) -> None:
+        """Begin again and consume `tokens`. llguidance cannot roll every grammar back."""
+        self._allowed = None
+        self._matcher = _compiled.start(self._vocabulary, self._source)
+        self._matcher.consume_tokens(tokens)
+        self._check("cannot go on with the")
 
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()

@@ -12,6 +12,7 @@ class Constraint(constraints.Constraint):
     """Any text, or EOS. Override its methods for your own; you need not call `__init__`."""
 
     prefix = b""
+    can_roll_back = False
 
     def __init__(self) -> None:
         pass

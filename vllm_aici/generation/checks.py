@@ -1,0 +1,27 @@
+"""Rules that a mask cannot state. They are checked on the text, and enforced by going back."""
+
+from typing import NamedTuple, Protocol
+
+
+class Fault(NamedTuple):
+    """What is wrong with a text. Offsets count bytes."""
+
+    start: int  # generation goes back to the token that holds this offset
+    end: int  # no text may begin with `text[:end]`. Past the text's end: it may not end there
+    reason: str  # shown if nothing else can be written
+    avoid: bool = False  # prefer another token at `start`, too
+
+
+class Check(Protocol):
+    @property
+    def pending_from(self) -> int:
+        """No later fault starts before this offset, so the text before it can be streamed."""
+
+    def inspect(self, text: bytes, final: bool) -> Fault | None:
+        """Called after each token, and with `final` before a complete text ends.
+
+        It raises `RuntimeError` to give up.
+        """
+
+    def rewind(self, length: int) -> None:
+        """The text was cut to `length`."""
