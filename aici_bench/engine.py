@@ -36,7 +36,7 @@ _VLLM_NAMES = {"llguidance": "guidance"}
 
 
 @dataclass(frozen=True)
-class Pace:
+class Steady:
     """A batch in full swing. In one round, each sequence gets a token on average."""
 
     start_s: float  # until every sequence had its first token
@@ -115,7 +115,7 @@ class Engine:
             seconds = max(flight.ended_at for flight in flights) - start
             return Batch(seconds, [self._reply(flight) for flight in flights])
 
-    def pace(self, jobs: Sequence[Job], rounds: int, beside: Sequence[Job] = ()) -> Pace:
+    def steady(self, jobs: Sequence[Job], rounds: int, beside: Sequence[Job] = ()) -> Steady:
         """Time `rounds` of endless jobs once all are under way. Those `beside` do not count."""
         with self._submitted([*jobs, *beside]) as (start, everyone):
             flights = everyone[: len(jobs)]
@@ -126,7 +126,7 @@ class Engine:
                     if sum(counts) >= total and min(counts) >= least:
                         return sum(counts)
                     if any(flight.finished for flight in everyone):
-                        raise BenchError("a request ended before its pace was measured")
+                        raise BenchError("a request ended before its speed was measured")
                     self._step()
 
             advance(0, least=1)
@@ -137,7 +137,7 @@ class Engine:
             share = len(flights) / (last - first)
             spent = [(now - then) * share for now, then in zip(self._clocks(), before, strict=True)]
             round_s, cpu_s, passes = spent
-            return Pace(start_s, round_s, cpu_s, passes, self._pss_bytes())
+            return Steady(start_s, round_s, cpu_s, passes, self._pss_bytes())
 
     def close(self) -> None:
         self._llm.engine_core.shutdown()

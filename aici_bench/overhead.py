@@ -12,17 +12,17 @@ from aici_bench.measure import Trials, at_least, at_most
 from aici_bench.simulated import Simulated
 
 if TYPE_CHECKING:
-    from aici_bench.engine import Pace
+    from aici_bench.engine import Steady
 
-ENDLESS = 8000  # tokens; `Engine.pace` ends a job long before
+ENDLESS = 8000  # tokens; `Engine.steady` ends a job long before
 PLAIN = Job(PROMPT, ENDLESS)
 NEW_MASKS = programs.job(programs.NEW_MASKS, PROMPT, ENDLESS, think_s=0)
 
 
 def plain(backend: Simulated, trials: Trials) -> None:
     engines = {"plugin on": backend.engine(), "plugin off": backend.engine(plugin=False)}
-    paces = trials.interleave({k: partial(e.pace, [PLAIN] * 64, 64) for k, e in engines.items()})
-    on, off = (_throughputs(paces[name], 64) for name in engines)
+    states = trials.interleave({k: partial(e.steady, [PLAIN] * 64, 64) for k, e in engines.items()})
+    on, off = (_throughputs(states[name], 64) for name in engines)
     trials.add("64 plain requests", "tokens/s", on, ("plugin off", off), goal=at_least(0.99))
 
 
@@ -34,15 +34,15 @@ def masks(backend: Simulated, trials: Trials) -> None:
         for count, goal in goals.items():
             jobs = {"controller": NEW_MASKS, "plain": PLAIN}
             rounds = 12 if count > 40 else 100
-            paces = trials.interleave(
-                {name: partial(engine.pace, [job] * count, rounds) for name, job in jobs.items()}
+            states = trials.interleave(
+                {name: partial(engine.steady, [job] * count, rounds) for name, job in jobs.items()}
             )
             measure = f"Step with {count} new masks, {scheduler}"
-            ours, theirs = (_ms(paces[name], lambda pace: pace.round_s) for name in jobs)
+            ours, theirs = (_ms(states[name], lambda state: state.round_s) for name in jobs)
             trials.add(measure, "ms", ours, ("plain requests", theirs), "difference", goal)
             if not synchronous:
                 measure = f"Engine's CPU time for {count} new masks"
-                ours, theirs = (_ms(paces[name], lambda pace: pace.cpu_s) for name in jobs)
+                ours, theirs = (_ms(states[name], lambda state: state.cpu_s) for name in jobs)
                 trials.add(measure, "ms", ours, ("plain requests", theirs), "difference")
 
 
@@ -54,11 +54,11 @@ def free(backend: Simulated, trials: Trials) -> None:
     for drafts in False, True:
         engine = backend.engine(drafts=drafts)
         rounds = 128 if drafts else 64
-        paces = trials.interleave(
-            {name: partial(engine.pace, [job] * 64, rounds) for name, job in jobs.items()}
+        states = trials.interleave(
+            {name: partial(engine.steady, [job] * 64, rounds) for name, job in jobs.items()}
         )
-        baseline = "plain requests", _throughputs(paces.pop("plain"), 64)
-        for name, ours in paces.items():
+        baseline = "plain requests", _throughputs(states.pop("plain"), 64)
+        for name, ours in states.items():
             measure = f"64 with {name}" + (", speculative decoding" if drafts else "")
             trials.add(measure, "tokens/s", _throughputs(ours, 64), baseline, goal=at_least(0.97))
 
@@ -69,8 +69,8 @@ def long_edit(backend: Simulated, trials: Trials) -> None:
     def cost_ms(context: int) -> float:
         def cpu_s(edit: bool) -> float:
             job = programs.job(programs.EDITS, " word" * context, ENDLESS, new_salt(), edit=edit)
-            pace = engine.pace([job], 100)
-            return pace.cpu_s / pace.passes
+            state = engine.steady([job], 100)
+            return state.cpu_s / state.passes
 
         return 1000 * (cpu_s(edit=True) - cpu_s(edit=False))
 
@@ -83,23 +83,23 @@ def long_edit(backend: Simulated, trials: Trials) -> None:
 def memory(backend: Simulated, trials: Trials) -> None:
     job = programs.job(programs.GENERATE, PROMPT, ENDLESS, regex=r"[^\n]+\n\n", max_tokens=None)
     for count in 64, 256:
-        measure = partial(backend.engine().pace, [job] * count, 4)
-        paces = trials.interleave({"regex": measure})["regex"]
-        sizes = [pace.pss_bytes / 1e6 for pace in paces]
+        measure = partial(backend.engine().steady, [job] * count, 4)
+        states = trials.interleave({"regex": measure})["regex"]
+        sizes = [state.pss_bytes / 1e6 for state in states]
         trials.add(f"PSS of one of {count} sequences under a regex", "MB", sizes, goal=at_most(5))
-        starts = _ms(paces, lambda pace: pace.start_s)
+        starts = _ms(states, lambda state: state.start_s)
         trials.add(f"{count} runs until each has a token", "ms", starts)
 
 
 def slow_neighbour(backend: Simulated, trials: Trials) -> None:
-    measure = partial(backend.engine().pace, [PLAIN] * 16, 100)
+    measure = partial(backend.engine().steady, [PLAIN] * 16, 100)
     arms = {"alone": measure}
     for ms in 20, 200:
         slow = programs.job(programs.NEW_MASKS, PROMPT, ENDLESS, think_s=ms / 1000)
         arms[f"{ms} ms"] = partial(measure, beside=[slow])
-    paces = trials.interleave(arms)
-    alone = "alone", _throughputs(paces.pop("alone"), 16)
-    for name, beside in paces.items():
+    states = trials.interleave(arms)
+    alone = "alone", _throughputs(states.pop("alone"), 16)
+    for name, beside in states.items():
         title = f"16 plain requests beside a controller that takes {name}"
         trials.add(title, "tokens/s", _throughputs(beside, 16), alone, goal=at_least(0.9))
 
@@ -109,9 +109,9 @@ def kv_copy(backend: Simulated, trials: Trials) -> None:
     trials.add("KV of an 8B model copied in 10 ms, in host memory", "positions", counts)
 
 
-def _throughputs(paces: Sequence["Pace"], count: int) -> list[float]:
-    return [count / pace.round_s for pace in paces]
+def _throughputs(states: Sequence["Steady"], count: int) -> list[float]:
+    return [count / state.round_s for state in states]
 
 
-def _ms(paces: Sequence["Pace"], seconds: Callable[["Pace"], float]) -> list[float]:
-    return [1000 * seconds(pace) for pace in paces]
+def _ms(states: Sequence["Steady"], seconds: Callable[["Steady"], float]) -> list[float]:
+    return [1000 * seconds(state) for state in states]

@@ -24,6 +24,14 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     spare_sandboxes: Annotated[
         int, Meta(ge=0, description="Sandboxes started in advance, for a burst of runs.")
     ] = 64
+    shared_workers: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=256,
+            description="Sandboxes that built-ins and grammars share; 0 gives each run its own.",
+        ),
+    ] = 2
     memory_mb: Annotated[
         int, Meta(ge=1, description="Memory per sequence, above the runtime's own.")
     ] = 256

@@ -49,6 +49,7 @@ class Program(Value, frozen=True):
     filename: str
     source: bytes = b""
     path: str = ""
+    builtin: bool = False  # our own code, which may share a process with other runs
 
 
 class RequestInfo(Value, frozen=True):
@@ -60,6 +61,7 @@ class RequestInfo(Value, frozen=True):
     top_k: int = 0
     min_p: float = 0.0
     seed: int | None = None
+    cache_salt: str | None = None
 
 
 class Bias(Value, frozen=True):

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import Program
 from vllm_aici.registry.sources import LANGUAGES, is_project, read_path, read_program
@@ -78,7 +80,8 @@ class Builtins:
             self._add(name, module_id_of(b"\0" + program.language.encode()), program)
         for name, path in controllers_in(_library()):
             data = read_path(path)
-            self._add(name, module_id_of(data), read_program(data, path.name))
+            program = replace(read_program(data, path.name), builtin=True)
+            self._add(name, module_id_of(data), program)
 
     def _add(self, name: str, module_id: str, program: Program) -> None:
         self.programs[module_id] = program

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from functools import cached_property
 
+from vllm_aici.isolation import salted_cache
 from vllm_aici.protocol import allows, mask_bytes
 from vllm_aici.vocabulary.encoders import build_encoders
 from vllm_aici.vocabulary.index import Spellings, TokenIndex, bit_set
@@ -110,20 +111,20 @@ class Vocabulary:
     def index(self) -> TokenIndex:
         return TokenIndex(self.tokens, self._spellings)
 
-    @lru_cache(maxsize=64)  # noqa: B019 (a vocabulary lives as long as its process)
+    @salted_cache(64)
     def tokens_containing(self, piece: bytes) -> bytes:
         return self._mask(self.index.containing(piece))
 
-    @lru_cache(maxsize=64)  # noqa: B019
+    @salted_cache(64)
     def tokens_starting_with(self, piece: bytes) -> bytes:
         return self._mask(self.index.starting_with(piece))
 
-    @lru_cache(maxsize=64)  # noqa: B019
+    @salted_cache(64)
     def tokens_that_may_begin(self, text: bytes) -> bytes:
         """The tokens that are a prefix of `text`, or that start with it."""
         return self._mask(self.index.prefixes_of(text) | self.index.starting_with(text))
 
-    @lru_cache(maxsize=64)  # noqa: B019
+    @salted_cache(64)
     def tokens_that_may_complete(self, text: bytes) -> bytes:
         """The tokens in which `text` can end: they contain it, or start with a proper suffix."""
         found = self.index.containing(text)

@@ -71,6 +71,7 @@ from vllm_aici.controller.api.variables import (
     wait_vars,
 )
 from vllm_aici.controller.session import is_server_side
+from vllm_aici.isolation import require_private
 
 __all__ = [
     "AiciAsync",
@@ -131,6 +132,7 @@ __all__ = [
     "is_server_side",
     "last_stop",
     "register",
+    "require_private",
     "running_sequences",
     "sample_until",
     "score",

@@ -28,6 +28,7 @@ class Request(msgspec.Struct, frozen=True):
 def get_request() -> Request:
     session = current()
     values = msgspec.structs.asdict(session.link.request)
+    del values["cache_salt"]
     return Request(**values, tokens_left=session.tokens_left())
 
 

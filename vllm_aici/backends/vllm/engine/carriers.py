@@ -59,6 +59,7 @@ class Carrier:
             params.top_k,
             params.min_p,
             params.seed,
+            request.cache_salt,
         )
         request.record_event(EngineCoreEventType.QUEUED)
         return cls(request, Run(context, spec, prompt, info), refusal)
