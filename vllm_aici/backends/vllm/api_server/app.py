@@ -21,7 +21,8 @@ from vllm_aici.wrapping import wrap
 def attach(app: FastAPI, config: Config) -> None:
     registry = Registry(config)
     registry.install_folder()
-    app.state.aici = service = VllmService(registry)
+    api_keys = [key for key in app.state.args.api_key or [envs.VLLM_API_KEY] if key]
+    app.state.aici = service = VllmService(registry, needs_key=bool(api_keys))
     app.get("/v1/controllers/info")(service.info)
     for router in run.router(service), modules.router(registry), playground.router():
         app.include_router(router)
@@ -31,7 +32,6 @@ def attach(app: FastAPI, config: Config) -> None:
 
     # vLLM adds its own middleware after this, and whatever is added last runs first.
     build = app.build_middleware_stack
-    api_keys = [key for key in app.state.args.api_key or [envs.VLLM_API_KEY] if key]
     app.build_middleware_stack = lambda: KeyMiddleware(build(), config.admin_key, api_keys)  # type: ignore[method-assign]
 
 

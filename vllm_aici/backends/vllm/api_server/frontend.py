@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from http import HTTPStatus
 from typing import Any
 
 import msgspec
-from vllm.exceptions import GracefulHTTPError, VLLMValidationError
-from vllm.outputs import RequestError
+from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor
 
+from vllm_aici.api.auth import require_key
+from vllm_aici.backends.vllm.api_server.errors import RunError, to_exception
 from vllm_aici.backends.vllm.engine.carriers import ERROR_CODE, METRICS_KEY, REPORT_KEY, SPEC_KEY
 from vllm_aici.backends.vllm.support import check_request
 from vllm_aici.config import Config
@@ -28,6 +28,7 @@ class Frontend:
     def __init__(self, config: Config, process_inputs: Callable[..., EngineCoreRequest]) -> None:
         self.registry = Registry(config)
         self.registry.install_folder()
+        self.needs_key = False  # set by a server that has keys
         self._process_inputs = process_inputs
         _tap_outputs()
 
@@ -38,6 +39,7 @@ class Frontend:
             return request
         extra = params.extra_args
         if "controller" in extra:
+            self._check_key()  # first, or a refusal would tell a stranger which tags exist
             spec = self._resolve(extra)
             # A copy: vLLM's clone of the caller's parameters may be shallow.
             params.extra_args = {key: value for key, value in extra.items() if key not in _FIELDS}
@@ -46,8 +48,17 @@ class Frontend:
         elif stray := [key for key in _FIELDS if key in extra]:
             raise VLLMValidationError(f"{stray[0]} was given without a controller")
         if type(params.extra_args.get(SPEC_KEY)) is bytes:
+            self._check_key()
             check_request(request)
         return request
+
+    def _check_key(self) -> None:
+        """Every controller comes by here, whichever route it took."""
+        try:
+            if self.needs_key:
+                require_key()
+        except Refusal as refusal:
+            raise to_exception(refusal) from None
 
     def _resolve(self, extra: dict[str, Any]) -> RunSpec:
         name, arg, text = (extra.get(key, "") for key in _FIELDS)
@@ -56,7 +67,7 @@ class Frontend:
         try:
             program, argument = self.registry.resolve(name, as_text(arg), as_text(text))
         except Refusal as refusal:
-            raise _exception(str(refusal), refusal.status) from None
+            raise to_exception(refusal) from None
         return RunSpec(program, argument, reply=True)
 
 
@@ -72,17 +83,6 @@ def as_text(value: Any) -> str:
     except (TypeError, ValueError) as error:
         raise Refusal(f"a controller's argument must be text or JSON: {error}") from None
     return value
-
-
-def _exception(message: str, status: int) -> Exception:
-    if status == HTTPStatus.BAD_REQUEST:
-        return VLLMValidationError(message)
-    return GracefulHTTPError(message, HTTPStatus(status))
-
-
-class _RunError(RequestError):
-    def to_exception(self) -> Exception:
-        return _exception(self.message, int(self.code.removeprefix(ERROR_CODE)))
 
 
 @functools.cache
@@ -101,7 +101,7 @@ def _process_outputs(
 def _take_ours(output: EngineCoreOutput) -> bool:
     """Take what is ours out of `output`. Return whether anything is left for vLLM."""
     if output.error and output.error.code.startswith(ERROR_CODE):
-        output.error = _RunError(output.error.code, output.error.message)
+        output.error = RunError(output.error.code, output.error.message)
     params = output.kv_transfer_params or {}
     if METRICS_KEY in params:
         for reader in metrics_readers:

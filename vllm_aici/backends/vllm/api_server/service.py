@@ -30,11 +30,13 @@ from vllm_aici.vocabulary import Vocabulary
 
 
 class VllmService:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, needs_key: bool) -> None:
         self._registry = registry
+        self._needs_key = needs_key
 
     async def start(self, engine: Any, state: Any) -> None:
         self._engine = engine
+        engine.input_processor.aici.needs_key = self._needs_key
         self._models = state.openai_serving_models
         self._tokenization = state.serving_tokenization
         self._vocabulary = Vocabulary(tokenizer_spec(engine.vllm_config))
