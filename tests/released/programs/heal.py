@@ -1,0 +1,29 @@
+"""Complete a prompt that ends in the middle of a word.
+
+    {"stop": ["\\n"]}
+
+The prompt's last token is seldom the one that the whole word starts with. It is taken back, and
+the model goes on with any token that begins with the same letters.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+import pyaici.server as aici
+
+
+class Arg(Struct, forbid_unknown_fields=True):
+    prefill: str = ""  # added to the prompt first: in a chat, the start of the reply
+    stop: list[Annotated[str, Meta(min_length=1)]] = []
+
+
+async def main() -> None:
+    arg = aici.get_arg(Arg)
+    await aici.FixedTokens(arg.prefill, special=False)
+    await aici.heal()
+    await aici.gen_tokens(stop_at=arg.stop, keep_stop=False, max_tokens=None)
+
+
+aici.log_level = 0
+aici.start(main())

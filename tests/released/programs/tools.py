@@ -1,0 +1,114 @@
+"""Let the model call tools in the middle of its reply, with its KV cache kept.
+
+    {"tools": [{"name": "weather", "parameters": {"type": "object"}}], "required": true}
+
+A call is `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, and always fits the tool's
+schema. `calculator` runs here. Any other call goes to the client through `ask`. It is the
+prompt's job to tell the model which tools there are.
+"""
+
+import ast
+import json
+import operator
+from fractions import Fraction
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+import pyaici.server as aici
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+CALCULATOR = {
+    "type": "object",
+    "properties": {"expression": {"type": "string", "pattern": r"^[0-9(-][0-9+*/(). -]{0,79}$"}},
+    "required": ["expression"],
+    "additionalProperties": False,
+}
+OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+
+
+class Tool(Struct, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(pattern=r"^[\w.-]+\Z")]
+    parameters: dict[str, Any]
+    # Unused, and accepted because OpenAI's function objects have them. Calls are always strict.
+    description: str = ""
+    strict: bool | None = None
+
+
+class Arg(Struct, forbid_unknown_fields=True):
+    tools: list[Tool] = []
+    calculator: bool = True
+    required: bool = False  # begin with a call
+    max_calls: Annotated[int, Meta(ge=1)] = 8
+
+    def __post_init__(self) -> None:
+        names = [tool.name for tool in self.tools] + ["calculator"] * self.calculator
+        if not names or len(set(names)) < len(names):
+            raise ValueError("`tools` needs at least one tool, and no name twice")
+
+
+def evaluate(node: ast.expr) -> Fraction:
+    match node:
+        case ast.Constant(value=int() | float() as number):
+            return Fraction(str(number))
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -evaluate(operand)
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in OPERATORS:
+            return OPERATORS[type(op)](evaluate(left), evaluate(right))
+    raise SyntaxError
+
+
+def calculate(expression: str) -> int | float | str:
+    """A mistake is told to the model, which may try again."""
+    try:
+        value = evaluate(ast.parse(expression, mode="eval").body)
+    except SyntaxError:
+        return "error: use numbers, + - * / and parentheses"
+    except ZeroDivisionError:
+        return "error: division by zero"
+    return int(value) if value.denominator == 1 else float(value)
+
+
+async def main() -> None:
+    arg = aici.get_arg(Arg)
+    schemas = {tool.name: tool.parameters for tool in arg.tools}
+    if arg.calculator:
+        schemas["calculator"] = CALCULATOR
+    for schema in schemas.values():
+        aici.JsonConstraint(schema)  # a bad one fails now, not at its first call
+    special = [token for token in aici.tokenize(OPEN) if not aici.detokenize([token])]
+    stops: list[str | int] = [OPEN, *special]
+    calls: list[dict[str, Any]] = []
+    aici.set_result({"calls": calls})
+
+    while True:
+        if calls or not arg.required:
+            await aici.gen_tokens(stop_at=stops, keep_stop=False, max_tokens=None)
+            stop = aici.last_stop()
+            if (stop and stop.reason == "eos") or len(calls) == arg.max_calls:
+                return
+        await aici.FixedTokens(OPEN + '\n{"name": "')
+        name = await aici.gen_text(one_of=list(schemas), followed_by='",', max_tokens=None)
+        await aici.FixedTokens(' "arguments": ')
+        arguments = json.loads(await aici.gen_text(json=schemas[name], followed_by="}\n"))
+        await aici.FixedTokens(CLOSE)
+
+        call = {"name": name, "arguments": arguments}
+        if schemas[name] is CALCULATOR:
+            result = calculate(arguments["expression"])
+        else:
+            result = await aici.ask(call)
+        calls.append(call | {"result": result})
+        aici.set_result({"calls": calls})
+        await aici.FixedTokens("\n<tool_response>\n")
+        await aici.FixedTokens(json.dumps(result, ensure_ascii=False), special=False)
+        await aici.FixedTokens("\n</tool_response>\n")
+
+
+aici.log_level = 0
+aici.start(main())
