@@ -64,6 +64,14 @@ class RequestInfo(Value, frozen=True):
     cache_salt: str | None = None
 
 
+class ChatFormat(Value, frozen=True):
+    """What the server knows of the request's chat."""
+
+    template_kwargs: bytes = b"{}"  # JSON
+    thinks: bool = False  # its reasoning parser expects the reply to begin with thinking
+    grammar_thinks: bool = False  # the request's own grammar applies from the reply's first token
+
+
 class Bias(Value, frozen=True):
     """Added to the logits: packed native int32 ids, and as many float32 values."""
 
@@ -219,6 +227,7 @@ class Start(Message, frozen=True):
     arg: str
     prompt: list[int]
     request: RequestInfo
+    chat: ChatFormat = ChatFormat()
 
 
 class Sampled(Message, frozen=True):

@@ -188,7 +188,13 @@ declare module "aici" {
   export function isCanonical(tokens: Token[]): boolean;
   export function eosTokens(): Token[];
   export function specialToken(text: string): Token;
-  export function chat(messages: object[], options?: { tools?: object[]; append?: boolean }): Token[];
+  export function chat(messages: object[], options?: { tools?: object[]; append?: boolean; chatTemplateKwargs?: object }): Token[];
+
+  /** Lets a reasoning model finish thinking, and returns the thought. */
+  export function think(options?: { always?: boolean }): Promise<string>;
+  export function thinking(): "no" | "due" | "open" | "closed";
+  /** The markers of the server's reasoning parser. */
+  export function reasoning(): { open: string; close: string } | null;
 
   /** From the next token on. Null restores the request's value. */
   export function setSampling(options: {

@@ -5,6 +5,7 @@ from importlib.resources import files
 
 import pytest
 
+from vllm_aici.controller.chat import render_chat
 from vllm_aici.vocabulary import Vocabulary, spec_from_tokenizer
 
 
@@ -26,3 +27,16 @@ def test_the_vocabulary_agrees_with_vllm(tmp_path, bundled, name):
     spaced = f" {text}" if theirs.is_spm else text
     assert ours.tokenize(spaced) == theirs.encode(text, add_special_tokens=False)
     assert ours.detokenize(theirs.encode(text, add_special_tokens=True)) == spaced.encode()
+
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": text},
+        {"role": "assistant", "content": "Yes."},
+        {"role": "user", "content": "Why?"},
+    ]
+    assert render_chat(ours, messages) == theirs.apply_chat_template(messages)
+    tools = [{"type": "function", "function": {"name": "f", "description": "F.", "parameters": {}}}]
+    assert render_chat(ours, messages, tools) == theirs.apply_chat_template(messages, tools)
+    begun = render_chat(ours, messages[1:2]) + theirs.encode("Yes.", add_special_tokens=False)
+    appended = render_chat(ours, messages[3:], append=True, tokens=begun)
+    assert begun + appended == theirs.apply_chat_template(messages[1:])

@@ -57,6 +57,14 @@ def test_appended_turns_continue_the_conversation(tokenizer, ending):
     assert tokens == expected(tokenizer, [QUESTION, REPLY, MORE])
 
 
+def test_template_kwargs(tokenizer):
+    template = "{{ messages[0].content }}{% if enable_thinking is false %} quick{% endif %}"
+    spec = spec_from_tokenizer(tokenizer, vocab_size=49152, eos_ids=[2], chat_template=template)
+    for kwargs in {}, {"enable_thinking": False}:
+        wanted = expected(tokenizer, [QUESTION], chat_template=template, **kwargs)
+        assert render_chat(Vocabulary(spec), [QUESTION], kwargs=kwargs) == wanted
+
+
 def test_bad_input_is_named():
     with pytest.raises(ValueError, match="no chat template"):
         render_chat(Vocabulary(replace(BYTES.spec, chat_template=None)), [QUESTION])

@@ -33,6 +33,7 @@ def render_chat(
     tools: Sequence[Mapping[str, Any]] | None = None,
     append: bool = False,
     tokens: Sequence[int] = (),
+    kwargs: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """The ids of `messages` in the model's chat template, ready for the assistant's reply.
 
@@ -42,9 +43,10 @@ def render_chat(
     if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
         raise ValueError("messages must be a non-empty list of objects, each with a 'role'")
     if not append:
-        return vocabulary.tokenize_prompt(_render(vocabulary, messages, tools), add_bos=False)
+        text = _render(vocabulary, messages, tools, kwargs)
+        return vocabulary.tokenize_prompt(text, add_bos=False)
 
-    _, found, text = _render(vocabulary, [*_OPENING, *messages], tools).partition(_REPLY)
+    _, found, text = _render(vocabulary, [*_OPENING, *messages], tools, kwargs).partition(_REPLY)
     if not found:
         raise ValueError("cannot append turns: the chat template leaves out earlier replies")
     # Some tokenizers treat the start of a text specially, so give them a reply to follow.
@@ -61,17 +63,21 @@ def render_chat(
     return turns
 
 
-def _render(vocabulary: Vocabulary, messages: Sequence[Any], tools: Sequence[Any] | None) -> str:
+def _render(
+    vocabulary: Vocabulary,
+    messages: Sequence[Any],
+    tools: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+) -> str:
     spec = vocabulary.spec
     source = (tools is not None and spec.tool_chat_template) or spec.chat_template
     if not source:
         raise ValueError("the model has no chat template")
     try:
         return _compile(source).render(
-            dict(spec.template_tokens),
+            {**dict(spec.template_tokens), "documents": None, **(kwargs or {})},
             messages=messages,
             tools=tools,
-            documents=None,
             add_generation_prompt=True,
         )
     except (jinja2.TemplateError, TypeError) as error:

@@ -28,6 +28,7 @@ class Link:
         self.vocabulary = vocabulary
         self.arg = start.arg
         self.request = start.request
+        self.chat = start.chat
         self.tokens = list(start.prompt)
         self.prompt_len = len(start.prompt)
         self.seq_id = 0

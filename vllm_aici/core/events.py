@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vllm_aici.protocol import Message, Program, Value, WriteVar
+from vllm_aici.protocol import ChatFormat, Message, Program, Value, WriteVar
 
 FinishReason = Literal[
     "aici-stop", "length", "eos", "abort", "fail", "deadlock", "aici-out-of-fuel"
@@ -21,6 +21,7 @@ class RunSpec(Value, frozen=True):
     can_ask: bool = False
     empty_prompt: bool = False  # the request's one token stands in for none
     ignore_eos: bool = True  # without a program only
+    chat: ChatFormat = ChatFormat()
 
 
 class Usage(Struct, gc=False):

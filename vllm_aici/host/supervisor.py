@@ -60,7 +60,8 @@ class Supervisor:
             run = self.queue.popleft()
             first = run.sequences[0]
             if (program := run.spec.program) is not None:
-                guest = self.pool.spawn(Start(program, run.spec.arg, run.prompt, run.request))
+                start = Start(program, run.spec.arg, run.prompt, run.request, chat=run.spec.chat)
+                guest = self.pool.spawn(start)
                 self._adopt(guest, run, first)
             self.births.append(Birth(run, None, [first], first.context))
             run.start()

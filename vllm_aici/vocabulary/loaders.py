@@ -77,6 +77,7 @@ def spec_from_tokenizer(
     elif inner is not None and (read := _MISTRAL_READERS.get(type(inner).__name__)):
         named = {"bos_token": "<s>", "eos_token": "</s>"}
         spec = read(inner)
+        chat_template = _mistral_template(inner)
     else:
         raise ValueError(
             f"AICI does not support the tokenizer {type(tokenizer).__name__}: "
@@ -171,6 +172,13 @@ def _sentencepiece_bytes(piece: str) -> bytes:
     if byte := _BYTE_PIECE.fullmatch(piece):
         return bytes.fromhex(byte[1])
     return piece.replace("▁", " ").encode()
+
+
+def _mistral_template(tokenizer: Any) -> str:
+    """Mistral's tokenizers format chats in Python, which their library can restate in Jinja."""
+    from mistral_common.integrations.chat_templates import chat_templates
+
+    return chat_templates.convert_tokenizer_to_chat_template(tokenizer.file_path)
 
 
 def _tekken_spec(tekken: Any) -> TokenizerSpec:

@@ -5,6 +5,16 @@ from typing import Literal
 from msgspec import Struct
 
 
+class Reasoning(Struct, frozen=True):
+    """The text that opens a model's thinking, and the text between that and its answer."""
+
+    open: str
+    close: str
+    # Without `open`, a reply is thinking all the same, is malformed, or is the answer.
+    start: Literal["implied", "required", "optional"] = "implied"
+    end_ids: tuple[int, ...] = ()  # the tokens that end thinking; if none, the text `close` does
+
+
 class TokenizerSpec(Struct, frozen=True, kw_only=True):
     """Enough to build a `Vocabulary` with no files. Hashable, and encodable with MessagePack."""
 
@@ -17,6 +27,7 @@ class TokenizerSpec(Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     tool_chat_template: str | None = None  # where the model has another one for calls with tools
     template_tokens: tuple[tuple[str, str], ...] = ()  # such as ("bos_token", "<s>")
+    reasoning: Reasoning | None = None  # as the server's reasoning parser reads it
 
     def __repr__(self) -> str:
         return f"TokenizerSpec({self.encoder}, {self.vocab_size} logits, EOS {self.eos_ids})"

@@ -78,6 +78,12 @@ class Vocabulary:
     def detokenize(self, tokens: Iterable[int]) -> bytes:
         return b"".join(map(self.token_bytes, tokens))
 
+    def spell(self, tokens: Iterable[int]) -> str:
+        """The text of `tokens`, with special tokens by their names."""
+        names = self._special_names
+        pieces = (self.token_bytes(token) or names.get(token, "").encode() for token in tokens)
+        return b"".join(pieces).decode(errors="replace")
+
     def token_bytes(self, token: int) -> bytes:
         """Empty for a special token. Raises `ValueError` for an id that does not exist."""
         if not 0 <= token < len(self._texts):

@@ -29,8 +29,15 @@ def _init_input_processor(
     init: Any, self: Any, vllm_config: Any, *args: Any, **kwargs: Any
 ) -> None:
     if config := config_of(vllm_config):
+        from vllm_aici.backends.vllm.api_server.chat_format import add_chat_format
         from vllm_aici.backends.vllm.api_server.frontend import Frontend
 
+        # The last call that sees a request before it goes to the engine.
+        def assign_request_id(request: Any) -> None:
+            InputProcessor.assign_request_id(request)
+            add_chat_format(vllm_config, request)
+
+        self.assign_request_id = assign_request_id
         self.aici = Frontend(config, self.process_inputs)
         self.process_inputs = self.aici.process_inputs
     init(self, vllm_config, *args, **kwargs)

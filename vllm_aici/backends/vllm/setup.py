@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
 from vllm.renderers.chat_utils.chat_template import load_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from vllm_aici.backends.vllm.reasoning import reasoning_markers
 from vllm_aici.config import Config
 from vllm_aici.vocabulary import TokenizerSpec, spec_from_tokenizer
 
@@ -30,9 +32,10 @@ def tokenizer_spec(vllm_config: "VllmConfig") -> TokenizerSpec:
     for ids in generation_eos, getattr(model.hf_text_config, "eos_token_id", None):
         eos_ids += ids if isinstance(ids, list) else [ids]
     size = model.get_vocab_size()
-    return spec_from_tokenizer(
+    spec = spec_from_tokenizer(
         tokenizer,
         vocab_size=size,
         eos_ids=list(dict.fromkeys(i for i in eos_ids if i is not None and i < size)),
         chat_template=load_chat_template(vllm_config.additional_config.get("aici_chat_template")),
     )
+    return replace(spec, reasoning=reasoning_markers(vllm_config))

@@ -46,6 +46,7 @@ from vllm_aici.controller.api.steps import (
     StopToken,
 )
 from vllm_aici.controller.api.stops import Stop, last_stop
+from vllm_aici.controller.api.thoughts import reasoning, think, thinking
 from vllm_aici.controller.api.tokens import (
     Token,
     TokenSet,
@@ -131,6 +132,7 @@ __all__ = [
     "is_canonical",
     "is_server_side",
     "last_stop",
+    "reasoning",
     "register",
     "require_private",
     "running_sequences",
@@ -143,6 +145,8 @@ __all__ = [
     "special_token",
     "start",
     "test",
+    "think",
+    "thinking",
     "token_repr",
     "tokenize",
     "tokens_completing",

@@ -1,5 +1,6 @@
 """The tokenizer, sets of tokens, and the sequence's own tokens."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -84,10 +85,13 @@ def chat(
     messages: Sequence[Mapping[str, Any]],
     tools: Sequence[Mapping[str, Any]] | None = None,
     append: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[Token]:
     """The messages in the model's chat template, ready for the reply.
 
     With `append`, they are further turns of the conversation in the sequence.
+    `chat_template_kwargs` go to the template, on top of the request's and the server's.
     """
     session = current()
-    return render_chat(session.vocabulary, messages, tools, append, session.tokens)
+    kwargs = {**json.loads(session.link.chat.template_kwargs), **(chat_template_kwargs or {})}
+    return render_chat(session.vocabulary, messages, tools, append, session.tokens, kwargs)

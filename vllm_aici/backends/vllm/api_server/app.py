@@ -6,11 +6,13 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from vllm import envs
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.exceptions import VLLMValidationError
 
 from vllm_aici.api import modules, playground, run
 from vllm_aici.api.auth import KeyMiddleware
+from vllm_aici.backends.vllm.api_server.chat_format import keep_template_kwargs
 from vllm_aici.backends.vllm.api_server.service import VllmService
 from vllm_aici.config import Config
 from vllm_aici.errors import Refusal
@@ -29,6 +31,7 @@ def attach(app: FastAPI, config: Config) -> None:
     app.add_exception_handler(Refusal, _refuse)
     for request_type in ChatCompletionRequest, CompletionRequest:
         wrap(request_type, "to_beam_search_params", _refuse_beam_search)
+    wrap(OpenAIServingChat, "_engine_reasoning_kwargs", keep_template_kwargs)
 
     # vLLM adds its own middleware after this, and whatever is added last runs first.
     build = app.build_middleware_stack

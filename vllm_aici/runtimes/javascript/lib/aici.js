@@ -79,6 +79,9 @@ export const lastStop = () => call("last_stop");
 export const backtrack = (count) => callAsync("backtrack", [count]);
 export const commit = (keep = 0) => void call("commit", [keep]);
 export const heal = () => callAsync("heal");
+export const think = (options) => callAsync("think", [], options);
+export const thinking = () => call("thinking");
+export const reasoning = () => call("reasoning");
 
 // Tokens.
 

@@ -1,0 +1,44 @@
+"""Tells a run what vLLM knows of its chat: the template's arguments, and whether it will think."""
+
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from vllm.v1.engine import EngineCoreRequest
+
+from vllm_aici.backends.vllm.engine.carriers import SPEC_KEY
+from vllm_aici.backends.vllm.reasoning import expects_thinking
+from vllm_aici.core.events import RunSpec
+from vllm_aici.protocol import ChatFormat
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def add_chat_format(vllm_config: "VllmConfig", request: EngineCoreRequest) -> None:
+    """Call it once vLLM has set the request's `reasoning_parser_kwargs`, which only chats have."""
+    params = request.sampling_params
+    if params is None or type((params.extra_args or {}).get(SPEC_KEY)) is not bytes:
+        return
+    given = (request.reasoning_parser_kwargs or {}).get("chat_template_kwargs")
+    kwargs = {**vllm_config.additional_config.get("aici_template_kwargs", {}), **(given or {})}
+    if given is None and not kwargs:
+        return
+    chat = ChatFormat(
+        template_kwargs=msgspec.json.encode(kwargs, enc_hook=str),
+        thinks=given is not None
+        and expects_thinking(vllm_config, kwargs, list(request.prompt_token_ids)),
+        grammar_thinks=bool(request.reasoning_ended),
+    )
+    spec = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec)
+    encoded = msgspec.msgpack.encode(msgspec.structs.replace(spec, chat=chat))
+    params.extra_args = {**params.extra_args, SPEC_KEY: encoded}
+
+
+def keep_template_kwargs(
+    resolve: Any, serving: Any, request: Any, parser: Any, kwargs: dict[str, Any], *args: Any
+) -> dict[str, Any]:
+    """Without a reasoning parser vLLM would not pass them on, and `chat` still needs them."""
+    options = resolve(serving, request, parser, kwargs, *args)
+    if options["reasoning_parser_kwargs"] is None and request.chat_template_kwargs:
+        options["reasoning_parser_kwargs"] = {"chat_template_kwargs": request.chat_template_kwargs}
+    return options
