@@ -8,8 +8,10 @@ The runtimes, constraints and limits are the server's own. On Linux so is the sa
 
 import atexit
 import functools
+import keyword
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +20,15 @@ import msgspec
 from vllm_aici import wire
 from vllm_aici.backends.scripted import Script, ScriptedModel
 from vllm_aici.config import Config
+from vllm_aici.controller.chat import render_chat
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.run import Run
 from vllm_aici.core.transcript import Transcript
+from vllm_aici.host.loop import Host
 from vllm_aici.host.supervisor import Supervisor
 from vllm_aici.protocol import MAX_TEMPERATURE, Language, Program, RequestInfo
+from vllm_aici.registry import Registry, as_text
 from vllm_aici.registry.sources import LANGUAGES
 from vllm_aici.sandbox.base import Pool
 from vllm_aici.sandbox.host import open_pool, open_portable_pool
@@ -41,8 +46,9 @@ class LocalResult(wire.RunResult):
 def run(
     program: str | Path | Program,
     *,
-    arg: str = "",
+    arg: Any = "",
     prompt: str = "",
+    messages: Sequence[Mapping[str, Any]] | None = None,
     tokenizer: str | Path | TokenizerSpec | None = None,
     script: Script = None,
     max_tokens: int | None = None,
@@ -52,9 +58,11 @@ def run(
     openai: bool = False,
     **options: Any,
 ) -> LocalResult:
-    """Run `program`: Python source, or the path of a .py, .js, .json or .wasm file.
+    """Run `program`: Python source, a name such as "json", or a .py, .js, .json or .wasm path.
 
     Args:
+        arg: What `get_arg` returns. Anything but a string is written as JSON.
+        messages: A chat, in place of `prompt`.
         tokenizer: A Hugging Face name or a path. Without one, each byte is a token.
         script: The text that the model wants after the prompt, forced text included, or a
             function from the tokens so far to the next token's logits.
@@ -66,23 +74,29 @@ def run(
         raise ValueError(f"temperature must be from 0 to {MAX_TEMPERATURE}, not {temperature}")
     if max_tokens is not None and max_tokens < 1:
         raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
+    if messages is not None and prompt:
+        raise ValueError("give prompt or messages, not both")
     config = Config.parse({"spare_sandboxes": 2, **options})
     config = config.sized_for(max_num_seqs=256, max_model_len=CONTEXT_LENGTH)
     vocabulary, pool = _sandbox(tokenizer, config)
-    tokens = vocabulary.tokenize_prompt(prompt)
+    if messages is None:
+        tokens = vocabulary.tokenize_prompt(prompt)
+    else:
+        tokens = render_chat(vocabulary, messages)
     request = RequestInfo(max_tokens or CONTEXT_LENGTH - len(tokens), temperature, seed=seed)
-    spec = RunSpec(_load(program), arg, "run-local", reply=openai, can_ask=answer is not None)
+    loaded = _load(program, as_text(arg), config)
+    spec = RunSpec(*loaded, "run-local", reply=openai, can_ask=answer is not None)
     supervisor = Supervisor(Context(config, vocabulary, CONTEXT_LENGTH), pool, wake=lambda: None)
     local = Run(supervisor.context, spec, tokens, request)
     model = ScriptedModel(vocabulary, script)
+    host = Host(supervisor, model)
     transcript = Transcript(spec.run_id, tokens, vocabulary)
     trace, reply = [], []
 
-    supervisor.submit(local)
-    supervisor.admit()
+    host.submit(local)
     try:
         while not local.done:
-            supervisor.pump(0 if model.step(local) else 0.05)
+            host.turn(model)
             reply += local.release()
             supervisor.act(local)
             for event in transcript.add(local.report()):
@@ -91,7 +105,7 @@ def run(
                 elif answer:
                     supervisor.answer(local, event.ask_id, msgspec.json.encode(answer(event.value)))
     finally:
-        supervisor.abort(local)
+        host.remove(local)
     result = transcript.result("scripted")
     if openai:
         text = vocabulary.detokenize(reply).decode(errors="replace")
@@ -100,13 +114,15 @@ def run(
     return LocalResult(**msgspec.structs.asdict(result), trace=trace, reply=text)
 
 
-def _load(program: str | Path | Program) -> Program:
+def _load(program: str | Path | Program, arg: str, config: Config) -> tuple[Program | None, str]:
     if isinstance(program, str):
-        return Program("python", "main.py", program.encode())
+        if re.fullmatch(r"[A-Za-z0-9][\w.-]*", program) and not keyword.iskeyword(program):
+            return Registry(config).resolve(program, arg)
+        return Program("python", "main.py", program.encode()), arg
     if isinstance(program, Path):
         language = _LANGUAGES.get(program.suffix.lower(), "python")
-        return Program(language, program.name, program.read_bytes())
-    return program
+        return Program(language, program.name, program.read_bytes()), arg
+    return program, arg
 
 
 @functools.cache

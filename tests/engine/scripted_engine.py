@@ -38,6 +38,7 @@ from vllm_aici.config import Config
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import Report, RunSpec
 from vllm_aici.core.transcript import Transcript
+from vllm_aici.host import loop
 from vllm_aici.vocabulary import TokenizerSpec, Vocabulary
 
 EOS = VOCAB_SIZE - 1
@@ -294,7 +295,7 @@ class Engine(EngineCore):
         self.stats = []  # with the index of the API process that they went to
         self.vllm_config = config = mode.vllm_config()
         self._patches = contextlib.ExitStack()
-        for module in carriers, driver, timing:
+        for module in carriers, driver, loop, timing:
             self._patches.enter_context(mock.patch.object(module, "time", self.clock))
 
         options = Config(max_forks=mode.max_forks, max_sequences=mode.max_sequences)
@@ -354,7 +355,7 @@ class Engine(EngineCore):
 
     def answer(self, client):
         while client.asks:
-            self.aici.answer(client.id, client.asks.pop(), b"null")
+            self.aici.host.answer(client.id, client.asks.pop(), b"null")
 
     def expire_asks(self):
         for timer in self.aici.supervisor._timers.values():

@@ -23,7 +23,7 @@ class Metrics:
                 "forced_tokens": "Tokens that controllers appended.",
                 "sampled_tokens": "Tokens sampled for controllers.",
                 "backtracked_tokens": "Tokens that controllers removed.",
-                "late_steps": "Answers that a batch did not wait for, or waited too long for.",
+                "late_steps": "Answers that missed the step timeout.",
                 "sandbox_kills": "Controllers that were killed or died.",
             }.items()
         }

@@ -12,10 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from vllm_aici import wire
 from vllm_aici.api.bodies import read_body, read_json
-from vllm_aici.api.service import Int64, RunRequest, Service
+from vllm_aici.api.service import Int64, RunRequest, Service, run_spec
 from vllm_aici.api.stream import RunStream
 from vllm_aici.config import MAX_PROGRAM_BYTES, MIB
 from vllm_aici.errors import Refusal
+from vllm_aici.registry import Registry
 
 # A program, its argument and a prompt, each of which JSON's escapes may inflate.
 MAX_BODY_BYTES = 64 * MIB
@@ -26,14 +27,15 @@ class Answer(msgspec.Struct):
     value: msgspec.Raw
 
 
-def router(service: Service) -> APIRouter:
+def router(service: Service, registry: Registry) -> APIRouter:
     routes = APIRouter()
 
     @routes.post("/v1/run")
     async def run(request: Request) -> Response:
         body = await _parse(request)
         initial = wire.InitialRun(f"run-{uuid.uuid4()}", int(time.time()), service.model(body))
-        stream = await service.start_run(initial.id, body, request)
+        spec = run_spec(registry, initial.id, body, request.state.aici_admin)
+        stream = await service.start_run(spec, body, request)
         if body.stream is not False:
             return _EventResponse(initial, stream)
         await _read_all(stream, request)

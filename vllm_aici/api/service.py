@@ -1,12 +1,18 @@
 """What the routes ask of a back end's server."""
 
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
 from fastapi import Request
 from msgspec import Meta
 
 from vllm_aici.api.stream import RunStream
+from vllm_aici.config import Config
+from vllm_aici.core.events import RunSpec
+from vllm_aici.core.sampling import resolve
+from vllm_aici.errors import Refusal
+from vllm_aici.protocol import RequestInfo, Sampling
+from vllm_aici.registry import Registry, as_text
 
 Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
@@ -32,12 +38,50 @@ class RunRequest(msgspec.Struct):
     stream: bool | None = None
 
 
+class Description(NamedTuple):
+    versions: dict[str, str]  # the engine's
+    model: str
+    max_model_len: int
+    config: Config
+    layers: list[str]  # the parts of the jail in force
+    modules: list[str]  # what a controller can import
+
+
 class Service(Protocol):
+    async def describe(self) -> Description: ...
+
     def model(self, body: RunRequest) -> str:
         """The name of the model that would serve `body`."""
 
-    async def start_run(self, run_id: str, body: RunRequest, request: Request) -> RunStream:
+    async def start_run(self, spec: RunSpec, body: RunRequest, request: Request) -> RunStream:
         """Return once the engine has accepted the run, or raise `Refusal`."""
 
     async def answer(self, run_id: str, ask_id: int, json: bytes) -> bool:
         """Resume an `ask`. Return whether it was open."""
+
+
+def run_spec(registry: Registry, run_id: str, body: RunRequest, admin: bool) -> RunSpec:
+    """With no controller, this also moves the argument to `body.prompt`, as AICI has it."""
+    if body.controller_arg is None:
+        raise Refusal("controller_arg must not be null")
+    text = "" if body.controller_input is None else as_text(body.controller_input)
+    program, arg = registry.resolve(
+        body.controller, as_text(body.controller_arg), text, admin=admin
+    )
+    if program is None and isinstance(body.controller_arg, str) and body.messages is None:
+        body.prompt = body.controller_arg
+    if body.messages is not None and body.prompt:
+        raise Refusal("give prompt or messages, not both")
+    can_ask, ignore_eos = body.stream is not False, body.ignore_eos is not False
+    return RunSpec(program, arg, run_id, can_ask=can_ask, ignore_eos=ignore_eos)
+
+
+def request_info(body: RunRequest, prompt_len: int, max_model_len: int) -> RequestInfo:
+    room = max_model_len - prompt_len
+    if (body.max_tokens or 1) > room:
+        raise Refusal(
+            f"a prompt of {prompt_len} tokens and max_tokens of {body.max_tokens or 1} pass "
+            f"the model's context of {max_model_len} (--max-model-len)"
+        )
+    asked = Sampling(body.temperature, body.top_p, body.top_k, body.min_p)
+    return resolve(asked, RequestInfo(body.max_tokens or room, seed=body.seed))

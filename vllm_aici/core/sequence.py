@@ -57,6 +57,10 @@ class Sequence:
     def __bool__(self) -> bool:
         return True
 
+    @property
+    def thinking(self) -> bool:
+        return self.call is None and self.finish_reason is None
+
     def tokens(self, start: int, stop: int) -> list[int]:
         return self.context[self.pad + start : self.pad + stop].tolist()
 

@@ -2,10 +2,8 @@
 
 import logging
 import threading
-from array import array
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 from vllm_aici.config import flag
 from vllm_aici.core.actions import End, Split, Tell, TimeAsk
@@ -13,19 +11,11 @@ from vllm_aici.core.context import Context
 from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.errors import Refusal
+from vllm_aici.host.backend import Birth
 from vllm_aici.protocol import Forked, Start
 from vllm_aici.sandbox.base import Guest, Pool
 
 logger = logging.getLogger(__name__)
-
-
-class Birth(NamedTuple):
-    """New sequences, for the engine. `context` is what they had in common with their parent."""
-
-    run: Run
-    parent: Sequence | None
-    children: list[Sequence]
-    context: "array[int]"
 
 
 class Supervisor:

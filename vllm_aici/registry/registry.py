@@ -3,7 +3,9 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from vllm_aici.config import MAX_PROGRAM_BYTES, MAX_UPLOAD_BYTES, MIB, Config, flag
@@ -200,6 +202,17 @@ class Registry:
                 f"({flag('tagged_only')})",
                 403,
             )
+
+
+def as_text(value: Any) -> str:
+    """A string is passed on unchanged, and any other JSON serialized."""
+    try:
+        if not isinstance(value, str):
+            return msgspec.json.encode(value).decode()
+        value.encode()
+    except (TypeError, ValueError) as error:
+        raise Refusal(f"a controller's argument must be text or JSON: {error}") from None
+    return value
 
 
 def _check_text(text: str, field: str) -> None:

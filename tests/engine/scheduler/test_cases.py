@@ -1,5 +1,7 @@
 """Directed cases on the scripted engine. They count steps and tokens, on a virtual clock."""
 
+from unittest import mock
+
 import pytest
 from vllm.v1.core.sched.interface import PauseState
 
@@ -270,3 +272,15 @@ def test_an_idle_fork_keeps_pace_with_one_that_only_scores(start):
     run = engine.run(Script([Branch(2, skip=4), *polls, p.CancelOthers(), p.Idle()]), PROMPT)
     engine.finish()
     assert reasons(run) == ["aici-stop"] * 2
+
+
+@pytest.mark.parametrize(("delay_s", "late"), [(0.004, False), (0.06, True)])
+def test_only_a_missed_step_timeout_is_late(start, delay_s, late):
+    engine = start(max_model_len=200)
+    engine.plain([9], 190)
+    field = [SAMPLE, SAMPLE, p.Sample(edit_likely=True), p.Splice(0, [7])]
+    engine.run(Script(field * 8, delays=(delay_s,)), PROMPT)
+    with mock.patch.object(engine.aici.host, "count_late") as count_late:
+        engine.finish()
+    # 4 ms misses the wait for an edit, which is a quarter of a step.
+    assert count_late.called == late

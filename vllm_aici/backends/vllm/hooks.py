@@ -82,7 +82,9 @@ def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
     scheduler_cls = AiciScheduler.on_top_of(vllm_config.scheduler_config.get_scheduler_cls())
     vllm_config.scheduler_config.__dict__["get_scheduler_cls"] = lambda: make_scheduler
     # Utilities, which any API process may call.
-    core.aici_answer = lambda run_id, ask_id, json: core.scheduler.aici.answer(run_id, ask_id, json)
+    core.aici_answer = lambda run_id, ask_id, json: core.scheduler.aici.host.answer(
+        run_id, ask_id, json
+    )
     core.aici_sandbox_info = sandbox_info
 
 

@@ -2,20 +2,18 @@
 
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
+from fastapi import FastAPI
 from vllm import envs
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.exceptions import VLLMValidationError
 
-from vllm_aici.api import modules, playground, run
+from vllm_aici.api.app import add_routes
 from vllm_aici.api.auth import KeyMiddleware
 from vllm_aici.backends.vllm.api_server.chat_format import keep_template_kwargs
 from vllm_aici.backends.vllm.api_server.service import VllmService
 from vllm_aici.config import Config
-from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry
 from vllm_aici.wrapping import wrap
 
@@ -24,11 +22,8 @@ def attach(app: FastAPI, config: Config) -> None:
     registry = Registry(config)
     registry.install_folder()
     api_keys = [key for key in app.state.args.api_key or [envs.VLLM_API_KEY] if key]
-    app.state.aici = service = VllmService(registry, needs_key=bool(api_keys))
-    app.get("/v1/controllers/info")(service.info)
-    for router in run.router(service), modules.router(registry), playground.router():
-        app.include_router(router)
-    app.add_exception_handler(Refusal, _refuse)
+    app.state.aici = service = VllmService(needs_key=bool(api_keys))
+    add_routes(app, service, registry)
     for request_type in ChatCompletionRequest, CompletionRequest:
         wrap(request_type, "to_beam_search_params", _refuse_beam_search)
     wrap(OpenAIServingChat, "_engine_reasoning_kwargs", keep_template_kwargs)
@@ -43,7 +38,3 @@ def _refuse_beam_search(convert: Any, request: Any, *args: Any, **kwargs: Any) -
     if "controller" in (request.vllm_xargs or {}):
         raise VLLMValidationError("a controller cannot be combined with beam search")
     return convert(request, *args, **kwargs)
-
-
-def _refuse(request: Request, refusal: Any) -> JSONResponse:
-    return JSONResponse({"message": str(refusal)}, refusal.status)

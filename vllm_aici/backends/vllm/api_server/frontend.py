@@ -16,7 +16,7 @@ from vllm_aici.backends.vllm.support import check_request
 from vllm_aici.config import Config
 from vllm_aici.core.events import RunSpec
 from vllm_aici.errors import Refusal
-from vllm_aici.registry import Registry
+from vllm_aici.registry import Registry, as_text
 from vllm_aici.wrapping import wrap
 
 # By run id, who takes the encoded reports of a `/v1/run` request.
@@ -72,17 +72,6 @@ class Frontend:
 
 
 _FIELDS = "controller", "controller_arg", "controller_input"
-
-
-def as_text(value: Any) -> str:
-    """A string is passed on unchanged, and any other JSON serialized."""
-    try:
-        if not isinstance(value, str):
-            return msgspec.json.encode(value).decode()
-        value.encode()
-    except (TypeError, ValueError) as error:
-        raise Refusal(f"a controller's argument must be text or JSON: {error}") from None
-    return value
 
 
 @functools.cache

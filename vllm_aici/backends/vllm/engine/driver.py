@@ -1,4 +1,4 @@
-"""What the plugin does at each point of an engine step.
+"""vLLM as a `Backend`: what the plugin does at each point of an engine step.
 
 The synchronous scheduler leaves the device idle from one step's output to the next step's start.
 So there, whatever can wait is done in `masks`, while the model runs. The asynchronous scheduler
@@ -6,7 +6,7 @@ always has a step in flight.
 """
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -16,20 +16,20 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request
 
 from vllm_aici.backends.vllm.engine.carriers import Carrier, MetricsFeed
+from vllm_aici.backends.vllm.engine.decision import Phase
 from vllm_aici.backends.vllm.engine.sequence_manager import SequenceManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.engine.timing import NEGLIGIBLE_S, SLOW_STEP_S, StepClock
 from vllm_aici.core.context import Context
 from vllm_aici.core.run import Rest, Run
 from vllm_aici.errors import Refusal
+from vllm_aici.host.backend import Birth
+from vllm_aici.host.loop import Host
 from vllm_aici.host.supervisor import Supervisor
 from vllm_aici.sandbox.base import Pool
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
-
-# With nothing to compute, how long to wait for controllers before looking for new requests.
-IDLE_WAIT_S = 0.005
 
 
 @dataclass
@@ -39,9 +39,7 @@ class Step:
     scheduled_at: float
     sampling: list[str]  # the segments that it samples for
     masks: dict[str, bytes | None] = field(default_factory=dict)
-    waits: dict[SequenceState, float] = field(
-        default_factory=dict
-    )  # seconds spent on each one's mask
+    waits: dict[SequenceState, float] = field(default_factory=dict)  # seconds, for each mask
 
 
 class Driver:
@@ -50,7 +48,8 @@ class Driver:
     ) -> None:
         self.context = context
         self.supervisor = Supervisor(context, pool, wake)
-        self.sequences = SequenceManager(scheduler)
+        self.host = Host(self.supervisor, self)
+        self.sequences = SequenceManager(scheduler, self.host.deliver)
         self.carriers: dict[str, Carrier] = {}
         self._by_run: dict[Run, Carrier] = {}
         self._scheduler = scheduler
@@ -65,13 +64,13 @@ class Driver:
 
     # Runs.
 
-    def add(self, request: Request) -> None:
+    def add_request(self, request: Request) -> None:
         carrier = Carrier.of(request, self.context)
         self.carriers[request.request_id] = self._by_run[carrier.run] = carrier
         self.supervisor.changed[carrier.run] = None
         if carrier.refusal is None:
             try:
-                self.supervisor.submit(carrier.run)
+                self.host.submit(carrier.run)
             except Refusal as refusal:
                 carrier.refusal = refusal
 
@@ -81,12 +80,8 @@ class Driver:
             self._remove(carrier)
         if carriers:
             # Under a pause no step follows, and the blocks must still come back.
-            self.sequences.reconcile(launch=False)
+            self.sequences.release_finished()
         return [carrier.request for carrier in carriers]
-
-    def answer(self, run_id: str, ask_id: int, json: bytes) -> bool:
-        run = next((run for run in self._by_run if run.spec.run_id == run_id), None)
-        return run is not None and self.supervisor.answer(run, ask_id, json)
 
     @property
     def busy(self) -> bool:
@@ -96,39 +91,24 @@ class Driver:
         )
 
     def _remove(self, carrier: Carrier) -> None:
-        run = carrier.run
-        self._adopt_births()
-        reason = "fail" if run.error else run.chosen and run.chosen.finish_reason
-        self.context.counts[f"runs:{'refused' if carrier.refusal else reason or 'abort'}"] += 1
-        self.supervisor.abort(run)
-        del self.supervisor.changed[run], self._by_run[run]
-        del self.carriers[carrier.request.request_id]
+        self.host.remove(carrier.run, refused=carrier.refusal is not None)
+        del self._by_run[carrier.run], self.carriers[carrier.request.request_id]
         self._run_ended = True
         # Data-parallel front ends count an engine's load by these ids.
         if (finished := self._scheduler.finished_req_ids_dict) is not None:
             finished[carrier.request.client_index].add(carrier.request.request_id)
 
-    # A step.
+    # The host's `Backend`.
 
-    def post_pre_process(self, admit: bool) -> None:
-        """Between one step's output and the next `schedule`: apply the edits that are ready."""
-        if admit:
-            self.supervisor.admit()
-        self._pump(0)
+    def add(self, birth: Birth) -> None:
+        self.sequences.add(birth, self._by_run[birth.run].request, self._clock.step_s)
+
+    def schedule(self) -> bool:
         careful = self._careful
         self._await_edits(careful)
-        deadline = time.monotonic() + IDLE_WAIT_S
-        while True:
-            self.sequences.reconcile()
-            self._flush_actions()
-            if self.sequences.hold(careful) or self._others_have_work():
-                return
-            remaining = deadline - time.monotonic()
-            if remaining <= 0 or not any(
-                state.thinking for state in self.sequences.by_sequence.values()
-            ):
-                return
-            self._pump(remaining)
+        return self.sequences.reconcile(careful) or self._others_have_work()
+
+    # A step.
 
     def on_scheduled(self, output: SchedulerOutput) -> None:
         self._scheduled_at = time.monotonic()
@@ -137,7 +117,7 @@ class Driver:
 
     def _begin_step(self, output: SchedulerOutput) -> None:
         step = Step(self._scheduled_at, [])
-        runs = set()
+        computed: Counter[Run] = Counter()
         for request_id, num_tokens in output.num_scheduled_tokens.items():
             if (state := self.sequences.by_segment.get(request_id)) is None:
                 continue
@@ -147,15 +127,13 @@ class Driver:
                 segment.pin = None
             if not state.run.usage.steps:
                 self._by_run[state.run].on_scheduled(segment.num_computed_tokens - num_tokens)
-            state.run.usage.computed_tokens += num_tokens
-            runs.add(state.run)
+            computed[state.run] += num_tokens
             if not segment.is_prefill_chunk:
                 step.sampling.append(request_id)
                 # This makes vLLM deliver the token in flight before it asks for the mask.
                 if segment.num_output_placeholder_steps > 1 and not state.sequence.leased:
                     output.pending_structured_output_tokens = True
-        for run in runs:
-            run.usage.steps += 1
+        self.host.count(computed)
         if output.total_num_scheduled_tokens:
             self._steps.append(step)
 
@@ -166,7 +144,7 @@ class Driver:
             self._deliver_postponed()
         if not output.total_num_scheduled_tokens or not (step := self._steps[-1]).sampling:
             return {}
-        self._pump(0)
+        self.host.pump(0)
         states = {i: state for i in step.sampling if (state := self.sequences.by_segment.get(i))}
         due = [state for state in states.values() if state.current and not state.sequence.leased]
         step.waits = self._wait(due, self._clock.timeout_s)
@@ -192,7 +170,7 @@ class Driver:
         duration = self._clock.on_step_end(step.scheduled_at)
         for awaited, seconds in step.waits.items():
             if seconds > max(NEGLIGIBLE_S, 0.8 * duration):
-                self._on_late(awaited)
+                awaited.backoff.on_late()  # in time, but it held up every other request
         may_postpone = self._synchronous and not self._careful
         for output in outputs:
             if state := self.sequences.by_segment.get(output.request_id):
@@ -200,7 +178,7 @@ class Driver:
                 if may_postpone and self.sequences.postpone(state, output):
                     self._postponed.append((state, output, mask))
                 else:
-                    self._deliver(state, output, mask)
+                    self.sequences.on_output(state, output, mask)
         self.sequences.flush()
 
     def take_outputs(self) -> list[tuple[int, EngineCoreOutput]]:
@@ -209,7 +187,7 @@ class Driver:
         taken, self._outputs = self._outputs, []
         if self._run_ended:
             # So that an engine with no requests left has no blocks in use either.
-            self.sequences.reconcile(launch=False)
+            self.sequences.release_finished()
         if metrics := self._metrics.take_output(force=self._run_ended):
             taken.append((0, metrics))
         self._run_ended = False
@@ -228,16 +206,10 @@ class Driver:
         # Asynchronous scheduling gets its speed from running ahead, so it never waits for all.
         return self._synchronous and self._clock.step_s > SLOW_STEP_S
 
-    def _deliver(self, state: SequenceState, output: EngineCoreOutput, mask: bytes | None) -> None:
-        self.sequences.on_output(state, output, mask)
-        if state.run in self._by_run:
-            self.supervisor.act(state.run)
-
     def _deliver_postponed(self) -> None:
         postponed, self._postponed = self._postponed, []
         for state, output, mask in postponed:
-            state.postponed = False
-            self._deliver(state, output, mask)
+            self.sequences.on_output(state, output, mask)
 
     def _collect_outputs(self, runs: list[Run]) -> None:
         for run in runs:
@@ -254,7 +226,8 @@ class Driver:
         due = [
             state
             for state in self.sequences.by_sequence.values()
-            if state.awaited and (careful or state.edit_likely or not state.current)
+            if state.awaited
+            and (careful or state.between_calls is Phase.EDITING or not state.current)
         ]
         if due:
             self._wait([state for state in due if not state.backoff.slow], self._edit_budget_s())
@@ -268,37 +241,21 @@ class Driver:
         return min(self._clock.timeout_s, self._clock.step_s / 4)
 
     def _wait(self, states: list[SequenceState], limit_s: float) -> dict[SequenceState, float]:
-        """Wait for answers. Return how long each took; those that never came count as late."""
+        """Wait for answers, and return how long each took. Only a missed step timeout is late."""
         waits: dict[SequenceState, float] = {}
         start = time.monotonic()
-        pending = [state for state in states if state.thinking]
+        pending = [state for state in states if state.sequence.thinking]
         while pending and (remaining := start + limit_s - time.monotonic()) > 0:
-            self._pump(remaining)
+            self.host.pump(remaining)
             waited = time.monotonic() - start
             if waited > NEGLIGIBLE_S:
-                waits.update((state, waited) for state in pending if not state.thinking)
-            pending = [state for state in pending if state.thinking]
-        for state in pending:
-            self._on_late(state)
+                waits.update((state, waited) for state in pending if not state.sequence.thinking)
+            pending = [state for state in pending if state.sequence.thinking]
+        if limit_s >= self._clock.timeout_s:
+            for state in pending:
+                state.backoff.on_late()
+                self.host.count_late()
         return waits
-
-    def _on_late(self, state: SequenceState) -> None:
-        state.backoff.on_late()
-        self.context.counts["late_steps"] += 1
 
     def _others_have_work(self) -> bool:
         return bool(self._steps) or len(self._scheduler.requests) > len(self.sequences.by_segment)
-
-    def _pump(self, timeout_s: float) -> None:
-        self.supervisor.pump(timeout_s)
-        self._adopt_births()
-
-    def _adopt_births(self) -> None:
-        for birth in self.supervisor.births:
-            self.sequences.add(birth, self._by_run[birth.run].request, self._clock.step_s)
-        self.supervisor.births.clear()
-
-    def _flush_actions(self) -> None:
-        for run in self._by_run:
-            if run.actions:
-                self.supervisor.act(run)

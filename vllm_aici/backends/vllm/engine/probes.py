@@ -1,6 +1,7 @@
 """Answers `Score` and `TopLogprobs` with throwaway segments, which append nothing."""
 
 from collections import deque
+from collections.abc import Callable
 
 from vllm.v1.engine import EngineCoreOutput
 
@@ -8,18 +9,25 @@ from vllm_aici import protocol as p
 from vllm_aici.backends.vllm.engine.segment_manager import SegmentManager
 from vllm_aici.backends.vllm.engine.sequence_state import Probe, SequenceState
 from vllm_aici.backends.vllm.engine.shared_prefills import SharedPrefills
+from vllm_aici.host.backend import Output
 
 
 class Probes:
     def __init__(
-        self, segments: SegmentManager, prefills: SharedPrefills, cannot_score: str
+        self,
+        segments: SegmentManager,
+        prefills: SharedPrefills,
+        deliver: Callable[[Output], None],
+        cannot_score: str,
     ) -> None:
         self._segments = segments
         self._prefills = prefills
+        self._deliver = deliver
         self._cannot_score = cannot_score
 
-    def advance(self, state: SequenceState, call: p.Score | p.TopLogprobs) -> None:
-        context = state.sequence.context
+    def advance(self, state: SequenceState) -> None:
+        context, call = state.sequence.context, state.sequence.call
+        assert isinstance(call, p.Score | p.TopLogprobs)
         if isinstance(call, p.TopLogprobs):
             if state.probe is None:
                 job = self._segments.factory.prefill(
@@ -71,4 +79,4 @@ class Probes:
 
     def _finish(self, state: SequenceState, reply: p.Scores | p.Likeliest | p.Refused) -> None:
         state.probe, state.awaited = None, True
-        state.run.on_probed(state.sequence, reply)
+        self._deliver(Output(state.run, state.sequence, reply))

@@ -45,7 +45,7 @@ class AiciScheduler(Scheduler):
 
     def add_request(self, request: Request) -> None:
         if is_carrier(request):
-            self.aici.add(request)
+            self.aici.add_request(request)
         else:
             super().add_request(request)
 
@@ -67,7 +67,7 @@ class AiciScheduler(Scheduler):
             output = super().schedule(throttle_prefills)
         else:
             if not self._frozen:
-                self.aici.post_pre_process(admit=self.pause_state == PauseState.UNPAUSED)
+                self.aici.host.prepare(admit=self.pause_state == PauseState.UNPAUSED)
                 self._send_last_outputs()
             if self.pause_state == PauseState.PAUSED_NEW:
                 self._let_segments_drain()

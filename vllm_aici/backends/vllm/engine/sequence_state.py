@@ -6,11 +6,16 @@ from dataclasses import dataclass, field
 
 from vllm.v1.request import Request
 
+from vllm_aici import protocol as p
+from vllm_aici.backends.vllm.engine.decision import Action, Phase, Progress
 from vllm_aici.backends.vllm.engine.pins import Pin
 from vllm_aici.backends.vllm.engine.segments import Segment
 from vllm_aici.backends.vllm.engine.timing import Backoff
 from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Sequence
+
+# How far a leased sequence may sample beyond a lease's end before its controller has answered.
+MAX_AHEAD = 4
 
 
 @dataclass(eq=False)
@@ -34,13 +39,35 @@ class SequenceState:
     prefills: "deque[SharedPrefill]" = field(default_factory=deque)
     probe: Probe | None = None
     started: bool = False
-    edit_likely: bool = False  # of the answer that is due
-    awaited: bool = False  # the batch has yet to wait for that answer
-    postponed: bool = False  # its latest token is delivered once the next pass has begun
+    awaited: bool = False  # the batch has yet to wait for the answer that is due
+    between_calls: Phase = Phase.THINKING  # what `core` cannot tell: POSTPONED or EDITING
+    action: Action = Action.HOLD  # for the coming step
 
     @property
-    def thinking(self) -> bool:
-        return self.sequence.call is None and self.sequence.finish_reason is None
+    def phase(self) -> Phase:
+        call = self.sequence.call
+        if self.prefills:
+            return Phase.SHARING
+        if self.sequence.finish_reason is not None:
+            return Phase.FINISHED
+        if call is None or self.between_calls is Phase.POSTPONED:
+            return self.between_calls
+        if isinstance(call, p.Sample):
+            return Phase.SAMPLING_BEFORE_EDIT if call.edit_likely else Phase.SAMPLING
+        return Phase.PROBING if isinstance(call, p.Score | p.TopLogprobs) else Phase.RESTING
+
+    @property
+    def progress(self) -> Progress | None:
+        sequence, segment, call = self.sequence, self.segment, self.sequence.call
+        if segment is None or self.edits != sequence.edits:
+            return None
+        if isinstance(call, p.Sample):
+            wanted = (call.lease.max_tokens if call.lease else 1) - len(sequence.drawn)
+        else:
+            wanted = (MAX_AHEAD if sequence.leased else 1) - len(sequence.ahead)
+        room = sequence.pad + self.run.limit(sequence) - segment.num_tokens
+        in_flight = segment.num_output_placeholder_steps
+        return Progress(room - in_flight, wanted - in_flight)
 
     @property
     def current(self) -> bool:
@@ -53,7 +80,7 @@ class SharedPrefill:
 
     context: "array[int]"
     states: list[SequenceState]  # the first has the best KV so far
-    spare_pass: bool = False  # the states cannot start within a step in any case
+    spare_pass: bool = False  # the sequences cannot start within a step in any case
     segment: Segment | None = None
 
     @property

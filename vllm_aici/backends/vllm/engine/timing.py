@@ -1,4 +1,4 @@
-"""How long a batch waits for controllers, so that a slow one never sets its pace."""
+"""How long a batch waits for controllers, so that a slow one never slows the others."""
 
 import time
 

@@ -1,0 +1,44 @@
+"""The routes that every back end serves."""
+
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+
+from vllm_aici import __version__, config
+from vllm_aici.api import modules, playground, run
+from vllm_aici.api.service import Service
+from vllm_aici.errors import Refusal
+from vllm_aici.registry import Registry
+
+
+def add_routes(app: FastAPI, service: Service, registry: Registry) -> None:
+    @app.get("/v1/controllers/info")
+    async def info() -> dict[str, Any]:
+        engine = await service.describe()
+        limits = msgspec.structs.asdict(engine.config)
+        for private in "store", "controllers", "admin_key":
+            del limits[private]
+        return {
+            "versions": {"vllm_aici": __version__, **engine.versions},
+            "model": engine.model,
+            "limits": {
+                **limits,
+                "max_model_len": engine.max_model_len,
+                "max_program_bytes": config.MAX_PROGRAM_BYTES,
+                "max_upload_bytes": config.MAX_UPLOAD_BYTES,
+                "max_variable_bytes": config.MAX_VARIABLE_BYTES,
+                "max_log_bytes": config.MAX_LOG_BYTES,
+            },
+            "sandbox": engine.layers,
+            "modules": engine.modules,
+        }
+
+    for router in run.router(service, registry), modules.router(registry), playground.router():
+        app.include_router(router)
+    app.add_exception_handler(Refusal, _refuse)
+
+
+def _refuse(request: Request, refusal: Any) -> JSONResponse:
+    return JSONResponse({"message": str(refusal)}, refusal.status)
