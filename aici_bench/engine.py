@@ -166,6 +166,7 @@ class Engine:
     def _wait_for_spares(self) -> None:
         deadline = time.perf_counter() + self._timeout_s
         pool = self._driver and self._driver.supervisor.pool
+        pool = getattr(pool, "jailed", pool)
         while isinstance(pool, JailedPool) and not pool.spares.full:
             if time.perf_counter() > deadline:
                 raise BenchError(f"no spare sandboxes within {self._timeout_s:g} s (--timeout)")
@@ -224,5 +225,5 @@ class Engine:
     def _pss_bytes(self) -> float:
         guests = self._driver.supervisor._guests.values() if self._driver else ()
         # A few stand for all, because reading one takes milliseconds.
-        pids = [guest.process.pid for guest in guests if guest.process.pid][:8]
+        pids = [guest.private.process.pid for guest in guests if guest.private][:8]
         return sum(psutil.Process(pid).memory_full_info().pss for pid in pids) / max(1, len(pids))

@@ -32,6 +32,7 @@ class Arg(Struct, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         for path, pattern in self.checks.items():
+            aici.require_private()  # Python's regexes backtrack
             try:
                 re.compile(pattern)
             except re.error as error:

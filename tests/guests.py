@@ -70,7 +70,7 @@ class Outcome:
 class Host:
     def __init__(self, pool=None, **options):
         self.woken = threading.Event()
-        config = Config(**{"spare_sandboxes": 2, **options})
+        config = Config(**{"spare_sandboxes": 2, "shared_workers": 0, **options})
         self.pool = pool or open_pool(byte_spec(), config, self.woken.set)
         self._inbox = {}
 

@@ -219,6 +219,15 @@ class TopLogprobs(Message, frozen=True):
     k: Annotated[int, Meta(ge=1, le=1024)]
 
 
+class Delegate(Message, frozen=True):
+    """Have a shared worker do a job, and speak for this guest meanwhile.
+
+    The pool answers it, with `Delegated`.
+    """
+
+    job: bytes
+
+
 # From the host.
 
 
@@ -228,6 +237,18 @@ class Start(Message, frozen=True):
     prompt: list[int]
     request: RequestInfo
     chat: ChatFormat = ChatFormat()
+    may_delegate: bool = False
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.program.builtin
+
+
+class Delegated(Message, frozen=True):
+    """The replies that the job got. Without a `result`, the guest must do the rest itself."""
+
+    replies: "list[Sampled | Resumed | Refused]"
+    result: bytes | None = None
 
 
 class Sampled(Message, frozen=True):
@@ -299,6 +320,7 @@ Call = (
     | Ask
     | Score
     | TopLogprobs
+    | Delegate
 )
 GuestMessage = Notice | Call
 HostMessage = (
@@ -313,5 +335,6 @@ HostMessage = (
     | Answered
     | Scores
     | Likeliest
+    | Delegated
     | Refused
 )

@@ -61,8 +61,12 @@ class Link:
         forked = self.call(protocol.Fork(count), protocol.Forked)
         if forked.seq_id != self.seq_id:
             self.seq_id = forked.seq_id
-            self._cpu_ns = time.thread_time_ns()
+            self.restart_clock()
         return forked.group
+
+    def restart_clock(self) -> None:
+        """The CPU time so far was another sequence's."""
+        self._cpu_ns = time.thread_time_ns()
 
     def take_micros(self) -> int:
         """The CPU time used since the last call."""

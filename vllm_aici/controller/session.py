@@ -1,6 +1,7 @@
 """The state of the running sequence. Every change to its tokens goes through here.
 
-A process runs one sequence, and a fork copies the process, so this state is a global.
+A process runs one sequence, and a fork copies the process, so this state is a global. A shared
+worker swaps it between turns.
 """
 
 import heapq
@@ -182,9 +183,11 @@ def open_session(link: Link) -> Session:
     return _session
 
 
-def close_session() -> None:
+def swap_session(session: Session | None) -> Session | None:
+    """Return the one that it replaces."""
     global _session
-    _session = None
+    _session, previous = session, _session
+    return previous
 
 
 def current() -> Session:

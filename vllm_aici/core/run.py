@@ -164,6 +164,8 @@ class Run:
                 self._probe(sequence, message)
             case p.Ask():
                 self._ask(sequence, message)
+            case p.Delegate():
+                self._tell(sequence, p.Refused("there are no shared workers"))
             case p.SetResult(json):
                 check_json(json)
                 sequence.result = json

@@ -7,6 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
+from vllm_aici import isolation
 from vllm_aici.protocol import mask_bytes
 from vllm_aici.vocabulary import Vocabulary
 
@@ -78,18 +79,18 @@ class _Compiled:
     MAX_MASKS = 2000
 
     def __init__(self) -> None:
-        self._matchers: dict[tuple[Vocabulary, str], LLMatcher] = {}
+        self._matchers: dict[tuple[Vocabulary, str | None, str], LLMatcher] = {}
         self.masks = 0
 
     def start(self, vocabulary: Vocabulary, source: str) -> LLMatcher:
         if self.masks > self.MAX_MASKS or len(self._matchers) > self.MAX_GRAMMARS:
             self.forget()
-        matcher = self._matchers.get((vocabulary, source))
+        matcher = self._matchers.get(key := (vocabulary, isolation.cache_salt, source))
         if matcher is None:
             matcher = LLMatcher(token_trie(vocabulary), source, log_level=0, limits=LIMITS)
             if len(source) > self.MAX_CHARS:
                 return matcher
-            self._matchers[vocabulary, source] = matcher
+            self._matchers[key] = matcher
         return matcher.deep_copy()
 
     def forget(self) -> None:

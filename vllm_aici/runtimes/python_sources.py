@@ -5,11 +5,17 @@ import io
 import linecache
 import zipfile
 from collections.abc import Sequence
+from functools import lru_cache
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Program
+
+
+@lru_cache(64)  # a shared worker runs the same few built-in programs again and again
+def _compiled(text: str, filename: str) -> CodeType:
+    return compile(text, filename, "exec", dont_inherit=True)
 
 
 class Sources:
@@ -36,7 +42,7 @@ class Sources:
         lines = [line + "\n" for line in text.split("\n")]
         linecache.cache[filename] = (len(text), None, lines, filename)
         module.__file__ = filename
-        exec(compile(text, filename, "exec", dont_inherit=True), module.__dict__)
+        exec(_compiled(text, filename), module.__dict__)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None

@@ -14,14 +14,22 @@ from vllm_aici import protocol
 from vllm_aici.config import Config, flag
 
 # Neither these calls nor their replies are progress, so they do not renew a budget.
-QUERIES = frozenset({protocol.ReadVar, protocol.WriteVar, protocol.ListSequences})
-QUERY_REPLIES = frozenset(
+QUERIES = frozenset(
+    {protocol.ReadVar, protocol.WriteVar, protocol.ListSequences, protocol.Delegate}
+)
+_QUERY_REPLIES = frozenset(
     {protocol.Variable, protocol.Written, protocol.Sequences, protocol.Refused}
 )
 CALLS = frozenset(protocol.Call.__args__)
 
 # In CPU time. Small objects cannot use up the memory reserve in less.
 _ALARM_PERIOD_S = 0.005
+
+
+def is_progress(reply: protocol.HostMessage) -> bool:
+    if type(reply) is protocol.Delegated:
+        return any(map(is_progress, reply.replies))
+    return type(reply) not in _QUERY_REPLIES
 
 
 def init_error(config: Config) -> str:

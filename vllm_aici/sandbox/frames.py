@@ -25,7 +25,7 @@ class Replay(Message, frozen=True):
 
     history: bytes  # their frames
     replies: int
-    fingerprint: int  # of what it should have said by the last
+    fingerprint: int | None  # of what it should have said by the last, unless it is our own code
     seed: int  # for `random`, if the request has none
 
 

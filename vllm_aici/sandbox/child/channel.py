@@ -74,8 +74,9 @@ class StreamChannel(ABC):
         self.alarm.muted = True
         try:
             message = self._next_message()
-            if type(message) not in budget.QUERY_REPLIES:
+            if budget.is_progress(message):
                 self.alarm.renewed = True
+                self.alarm.starting = type(message) is Start
         finally:
             self.alarm.muted = False
         if isinstance(message, Forked):
@@ -112,7 +113,7 @@ class StreamChannel(ABC):
         self._replayed += 1
         if self._replayed == replay.replies:
             self._replay = None
-            if self._fingerprint != replay.fingerprint:
+            if replay.fingerprint not in (None, self._fingerprint):
                 self.send(Exit(_DIVERGED))
                 self.flush()
                 self.read()  # the host now ends this process

@@ -12,10 +12,14 @@ from msgspec.structs import replace
 
 from vllm_aici.config import MIB, Config
 from vllm_aici.protocol import Start
+from vllm_aici.runtimes import main as runtimes
+from vllm_aici.sandbox import turns
 from vllm_aici.sandbox.child.channel import StreamChannel
+from vllm_aici.sandbox.child.worker import Worker
 from vllm_aici.sandbox.handshake import HELLO
 from vllm_aici.sandbox.linux import jail, seccomp, syscalls
 from vllm_aici.sandbox.linux.seccomp import LIFELINE_FD
+from vllm_aici.vocabulary import Vocabulary
 
 _ROOM_FOR_FDS = socket.CMSG_SPACE(8)
 
@@ -68,8 +72,12 @@ class SocketChannel(StreamChannel):
         self._fds = array("i")  # those that came with the frame being read
         self._sizes = sizes
 
-    def read(self) -> bytes:
-        data, ancillary, _, _ = self._socket.recvmsg(1 << 16, _ROOM_FOR_FDS)
+    def read(self, wait: bool = True) -> bytes:
+        flags = 0 if wait else socket.MSG_DONTWAIT
+        try:
+            data, ancillary, _, _ = self._socket.recvmsg(1 << 16, _ROOM_FOR_FDS, flags)
+        except BlockingIOError:
+            return b""
         if not data:
             os._exit(0)
         for _, _, fds in ancillary:
@@ -78,6 +86,16 @@ class SocketChannel(StreamChannel):
 
     def write(self, data: bytearray) -> int:
         return os.write(self._socket.fileno(), data)
+
+    def serve(self, vocabulary: Vocabulary) -> None:
+        """Become what the host asks for: one run's guest, or a shared worker."""
+        received = self.read()
+        if received.startswith(turns.SHARE):
+            jail.limit_memory(self._sizes, turns.MEMORY_SHARES * self._allowance)
+            Worker(self, self._fds.pop(), vocabulary).serve(received[len(turns.SHARE) :])
+        else:
+            self._incoming.buffer += received
+            runtimes.serve(self, vocabulary)
 
     def begin(self, start: Start) -> Start:
         program = start.program

@@ -79,5 +79,5 @@ def warm_up(vocabulary: Vocabulary) -> str:
     sys.modules["__main__"] = main
     linecache.cache.pop(_PROGRAM.filename, None)
     AiciAsync.instance = None
-    session.close_session()
+    session.swap_session(None)
     return prompter.error

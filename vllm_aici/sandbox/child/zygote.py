@@ -65,7 +65,7 @@ def _live(
     config: Config, layers: list[str], sizes: dict[str, int], vocabulary: Vocabulary, fds: list[int]
 ) -> None:
     try:
-        runtimes.serve(guest.enter_jail(config, layers, sizes, *fds), vocabulary)
+        guest.enter_jail(config, layers, sizes, *fds).serve(vocabulary)
     except MemoryError:
         os._exit(OUT_OF_MEMORY)
     finally:

@@ -1,4 +1,4 @@
-"""The near side of the jail: pools of guests, one process for each sequence.
+"""The near side of the jail: pools of guests, and of the workers that they share.
 
 Importing this package loads nothing that is specific to Linux.
 """
@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from vllm_aici.config import Config
     from vllm_aici.sandbox.host.pool import JailedPool
     from vllm_aici.sandbox.host.replay import ReplayPool
+    from vllm_aici.sandbox.host.shared import SharedPool
     from vllm_aici.vocabulary import TokenizerSpec
 
 
 def open_pool(
     spec: "TokenizerSpec", config: "Config", wake: Callable[[], None]
-) -> "JailedPool | ReplayPool":
+) -> "JailedPool | ReplayPool | SharedPool":
     """Start the zygote, or raise `RuntimeError` if controllers cannot be jailed.
 
     `wake` is called from another thread when a guest has been killed. The pool's `layers` are
@@ -23,11 +24,13 @@ def open_pool(
     """
     from vllm_aici.sandbox.host.pool import JailedPool
     from vllm_aici.sandbox.host.replay import ReplayPool
+    from vllm_aici.sandbox.host.shared import SharedPool
     from vllm_aici.sandbox.linux import jail
 
     pool = JailedPool(spec, config, wake)
     # A filter that cannot ask the host about a fork denies them all.
-    return pool if jail.FORK_GRANTS in pool.layers else ReplayPool(pool)
+    private = pool if jail.FORK_GRANTS in pool.layers else ReplayPool(pool)
+    return SharedPool(pool, private, config) if config.shared_workers else private
 
 
 def open_portable_pool(spec: "TokenizerSpec", config: "Config") -> "ReplayPool":

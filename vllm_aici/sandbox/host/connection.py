@@ -4,7 +4,8 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from vllm_aici.protocol import Exit, GuestMessage
 from vllm_aici.sandbox import frames
@@ -18,13 +19,14 @@ BYTE_COST_S = 2e-9
 
 
 class Connection:
-    __slots__ = ("_outbox", "_socket", "at_end", "backlog", "cost_s", "fd", "splitter")
+    __slots__ = ("_outbox", "_socket", "at_end", "backlog", "cost_s", "decode", "fd", "splitter")
 
     def __init__(self, channel: socket.socket) -> None:
         self.fd = channel.fileno()
         self.at_end = False
         self.backlog = False  # whole frames may be left from the last read
         self.cost_s = 0.0  # the host's time that its messages have taken
+        self.decode: Callable[[bytearray], Any] = frames.decode_guest
         self._socket = channel
         self.splitter = frames.Splitter()
         self._outbox: deque[tuple[memoryview, Sequence[int]]] = deque()
@@ -44,10 +46,10 @@ class Connection:
         while splitter.buffer and (body := splitter.take()) is not None:
             self.cost_s += _MESSAGE_COST_S + BYTE_COST_S * len(body)
             if len(body) < _TIMED_BYTES:
-                messages.append(frames.decode_guest(body))
+                messages.append(self.decode(body))
             else:
                 before = time.thread_time()
-                messages.append(frames.decode_guest(body))
+                messages.append(self.decode(body))
                 self.cost_s += time.thread_time() - before
             if len(messages) == _MESSAGES_PER_POLL or type(messages[-1]) is Exit:
                 self.backlog = True

@@ -6,6 +6,7 @@ something to say, and leave all that concerns processes to the monitor's thread.
 
 import os
 import resource
+import secrets
 import select
 import socket
 import time
@@ -15,12 +16,12 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from vllm_aici.config import Config
+from vllm_aici.config import MIB, Config
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
-from vllm_aici.sandbox import frames
+from vllm_aici.sandbox import frames, turns
 from vllm_aici.sandbox.base import Guest
-from vllm_aici.sandbox.budget import CALLS, QUERIES, QUERY_REPLIES
+from vllm_aici.sandbox.budget import CALLS, QUERIES, is_progress
 from vllm_aici.sandbox.host.connection import BYTE_COST_S, Connection
 from vllm_aici.sandbox.host.monitor import Monitor
 from vllm_aici.sandbox.host.process import Group, Process
@@ -52,7 +53,8 @@ class JailedGuest:
 
     def send(self, message: HostMessage) -> None:
         process = self.process
-        if type(message) not in QUERY_REPLIES:
+        if is_progress(message):
+            process.starting = False
             process.renewals += 1
             self.connection.cost_s = 0.0
         frame = frames.encode(message)
@@ -109,6 +111,8 @@ class JailedPool:
         self.modules = self.zygote.ready.modules
         self.stillborn: dict[Stillborn, str] = {}
         self._wake = wake
+        self._memory_bytes = config.memory_mb * MIB
+        self._num_workers = 0
         self._guests: dict[Process, JailedGuest] = {}
         self._listening: dict[int, JailedGuest] = {}
         self._backlog: set[JailedGuest] = set()
@@ -120,7 +124,9 @@ class JailedPool:
         self._epoll.register(self._bell, select.EPOLLIN)
         self._monitor = Monitor(self.zygote, config, self._report)
         self.spares = Spares(config, self._order_process, self._monitor.stop)
-        self._monitor.start(on_tick=lambda: self.spares.top_up(len(self._guests)))
+        self._monitor.start(
+            on_tick=lambda: self.spares.top_up(len(self._guests) - self._num_workers)
+        )
 
     def spawn(self, start: Start, preamble: bytes = b"") -> Guest:
         fds = []
@@ -138,6 +144,24 @@ class JailedPool:
         guest = self._employ(process)
         guest.write(preamble + frames.encode(start), fds)
         self.spares.restock()
+        return guest
+
+    def resume(self, start: Start, replies: list[HostMessage]) -> Guest:
+        """Start a built-in controller that has already had these replies elsewhere."""
+        history = b"".join(map(frames.encode, replies))
+        replay = frames.Replay(history, len(replies), None, secrets.randbits(63))
+        return self.spawn(start, frames.encode(replay))
+
+    def start_worker(self, mark_fd: int) -> JailedGuest:
+        """A shared worker, whose messages are `Turns`. Unless this raises, it takes `mark_fd`."""
+        process = self.spares.take()
+        process.shared = process.waiting = True
+        process.starting = False
+        process.source_bytes = (turns.MEMORY_SHARES - 1) * self._memory_bytes
+        guest = self._employ(process)
+        guest.connection.decode = turns.decode_turns
+        self._num_workers += 1
+        guest.write(turns.SHARE, [mark_fd])
         return guest
 
     def poll(self, timeout_s: float) -> Events:
@@ -203,6 +227,7 @@ class JailedPool:
             self._ignore(guest)
             self._resting.pop(guest, None)
             del self._guests[guest.process]
+            self._num_workers -= guest.process.shared
             self._monitor.stop(guest.process)
             guest.connection.close()
 
@@ -243,7 +268,7 @@ class JailedPool:
         if connection.at_end:  # the monitor will say why
             self._ignore(guest)
             self._monitor.stop(process)
-        elif connection.cost_s > _ALLOWANCE_S:
+        elif connection.cost_s > _ALLOWANCE_S and not process.shared:
             self._ignore(guest)
             # The more of them there are, the longer, so that their cost does not add up.
             rest_s = _REST_PER_COST * connection.cost_s * (1 + len(self._resting))

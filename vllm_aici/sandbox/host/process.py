@@ -30,11 +30,12 @@ class Process:
 
     # The pool's.
     in_use: bool = False  # not a spare
+    shared: bool = False  # a worker, which keeps its tasks to their shares by itself
     starting: bool = True  # it has not given its first answer
     waiting: bool = False  # we owe it a reply
     unsent: bool = False  # part of a reply did not fit in the socket
     renewals: int = 0
-    source_bytes: int = 0
+    source_bytes: int = 0  # memory that it may take beyond the limit
     inbox: bytearray = field(default_factory=bytearray)  # what we hold of its unfinished frame
 
     # The monitor's.

@@ -41,13 +41,25 @@ class ReplayPool:
         guest.launch()
         return guest
 
+    def resume(self, start: Start, replies: list[HostMessage]) -> Guest:
+        """Start a built-in controller that has already had these replies elsewhere."""
+        guest = RecordedGuest(self, start, secrets.randbits(63))
+        guest.fingerprint = None
+        for reply in replies:
+            guest.send(reply)
+        guest.launch()
+        return guest
+
     def poll(self, timeout_s: float) -> list[tuple[Guest, GuestMessage]]:
         events: list[tuple[Guest, GuestMessage]] = []
         while self.failed:
             events.append((self.failed.pop(), Exit(_TOO_LONG, killed=True)))
         for inner, message in self.source.poll(0 if events else timeout_s):
-            guest = self.guests[inner]
-            guest.fingerprint = fingerprint(message, guest.fingerprint)
+            if (guest := self.guests.get(inner)) is None:  # a shared worker
+                events.append((inner, message))
+                continue
+            if guest.fingerprint is not None:
+                guest.fingerprint = fingerprint(message, guest.fingerprint)
             events.append((guest, message))
             if isinstance(message, Exit):
                 del self.guests[inner]
@@ -59,7 +71,7 @@ class ReplayPool:
 
 class RecordedGuest:
     def __init__(self, pool: ReplayPool, start: Start, seed: int) -> None:
-        self.fingerprint = 0
+        self.fingerprint: int | None = 0
         self._pool = pool
         self._start = start
         self._seed = seed

@@ -1,0 +1,207 @@
+"""Shared workers, on the real jail. The programs here pose as built-in ones."""
+
+import json
+import os
+import signal
+import textwrap
+import time
+
+import psutil
+import pytest
+
+from tests.guests import Host
+from vllm_aici import protocol as p
+from vllm_aici.config import Config
+from vllm_aici.sandbox.host.pool import JailedPool
+from vllm_aici.sandbox.host.replay import ReplayPool
+from vllm_aici.sandbox.host.shared import SharedPool
+from vllm_aici.vocabulary import Vocabulary, byte_spec
+
+EOS = Vocabulary(byte_spec()).eos_ids[0]
+FRAME = """\
+import ctypes, time
+import pyaici.server as aici
+from vllm_aici import isolation
+aici.log_level = 0
+async def main():
+    text = ""
+{body}
+    aici.set_result([text, isolation.is_shared])
+aici.start(main())
+"""
+LETTERS = "text += await aici.gen_text(regex=aici.get_arg())\n"
+
+
+def start(body, arg="[a-c][d-f][g-i]", builtin=True, salt=None):
+    source = FRAME.format(body=textwrap.indent(body, "    ")).encode()
+    program = p.Program("python", "main.py", source, builtin=builtin)
+    return p.Start(program, arg, [1], p.RequestInfo(999, cache_salt=salt))
+
+
+class Player:
+    """Plays the engine for one guest: it draws the highest byte that each mask allows."""
+
+    def __init__(self, host, guest):
+        self.host, self.guest = host, guest
+        self.written, self.logs, self.children = bytearray(), "", []
+        self.result = self.exit = None
+
+    def play(self, steps=10_000):
+        while steps and self.exit is None:
+            match message := self.host.next(self.guest):
+                case p.Sample(mask):
+                    token = max((t for t in range(128) if p.allows(mask, t)), default=EOS)
+                    self.written.append(token)
+                    self.guest.send(p.Sampled(0, [token], token))
+                    steps -= 1
+                case p.Splice(backtrack, tokens):
+                    self.written[len(self.written) - backtrack :] = bytes(tokens)
+                case p.Fork(count):
+                    ids = list(range(count))
+                    forks = self.guest.fork([p.Forked(i, ids) for i in ids])
+                    self.children += [Player(self.host, fork) for fork in forks]
+                case p.Log(text):
+                    self.logs += text
+                case p.SetResult():
+                    self.result = json.loads(message.json)
+                case p.Exit():
+                    self.exit = message
+        return self
+
+
+@pytest.fixture(scope="module")
+def host():
+    with Host(shared_workers=1) as host:
+        yield host
+
+
+def player(host, *args, **options):
+    return Player(host, host.pool.spawn(start(*args, **options)))
+
+
+def worker_pid(host):
+    (worker,) = host.pool.workers.values()
+    return worker.guest.process.pid
+
+
+def test_runs_share_a_process_and_nothing_else(host):
+    body = "print(aici.get_arg())\n" + LETTERS + "import __main__\nassert __main__.main is main"
+    players = [player(host, body, f"[a-{last}]{{3}}") for last in "bcdefghijklmnopq"]
+    for _ in range(3):
+        for each in players:
+            each.play(1)
+    for each, last in zip(players, "bcdefghijklmnopq", strict=True):
+        assert each.play().result == [3 * last, True]
+        assert each.logs == f"[a-{last}]{{3}}\n"
+
+
+def test_a_clients_program_never_runs_there(host):
+    assert player(host, LETTERS, builtin=False).play().result == ["cfi", False]
+
+
+def test_the_flag_gives_every_run_a_process():
+    with Host(shared_workers=0) as host:
+        assert player(host, LETTERS).play().result == ["cfi", False]
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "aici.require_private()",
+        "assert not isolation.is_shared",
+        "aici.set_result('x' * 300_000)",
+        "if isolation.is_shared: ctypes.string_at(0)",
+        "while isolation.is_shared: pass",
+        "if isolation.is_shared: bytearray(1 << 31)",
+        "end = time.thread_time() + 0.3\nwhile time.thread_time() < end: pass",
+    ],
+)
+def test_a_run_that_makes_trouble_moves_out_alone(host, trouble):
+    bystanders = [player(host, 2 * LETTERS).play(steps) for steps in (0, 2, 4)]
+    culprit = player(
+        host, f"print('once')\nawait aici.FixedTokens('<')\n{LETTERS}{trouble}\n{LETTERS}"
+    )
+    culprit.play()
+    assert (culprit.result, culprit.written) == (["cficfi", False], b"<cficfi")
+    assert culprit.logs == "once\n"
+    for each in bystanders:
+        assert (each.play().result, each.written) == (["cficfi", True], b"cficfi")
+
+
+def test_a_stuck_worker_is_given_up_within_a_second_of_its_time(host):
+    player(host, LETTERS).play()
+    worker = psutil.Process(worker_pid(host))
+    before = spent = worker.cpu_times().user
+    culprit = player(host, "while isolation.is_shared: pass")
+    while culprit.guest.task:
+        spent = worker.cpu_times().user
+        assert not host.pool.poll(0.01)
+    assert 0.3 < spent - before < 1
+    culprit.play()
+
+
+def test_an_error_is_reported_once_with_its_line(host):
+    failed = player(host, LETTERS + "1 / 0").play()
+    assert failed.written == b"cfi"
+    assert "line 8" in failed.exit.error and "ZeroDivisionError" in failed.exit.error
+
+
+def test_the_runs_of_a_killed_worker_finish_with_the_right_tokens(host):
+    players = [player(host, 3 * LETTERS).play(steps) for steps in range(9)]
+    players[0].play(1)
+    os.kill(killed := worker_pid(host), signal.SIGKILL)
+    for each in players:
+        assert (each.play().result[0], each.written) == (3 * "cfi", 3 * b"cfi")
+    assert sum(each.result[1] for each in players) >= 8  # the one at work is under suspicion
+    assert worker_pid(host) != killed
+
+
+@pytest.mark.parametrize("by_replay", [False, True])
+def test_a_fork_moves_its_run_out(by_replay):
+    config = Config(spare_sandboxes=2)
+    jailed = JailedPool(byte_spec(), config, lambda: None)
+    with Host(SharedPool(jailed, ReplayPool(jailed) if by_replay else jailed, config)) as host:
+        parent = player(host, f"{LETTERS}text += str(await aici.fork(2))\n{LETTERS}").play()
+        assert parent.result == ["cfi0cfi", False]
+        assert [child.play().result for child in parent.children] == [["cfi1cfi", False]]
+
+
+def test_no_cached_grammar_crosses_a_salt(host):
+    body = """\
+from vllm_aici.generation import matcher
+compiled, real = [], matcher.LLMatcher
+matcher.LLMatcher = lambda *args, **kwargs: compiled.append(1) or real(*args, **kwargs)
+aici.RegexConstraint(aici.get_arg())
+matcher.LLMatcher, text = real, len(compiled)
+"""
+    salts = ["a", "a", "b", None, "b"]
+    compiles = [player(host, body, "se+cret", salt=salt).play().result for salt in salts]
+    assert compiles == [[count, True] for count in (1, 0, 1, 1, 0)]
+
+
+def test_more_masks_than_the_table_holds(host):
+    body = """\
+for _ in range(2):
+    for n in range(1, 600):
+        mask = aici.TokenSet()
+        for bit in range(10):
+            mask[65 + bit] = n >> bit & 1
+        await aici.sample_until(mask=mask, max_tokens=1)
+"""
+    done = player(host, body).play()
+    assert done.result == ["", True]
+    assert list(done.written) == 2 * [64 + n.bit_length() for n in range(1, 600)]
+
+
+def test_ended_runs_leave_nothing_in_the_worker(host):
+    count = """\
+import gc
+from vllm_aici.controller.link import Link
+gc.collect()
+text = sum(isinstance(o, Link) for o in gc.get_objects())
+"""
+    for steps in 0, 1, 2, 3, 9:
+        player(host, LETTERS).play(steps).guest.kill()
+    time.sleep(0.05)
+    links, is_shared = player(host, count).play().result
+    assert is_shared and links <= 2  # its own, and that of the latest `aici.start`

@@ -1,0 +1,219 @@
+"""A shared worker: one jailed process that takes turns among many tasks.
+
+The controller API makes blocking calls, so each task runs in a greenlet, and a call switches back
+to the worker's loop. A task never fails here. One that raises, forks, or takes more than its share
+leaves, and the host starts it again under the limits of a private sandbox.
+"""
+
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Protocol
+
+from greenlet import greenlet
+from msgspec.structs import replace
+
+from vllm_aici import isolation
+from vllm_aici.controller import session
+from vllm_aici.protocol import Exit, Fork, GuestMessage, HostMessage, Sample, Start
+from vllm_aici.runtimes import main as runtimes
+from vllm_aici.sandbox import frames, turns
+from vllm_aici.sandbox.turns import NO_SLOT, Job, Turn
+from vllm_aici.vocabulary import Vocabulary
+
+# A task may take this much CPU time for each reply, and this much more in all.
+_ALLOWANCE_S = 0.005
+_MAX_DEBT_S = 0.25
+# The host hears of finished turns this often, so that it works on them while the rest are taken.
+_REPORT_S = 0.001
+# New tasks and replays get this long before the tasks that a forward pass waits for go again.
+_START_S = 0.003
+
+
+class Stream(Protocol):
+    def read(self, wait: bool = True) -> bytes: ...
+
+    def write(self, data: bytearray) -> int: ...
+
+
+class Task:
+    """Implements `controller.link.Channel` for the greenlet that it runs."""
+
+    def __init__(self, order: turns.Open, vocabulary: Vocabulary) -> None:
+        self.key = order.key
+        self.inbox: deque[HostMessage | Job] = deque([order.opening, *order.replies])
+        self.said: list[GuestMessage] = []
+        self.result: bytes | None = None
+        self.debt_s = order.opening.debt_s if isinstance(order.opening, Job) else 0.0
+        self.dropped = False
+        self._vocabulary = vocabulary
+        self._greenlet = greenlet(self._live)
+        self._salt = order.opening.request.cache_salt
+        self._session: session.Session | None = None
+        self._globals = sys.stdout, sys.stderr, sys.modules["__main__"]
+
+    @property
+    def ended(self) -> bool:
+        return self._greenlet.dead
+
+    def take_turn(self) -> None:
+        """Run until the next call, with all that a process holds for its one run put in place."""
+        isolation.cache_salt = self._salt
+        session.swap_session(self._session)
+        sys.stdout, sys.stderr, sys.modules["__main__"] = self._globals
+        if self._session:
+            self._session.link.restart_clock()
+        self.said = []
+        self._greenlet.switch()
+        self._session = session.swap_session(None)
+        self._globals = sys.stdout, sys.stderr, sys.modules["__main__"]
+
+    def drop(self) -> None:
+        self.dropped = True
+        if self._greenlet:  # under way; the collector cannot free a stack that is suspended
+            self.take_turn()
+
+    def send(self, message: GuestMessage) -> None:
+        self.said.append(message)
+
+    def flush(self) -> None:
+        pass
+
+    def receive(self) -> HostMessage:
+        if self.said and not self.dropped:
+            self._greenlet.parent.switch()  # type: ignore[union-attr]
+        if self.dropped:
+            raise session.Cancelled
+        return self.inbox.popleft()  # type: ignore[return-value]
+
+    def _live(self) -> None:
+        opening = self.inbox[0]
+        if isinstance(opening, Start):
+            runtimes.serve(self, self._vocabulary)
+
+
+class MaskTable:
+    """The masks that the host holds too. The oldest makes room."""
+
+    def __init__(self) -> None:
+        self._slots: dict[bytes, int] = {}
+
+    def shorten(self, mask: bytes | None) -> tuple[int, bytes | None]:
+        """The mask's slot, and the mask unless the host has it there."""
+        slots = self._slots
+        if mask is None:
+            return NO_SLOT, None
+        if (slot := slots.get(mask)) is not None:
+            return slot, None
+        is_full = len(slots) == turns.MASK_SLOTS
+        slot = slots[mask] = slots.pop(next(iter(slots))) if is_full else len(slots)
+        return slot, mask
+
+
+class Worker:
+    def __init__(self, stream: Stream, mark_fd: int, vocabulary: Vocabulary) -> None:
+        self._stream = stream
+        self._mark_fd = mark_fd
+        self._vocabulary = vocabulary
+        self._incoming = frames.Splitter(limit=1 << 32)
+        self._tasks: dict[int, Task] = {}
+        self._answered: deque[Task] = deque()
+        self._starting: deque[Task] = deque()
+        self._masks = MaskTable()
+        self._unreported: list[Turn] = []
+        self._cpu_s = self._reported_s = 0.0
+
+    def serve(self, received: bytes) -> None:
+        """It ends with the process. `received` is what has been read from the stream so far."""
+        isolation.is_shared = True
+        self._incoming.buffer += received
+        while True:
+            while (body := self._incoming.take()) is not None:
+                self._obey(turns.decode_orders(body).orders)
+            self._cpu_s = self._reported_s = time.thread_time()
+            while self._answered:
+                self._advance(self._answered.popleft())
+            until_s = self._cpu_s + _START_S
+            if self._starting:
+                self._report()
+            while self._starting and self._cpu_s < until_s:
+                self._advance(self._starting.popleft())
+            self._report()
+            self._incoming.buffer += self._stream.read(wait=not self._starting)
+
+    def _obey(self, orders: Iterable[turns.Order]) -> None:
+        for order in orders:
+            if type(order) is turns.Open:
+                self._tasks[order.key] = Task(order, self._vocabulary)
+                self._starting.append(self._tasks[order.key])
+            elif task := self._tasks.get(order.key):
+                if type(order) is turns.Reply:
+                    task.inbox.append(order.message)
+                    self._answered.append(task)
+                else:
+                    self._drop(task)
+
+    def _advance(self, task: Task) -> None:
+        if task.dropped:
+            return
+        self._mark(task.key)
+        allowance_s = _ALLOWANCE_S if task.said else 0.0
+        task.take_turn()
+        before_s, self._cpu_s = self._cpu_s, time.thread_time()
+        task.debt_s = max(0.0, task.debt_s + self._cpu_s - before_s - allowance_s)
+        if _must_leave(task):
+            self._unreported.append(Turn(task.key, []))
+            self._drop(task)
+        elif task.inbox:  # the host has heard this turn before
+            self._starting.append(task)
+        else:
+            self._unreported.append(self._shorten(task))
+            if task.ended:
+                self._drop(task)
+        if self._cpu_s > self._reported_s + _REPORT_S:
+            self._report()
+
+    def _shorten(self, task: Task) -> Turn:
+        said = task.said
+        if not said or type(sample := said[-1]) is not Sample:
+            return Turn(task.key, said, result=task.result, debt_s=task.debt_s)
+        mask_slot, mask = self._masks.shorten(sample.mask)
+        until_slot, lease = NO_SLOT, sample.lease
+        if lease is not None:
+            until_slot, until = self._masks.shorten(lease.until)
+            lease = replace(lease, until=until)
+        said[-1] = replace(sample, mask=mask, lease=lease)
+        return Turn(task.key, said, mask_slot, until_slot)
+
+    def _drop(self, task: Task) -> None:
+        del self._tasks[task.key]
+        task.drop()
+
+    def _mark(self, key: int) -> None:
+        os.lseek(self._mark_fd, 0, os.SEEK_SET)
+        os.write(self._mark_fd, turns.MARK.pack(key, self._cpu_s))
+
+    def _report(self) -> None:
+        self._mark(0)
+        self._reported_s = self._cpu_s
+        if self._unreported:
+            frame = bytearray(frames.encode(turns.Turns(self._unreported)))
+            self._unreported = []
+            while frame:
+                del frame[: self._stream.write(frame)]
+
+
+def _must_leave(task: Task) -> bool:
+    if task.debt_s > _MAX_DEBT_S or (task.ended and task.inbox):
+        return True
+    size = len(task.result or b"")
+    for message in task.said:
+        if type(message) is Fork or (type(message) is Exit and message.error):
+            return True
+        if type(message) is not Sample:
+            size += len(frames.encode(message))
+        elif message.sampling or message.splices:
+            size += len(frames.encode(replace(message, mask=None, lease=None)))
+    return size > turns.MAX_TASK_BYTES

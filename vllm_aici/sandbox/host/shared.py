@@ -1,0 +1,260 @@
+"""A pool that puts our own code into a few shared workers, and everything else in private guests.
+
+A task's replies are recorded. Whenever its worker will not or cannot go on with it, they start it
+again: in another worker, or in a private sandbox if it may be at fault. The host notices nothing.
+"""
+
+import itertools
+import logging
+import math
+import time
+from typing import Any
+
+from msgspec.structs import replace
+
+from vllm_aici.config import Config
+from vllm_aici.errors import ControllerError
+from vllm_aici.protocol import (
+    Delegate,
+    Delegated,
+    Exit,
+    Forked,
+    GuestMessage,
+    HostMessage,
+    RequestInfo,
+    Sampled,
+    Start,
+)
+from vllm_aici.sandbox import frames, turns
+from vllm_aici.sandbox.base import Guest
+from vllm_aici.sandbox.host.pool import Events, JailedPool
+from vllm_aici.sandbox.host.replay import ReplayPool
+from vllm_aici.sandbox.host.workers import WorkerClient
+
+logger = logging.getLogger(__name__)
+
+# A worker takes this many tasks before the next takes any, since each has a cache of its own.
+_TASKS_PER_SHARE = 8
+_MAX_WORKERS_LOST = 2  # by one task
+_CHECK_INTERVAL_S = 0.05
+
+
+class Task:
+    """A built-in controller, or a guest's job, for as long as workers run it."""
+
+    __slots__ = ("guest", "key", "opening", "replies", "size", "worker", "workers_lost")
+
+    def __init__(self, key: int, guest: "RoutedGuest", opening: Start | turns.Job) -> None:
+        self.key = key
+        self.guest = guest
+        self.opening = opening
+        self.replies: list[HostMessage] = []
+        self.size = len(frames.encode(opening))  # and that of the replies, tokens aside
+        self.worker: WorkerClient | None = None
+        self.workers_lost = 0
+
+
+class RoutedGuest:
+    """A sequence's task speaks for it while there is one, and otherwise its private guest."""
+
+    __slots__ = ("_pool", "debt_s", "private", "request", "task")
+
+    def __init__(self, pool: "SharedPool", request: RequestInfo, debt_s: float = 0.0) -> None:
+        self.request = request
+        self.debt_s = debt_s  # of its jobs; infinite once one of them had to leave
+        self.private: Guest | None = None
+        self.task: Task | None = None
+        self._pool = pool
+
+    def send(self, message: HostMessage) -> None:
+        if self.task:
+            self._pool.reply(self.task, message)
+        elif self.private:
+            self.private.send(message)
+
+    def fork(self, replies: list[Forked]) -> list[Guest]:
+        assert self.private is not None, "a task leaves its worker before it forks"
+        return [
+            self._pool.adopt(RoutedGuest(self._pool, self.request, self.debt_s), child)
+            for child in self.private.fork(replies)
+        ]
+
+    def kill(self) -> None:
+        self._pool.release(self)
+
+
+class SharedPool:
+    def __init__(
+        self, jailed: JailedPool, private: JailedPool | ReplayPool, config: Config
+    ) -> None:
+        """`private` is `jailed`, or a pool around it."""
+        self.jailed = jailed
+        self.layers = jailed.layers
+        self.modules = jailed.modules
+        self.workers: dict[Guest, WorkerClient] = {}
+        self._private = private
+        self._max_workers = config.shared_workers
+        self._guests: dict[Guest, RoutedGuest] = {}
+        self._tasks: dict[int, Task] = {}
+        self._keys = itertools.count(1)
+        self._next_check = 0.0
+        self._choose_worker()
+
+    def spawn(self, start: Start) -> Guest:
+        guest = RoutedGuest(self, start.request)
+        if start.is_builtin:
+            self._begin(guest, start)
+        else:
+            self.adopt(guest, self._private.spawn(replace(start, may_delegate=True)))
+        return guest
+
+    def poll(self, timeout_s: float) -> Events:
+        events: Events = []
+        deadline = time.monotonic() + timeout_s
+        while True:
+            self.flush()
+            sender: Any
+            for sender, message in self._private.poll(min(timeout_s, _CHECK_INTERVAL_S)):
+                if worker := self.workers.get(sender):
+                    self._hear_worker(worker, message, events)
+                elif guest := self._guests.get(sender):
+                    self._hear_guest(guest, message, events)
+            now = time.monotonic()
+            if now > self._next_check:
+                self._next_check = now + _CHECK_INTERVAL_S
+                for worker in [each for each in self.workers.values() if each.due]:
+                    if worker.guest.process.pid and worker.is_stuck():
+                        self._lose(worker, "one turn took too long")
+            timeout_s = deadline - now
+            if events or timeout_s <= 0:
+                self.flush()
+                return events
+
+    def flush(self) -> None:
+        for worker in self.workers.values():
+            worker.flush()
+
+    def close(self) -> None:
+        while self.workers:
+            self.workers.popitem()[1].close()
+        self._private.close()
+
+    # The next three are for guests.
+
+    def reply(self, task: Task, message: HostMessage) -> None:
+        task.replies.append(message)
+        if type(message) is not Sampled:
+            task.size += len(frames.encode(message))
+        if (worker := task.worker) is None or task.size > turns.MAX_TASK_BYTES:
+            self._place(task)
+            return
+        worker.due.add(task.key)
+        worker.order(turns.Reply(task.key, message))
+        if type(message) is not Sampled:  # no step's worth of others comes with it
+            worker.flush()
+
+    def adopt(self, guest: RoutedGuest, private: Guest) -> Guest:
+        guest.private = private
+        self._guests[private] = guest
+        return guest
+
+    def release(self, guest: RoutedGuest) -> None:
+        if guest.task:
+            self._end(guest.task)
+        if guest.private:
+            self._guests.pop(guest.private, None)
+            guest.private.kill()
+
+    def _hear_guest(self, guest: RoutedGuest, message: GuestMessage, events: Events) -> None:
+        if guest.task and type(message) is not Exit:
+            message = Exit("the controller sent a message while it waited for a reply", killed=True)
+        if type(message) is Delegate:
+            self._begin(guest, turns.Job(message.job, guest.request, guest.debt_s))
+            return
+        events.append((guest, message))
+        if type(message) is Exit:
+            self.release(guest)
+
+    def _hear_worker(self, worker: WorkerClient, message: object, events: Events) -> None:
+        if not isinstance(message, turns.Turns):
+            self._lose(worker, message.error if isinstance(message, Exit) else "")
+            return
+        try:
+            for turn in message.turns:
+                worker.restore_masks(turn)
+                if turn.key in worker.due:
+                    worker.due.remove(turn.key)
+                    self._hear_task(self._tasks[turn.key], turn, events)
+        except ControllerError as error:
+            self._lose(worker, str(error))
+        worker.renew()
+
+    def _hear_task(self, task: Task, turn: turns.Turn, events: Events) -> None:
+        guest = task.guest
+        for message in turn.messages:
+            events.append((guest, message))
+        if turn.result is not None:
+            self._end(task)
+            guest.debt_s = turn.debt_s
+            guest.send(Delegated(task.replies, turn.result))  # type: ignore[arg-type]
+        elif not turn.messages:
+            self._make_private(task)
+        elif type(turn.messages[-1]) is Exit:
+            self._end(task)
+
+    def _begin(self, guest: RoutedGuest, opening: Start | turns.Job) -> None:
+        task = guest.task = Task(next(self._keys), guest, opening)
+        self._tasks[task.key] = task
+        self._place(task)
+
+    def _place(self, task: Task) -> None:
+        """Give a task whose turn it is to a worker, if it deserves one."""
+        fits = task.size <= turns.MAX_TASK_BYTES and task.workers_lost <= _MAX_WORKERS_LOST
+        if not fits or task.guest.debt_s == math.inf or (worker := self._choose_worker()) is None:
+            self._make_private(task)
+            return
+        task.worker = worker
+        worker.keys.add(task.key)
+        worker.due.add(task.key)
+        worker.order(turns.Open(task.key, task.opening, task.replies[:]))
+
+    def _make_private(self, task: Task) -> None:
+        self._end(task)
+        if isinstance(task.opening, Start):
+            self.adopt(task.guest, self._private.resume(task.opening, task.replies))
+        else:
+            task.guest.debt_s = math.inf
+            task.guest.send(Delegated(task.replies))  # type: ignore[arg-type]
+
+    def _end(self, task: Task) -> None:
+        del self._tasks[task.key]
+        task.guest.task = None
+        if worker := task.worker:
+            worker.keys.remove(task.key)
+            worker.due.discard(task.key)
+            worker.order(turns.Drop(task.key))
+
+    def _choose_worker(self) -> WorkerClient | None:
+        workers = self.workers.values()
+        best = min(workers, key=lambda each: len(each.keys) // _TASKS_PER_SHARE, default=None)
+        if (best is None or len(best.keys) >= _TASKS_PER_SHARE) and len(
+            workers
+        ) < self._max_workers:
+            try:
+                best = WorkerClient(self.jailed)
+            except OSError:
+                return best
+            self.workers[best.guest] = best
+        return best
+
+    def _lose(self, worker: WorkerClient, cause: str) -> None:
+        logger.warning("A shared worker ended, and its runs move elsewhere: %s", cause)
+        suspect = worker.current_key
+        del self.workers[worker.guest]
+        worker.close()
+        for key in sorted(worker.keys):
+            task = self._tasks[key]
+            task.worker = None
+            task.workers_lost += 1 + _MAX_WORKERS_LOST * (key == suspect)
+            if key in worker.due:  # the others move when their replies come
+                self._place(task)

@@ -1,0 +1,94 @@
+"""The host's end of one shared worker."""
+
+import fcntl
+import os
+import time
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from vllm_aici.errors import ControllerError
+from vllm_aici.protocol import Sample
+from vllm_aici.sandbox import frames, turns
+from vllm_aici.sandbox.host.pool import JailedPool
+from vllm_aici.sandbox.linux import syscalls
+from vllm_aici.sandbox.turns import NO_SLOT
+
+# So many orders go out at once, so that the worker begins while the rest are being made.
+_ORDERS_PER_WRITE = 16
+# A turn that has taken this much CPU time costs the worker its life.
+MAX_TURN_S = 0.4
+
+
+class WorkerClient:
+    def __init__(self, pool: JailedPool) -> None:
+        """Raises `OSError` if the server is out of descriptors."""
+        self.keys: set[int] = set()  # of its tasks
+        self.due: set[int] = set()  # those whose turn it is
+        self._orders: list[turns.Order] = []
+        self._masks: dict[int, bytes] = {}
+        self._mark_fd = os.memfd_create("aici-mark", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        with ExitStack() as undo:
+            undo.callback(os.close, self._mark_fd)
+            os.ftruncate(self._mark_fd, turns.MARK.size)
+            fcntl.fcntl(self._mark_fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+            undo.callback(os.close, far_fd := os.dup(self._mark_fd))
+            self.guest = pool.start_worker(far_fd)
+            undo.pop_all()
+
+    def order(self, order: turns.Order) -> None:
+        self._orders.append(order)
+        if len(self._orders) >= _ORDERS_PER_WRITE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._orders:
+            self.guest.write(frames.encode(turns.Orders(self._orders)))
+            self._orders.clear()
+            self.guest.process.waiting = not self.due
+
+    def renew(self) -> None:
+        """Tell the watchdog that it has made progress."""
+        self.guest.process.renewals += 1
+        self.guest.process.waiting = not self.due
+
+    def restore_masks(self, turn: turns.Turn) -> None:
+        """Call it for every turn, in order."""
+        if turn.mask_slot == turn.until_slot == NO_SLOT:
+            return
+        if not turn.messages or type(sample := turn.messages[-1]) is not Sample:
+            raise ControllerError("a shared worker named a mask that nothing uses")
+        mask, lease = self._restore(turn.mask_slot, sample.mask), sample.lease
+        if lease is not None:
+            lease = replace(lease, until=self._restore(turn.until_slot, lease.until))
+        turn.messages[-1] = replace(sample, mask=mask, lease=lease)
+
+    @property
+    def current_key(self) -> int:
+        """The task in whose turn it is, or was when it died; 0 between turns."""
+        return self._read_mark()[0]
+
+    def is_stuck(self) -> bool:
+        try:
+            # The clock comes first, or a turn could end between the two readings.
+            cpu_s = time.clock_gettime(syscalls.cpu_clock(self.guest.process.pid))
+        except OSError:  # it has died, and the pool will notice
+            return False
+        key, since_s = self._read_mark()
+        return bool(key) and cpu_s - since_s > MAX_TURN_S
+
+    def close(self) -> None:
+        self.guest.kill()
+        os.close(self._mark_fd)
+
+    def _read_mark(self) -> tuple[int, float]:
+        return turns.MARK.unpack(os.pread(self._mark_fd, turns.MARK.size, 0))
+
+    def _restore(self, slot: int, mask: bytes | None) -> bytes | None:
+        if slot == NO_SLOT:
+            return mask
+        if mask is not None and 0 <= slot < turns.MASK_SLOTS:
+            self._masks[slot] = mask
+        elif slot not in self._masks:
+            raise ControllerError("a shared worker named a mask that it never sent")
+        return self._masks[slot]

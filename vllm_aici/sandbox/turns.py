@@ -1,0 +1,91 @@
+"""What a shared worker and its host say to each other.
+
+A worker holds many *tasks*, each a built-in controller or a job that a guest has delegated. A
+task's *turn* lasts from one reply to its next call. The host hears a turn whole or not at all, so
+the replies so far are all that it needs to start the task again somewhere else.
+"""
+
+import struct
+
+import msgspec
+
+from vllm_aici.config import MIB
+from vllm_aici.errors import ControllerError
+from vllm_aici.protocol import GuestMessage, HostMessage, Message, RequestInfo, Start, Value
+from vllm_aici.sandbox import frames
+
+MASK_SLOTS = 512
+NO_SLOT = -1
+# A worker may take as much memory as this many sequences.
+MEMORY_SHARES = 4
+# A task that says or is told more than this, masks and tokens aside, is no light guest.
+MAX_TASK_BYTES = MIB // 4
+
+# A worker stuck in native code cannot say whose fault that is. So before each turn it writes to a
+# file that the host keeps: the task's key, or 0 between turns, and its own CPU time.
+MARK = struct.Struct("<Qd")
+
+
+class Share(Message, frozen=True):
+    """Stands in place of `Start`: become a worker. It comes with the file for the mark."""
+
+
+class Job(Message, frozen=True):
+    data: bytes
+    request: RequestInfo
+    debt_s: float  # what the guest's earlier jobs have taken beyond their share
+
+
+class Open(Message, frozen=True):
+    """Start a task. It says nothing until it has had all of `replies`."""
+
+    key: int
+    opening: Start | Job
+    replies: list[HostMessage]
+
+
+class Reply(Message, frozen=True):
+    key: int
+    message: HostMessage
+
+
+class Drop(Message, frozen=True):
+    key: int
+
+
+Order = Open | Reply | Drop
+
+
+class Orders(Message, frozen=True):
+    orders: list[Order]
+
+
+class Turn(Value, frozen=True):
+    """With no messages and no `result`, the task has left, and needs a private sandbox.
+
+    If the last message is a `Sample`, the slots are those of its mask and of its lease's. A mask
+    that is present goes into its slot, and one that is left out is found there.
+    """
+
+    key: int
+    messages: list[GuestMessage]
+    mask_slot: int = NO_SLOT
+    until_slot: int = NO_SLOT
+    result: bytes | None = None  # of a job
+    debt_s: float = 0.0  # with a result
+
+
+class Turns(Message, frozen=True):
+    turns: list[Turn]
+
+
+SHARE = frames.encode(Share())
+decode_orders = msgspec.msgpack.Decoder(Orders).decode
+_decode_turns = msgspec.msgpack.Decoder(Turns).decode
+
+
+def decode_turns(body: bytes | bytearray) -> Turns:
+    try:
+        return _decode_turns(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ControllerError(f"a shared worker sent a malformed message: {error!s:.200}") from None
