@@ -115,6 +115,10 @@ class Splice(Message, frozen=True):
     heal: bool = False  # what follows will spell the removed bytes again
 
 
+def splice_for(token: int, splices: list[Splice]) -> Splice | None:
+    return next((s for s in splices if not s.when_sampled or token in s.when_sampled), None)
+
+
 class SetResult(Message, frozen=True):
     json: bytes
 

@@ -151,6 +151,11 @@ declare module "aici" {
   export function gen(options?: GenOptions): Promise<string>;
   export function genTokens(options?: GenOptions): Promise<Token[]>;
   /** What ended the last generation. `reason` is "eos", "constraint", "stop_at", "max_tokens"... */
+  /** Keep these out of all that `body` generates. */
+  export function ban<T>(
+    options: { phrases?: string[]; regexes?: (string | RegExp)[]; ignoreCase?: boolean },
+    body: () => Promise<T>,
+  ): Promise<T>;
   export function lastStop(): {
     reason: string;
     complete: boolean;

@@ -8,6 +8,7 @@ import heapq
 import itertools
 import weakref
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from enum import Enum
 from types import coroutine
 from typing import Any
@@ -17,6 +18,7 @@ from msgspec import structs
 from vllm_aici import protocol
 from vllm_aici.controller import callbacks
 from vllm_aici.controller.link import Link
+from vllm_aici.generation.instruction import Ban
 from vllm_aici.generation.stops import Stop
 from vllm_aici.protocol import Lease, Sampled, Sampling, Splice
 
@@ -39,6 +41,19 @@ class Position:
     lead: bytes
 
 
+@dataclass(eq=False)
+class BanScope:
+    ban: Ban
+    on_rewind: Callable[[int], object] | None
+    start: int = 0  # a position
+    rewinds: int = 0
+
+    def count(self, rewinds: int) -> None:
+        self.rewinds += rewinds
+        if self.on_rewind:
+            self.on_rewind(self.rewinds)
+
+
 class Session:
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -53,6 +68,7 @@ class Session:
         self.log_level = 1
         self.fork_group = [link.seq_id]
         self.last_stop: Stop | None = None
+        self.bans: list[BanScope] = []
         self.healed: list[int] = []  # removed by `heal`, and not yet spelled again
 
         self.sampling = self._sent_sampling = Sampling()
@@ -76,20 +92,6 @@ class Session:
             callbacks.apply_splice(self.link, Splice(backtrack, tokens, heal=heal))
         if backtrack:
             self._forget_from(len(self.tokens) - len(tokens))
-
-    def replace_from(self, position: int, tokens: list[int]) -> None:
-        """Make `tokens` the end of the sequence from `position`, with the smallest edit."""
-        same = 0
-        for old, new in zip(self.tokens[position:], tokens, strict=False):
-            if old != new:
-                break
-            same += 1
-        self.splice(len(self.tokens) - position - same, tokens[same:])
-
-    def take_healed(self) -> bytes:
-        """The bytes that `heal` removed. The caller must spell them again."""
-        healed, self.healed = self.healed, []
-        return self.vocabulary.detokenize(healed) if healed else b""
 
     def undo_heal(self) -> None:
         if self.healed:
@@ -169,6 +171,8 @@ class Session:
     def _forget_from(self, position: int) -> None:
         self.settled = min(self.settled, position)
         self._committed = min(self._committed, position)
+        for scope in self.bans:
+            scope.start = min(scope.start, position)
         self.tracked_from = min(self.tracked_from, position)
         while self.logprobs and self.logprobs[-1][0] >= position:
             self.logprobs.pop()

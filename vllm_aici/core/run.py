@@ -347,7 +347,7 @@ class Run:
         sequence.drawn.append(draw)
         self.context.counts["sampled_tokens"] += 1
 
-        splice = _first_match(sample.splices, token) if sample.splices else None
+        splice = p.splice_for(token, sample.splices) if sample.splices else None
         replaced = 1 if splice and splice.backtrack else 0
         if not replaced:
             self._emit(events.Spliced(sequence.id, 0, [token], False, draw.dropped_mass))
@@ -458,10 +458,6 @@ class Run:
     def _emit(self, event: events.Event) -> None:
         if self.spec.run_id:
             self._events.append(event)
-
-
-def _first_match(splices: list[p.Splice], token: int) -> p.Splice | None:
-    return next((s for s in splices if not s.when_sampled or token in s.when_sampled), None)
 
 
 def _strike_off(awaited: list[Any], has_come: Callable[[Any], bool]) -> bool:

@@ -9,7 +9,7 @@ class Fault(NamedTuple):
     start: int  # generation goes back to the token that holds this offset
     end: int  # no text may begin with `text[:end]`. Past the text's end: it may not end there
     reason: str  # shown if nothing else can be written
-    avoid: bool = False  # prefer another token at `start`, too
+    avoid: bool = False  # first try other tokens at `start`
 
 
 class Check(Protocol):

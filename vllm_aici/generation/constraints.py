@@ -142,6 +142,11 @@ class ChooseConstraint(Constraint):
         shared = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)]
         return list(takewhile(lambda token: token not in self.vocabulary.eos_ids, shared))
 
+    def decided_next(self) -> bool:
+        """Whether one more token leaves a single option, so that the rest is forced."""
+        following = [tuple(option[self.ptr : self.ptr + 1]) for option in self.options]
+        return len(set(following)) == len(following)
+
     def _next_tokens(self) -> set[int]:
         return {option[self.ptr] for option in self.options if len(option) > self.ptr}
 
@@ -371,6 +376,15 @@ class DynamicLexer(Constraint):
             for token in self.vocabulary.tokenize(self._word, special=False):
                 self._compiled.consume(token)
         return self._compiled
+
+
+def allowed_by(constraint: Constraint, vocabulary: Vocabulary) -> TokenSet:
+    """The constraint's mask. As in AICI, an empty one becomes EOS alone."""
+    allowed = TokenSet(vocabulary.size)
+    constraint.allow_tokens(allowed)
+    if allowed.bits == bytes(len(allowed.bits)):
+        allowed.add_mask(vocabulary.eos_mask)
+    return allowed
 
 
 def _text(what: str, value: object) -> str:

@@ -1,8 +1,12 @@
 """What ends a generation."""
 
+from collections.abc import Iterable
 from typing import Literal
 
+import regex
 from msgspec import Struct
+
+from vllm_aici.generation.search import Pattern, Phrases, Search
 
 Reason = Literal[
     "eos",
@@ -22,3 +26,56 @@ class Stop(Struct, frozen=True):
     reason: Reason
     complete: bool  # whether the text satisfies the constraint; with none, whether no limit cut it
     match: str | int | None = None  # the text or the id that stopped it
+
+
+class Match(Struct, frozen=True):
+    start: int
+    text: bytes
+    reason: Reason
+
+
+class Stops:
+    """The texts and the pattern that end a generation."""
+
+    def __init__(self, texts: Iterable[bytes], pattern: str | bytes | None, closer: bytes) -> None:
+        self._texts: dict[bytes, Reason] = dict.fromkeys(texts, "stop_at")
+        if b"" in self._texts:
+            raise ValueError("stop_at cannot hold an empty string")
+        if closer:
+            self._texts[closer] = "followed_by"
+        self.searches: list[Search] = [Phrases(self._texts)] if self._texts else []
+        if pattern is not None:
+            self.searches.append(_compile(pattern))
+        #: Whether a match can begin in one token and end in another.
+        self.spans_tokens = pattern is not None or any(len(text) > 1 for text in self._texts)
+
+    def pending_from(self, length: int) -> int:
+        """No future match starts before this offset of the first `length` bytes."""
+        return min((search.pending_at(length) for search in self.searches), default=length)
+
+    def find(self, text: bytes) -> Match | None:
+        """The match that starts first. A pattern takes each token's end for the text's."""
+        matches = []
+        for search in self.searches:
+            if (span := search.scan(text, final=True)) is None:
+                continue
+            if isinstance(search, Pattern):
+                matches.append(Match(span.start, text[span.start : span.end], "stop_regex"))
+            else:
+                found = next(stop for stop in self._texts if text.startswith(stop, span.start))
+                matches.append(Match(span.start, found, self._texts[found]))
+        return min(matches, key=lambda match: match.start, default=None)
+
+    def rewind(self, length: int) -> None:
+        for search in self.searches:
+            search.rewind(length)
+
+
+def _compile(source: str | bytes) -> Pattern:
+    try:
+        pattern = Pattern(source)
+    except regex.error as error:
+        raise RuntimeError(f"invalid stop_regex: {error}") from None
+    if pattern.matches_nothing:
+        raise ValueError("stop_regex matches the empty string")
+    return pattern

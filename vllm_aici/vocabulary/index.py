@@ -59,6 +59,10 @@ class TokenIndex:
             for byte in text:
                 holders[byte].append(token)
         self._containing = [bit_set(ids, self._size) for ids in holders]
+        enders = [array("i") for _ in range(256)]
+        for token in spellings.ids:
+            enders[tokens[token][-1]].append(token)
+        self._ending = [bit_set(ids, self._size) for ids in enders]
         self._starting = [
             bit_set(spellings.starting_with(bytes([byte])), self._size) for byte in range(256)
         ]
@@ -67,6 +71,9 @@ class TokenIndex:
         if len(piece) == 1:
             return self._starting[piece[0]]
         return bit_set(self._spellings.starting_with(piece), self._size)
+
+    def ending_in(self, byte: int) -> int:
+        return self._ending[byte]
 
     def extending(self, piece: bytes) -> int:
         """The tokens that start with `piece` and go on."""

@@ -88,7 +88,7 @@ def test_a_token_that_runs_past_after_is_cut():
     spec = byte_spec()
     tokens = [b"[z" if text == b"\1" else text for text in spec.tokens]
     vocabulary = Vocabulary(msgspec.structs.replace(spec, tokens=tokens))
-    writer = writers.Generation(vocabulary, syntax.Gen(), {b"[": [b"ab"]})
+    writer = writers.Generated(vocabulary, syntax.Gen(), {b"[": [b"ab"]})
     correction = writer.take(tokens.index(b"[z"), b"")
     assert (correction.backtrack, vocabulary.detokenize(correction.ff_tokens)) == (1, b"[")
     assert list(writer.allowed().ids()) == vocabulary.tokenize("a")

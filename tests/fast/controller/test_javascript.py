@@ -173,6 +173,7 @@ def test_the_module_has_what_python_has_and_what_the_types_declare():
         "AiciCallbacks",
         "register",
         "byte_pattern",
+        "require_private",
         "is_server_side",
         "Request",
         "Stop",

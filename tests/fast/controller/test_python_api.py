@@ -262,7 +262,7 @@ def test_callbacks_sample_freely_by_default():
 
 
 def test_a_class_that_would_split_characters_is_refused():
-    (fork,) = attempt("await gen_text(stop_regex='[.。]')").forks
+    (fork,) = attempt("await gen_text(stop_regex=byte_pattern('[.。]'))").forks
     assert "the class [.。] would match single bytes" in fork.error
 
 

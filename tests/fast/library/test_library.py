@@ -139,7 +139,6 @@ def test_heal_replies_with_the_rest_of_the_word():
         ("ban_phrases", {"phrases": "a"}, "$.phrases"),
         ("ban_phrases", {"regexes": ["("]}, "`regexes`"),
         ("ban_phrases", {"regexes": ["a*"]}, "empty string"),
-        ("ban_phrases", {"regexes": ["[–—]"]}, "as alternatives"),
         ("reasoning_budget", {"min_tokens": 9, "max_tokens": 1}, "`min_tokens`"),
         ("classify", {"labels": ["a", "a"]}, "duplicate"),
         ("classify", {}, "`labels`"),

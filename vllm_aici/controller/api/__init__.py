@@ -1,5 +1,6 @@
 """The controller API. Python programs see it as `pyaici.server`."""
 
+from vllm_aici.controller.api.bans import ban
 from vllm_aici.controller.api.branches import Branch, MidProcessResult, Splice
 from vllm_aici.controller.api.constraints import (
     CfgConstraint,
@@ -23,7 +24,7 @@ from vllm_aici.controller.api.forks import (
     self_seq_id,
     wait_forks,
 )
-from vllm_aici.controller.api.gen import gen_text, gen_tokens
+from vllm_aici.controller.api.gen import gen_text, gen_tokens, last_stop
 from vllm_aici.controller.api.labels import Label, backtrack, commit, heal
 from vllm_aici.controller.api.leases import byte_pattern, sample_until, tokens_completing
 from vllm_aici.controller.api.request import (
@@ -45,7 +46,6 @@ from vllm_aici.controller.api.steps import (
     Noop,
     StopToken,
 )
-from vllm_aici.controller.api.stops import Stop, last_stop
 from vllm_aici.controller.api.thoughts import reasoning, think, thinking
 from vllm_aici.controller.api.tokens import (
     Token,
@@ -72,6 +72,7 @@ from vllm_aici.controller.api.variables import (
     wait_vars,
 )
 from vllm_aici.controller.session import is_server_side
+from vllm_aici.generation.stops import Stop
 from vllm_aici.isolation import require_private
 
 __all__ = [
@@ -106,6 +107,7 @@ __all__ = [
     "ask",
     "backtrack",
     "backtrack_supported",
+    "ban",
     "byte_pattern",
     "cancel",
     "cancel_others",

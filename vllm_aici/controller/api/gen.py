@@ -1,21 +1,24 @@
 """`gen_tokens` and `gen_text`: their arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
 from msgspec import UNSET, UnsetType, structs
 
-from vllm_aici.controller.api.generation import Generation, Limits
 from vllm_aici.controller.api.sampling import check_sampling
-from vllm_aici.controller.api.stops import StopAt, Stops
 from vllm_aici.controller.api.tokens import Token, detokenize, tokens_repr
 from vllm_aici.controller.api.variables import check_name, set_var
+from vllm_aici.controller.callbacks import check_tokens
 from vllm_aici.controller.checks import as_bytes, check_count
-from vllm_aici.controller.session import logs_steps, ready
+from vllm_aici.controller.generating import generate
+from vllm_aici.controller.session import current, logs_steps, ready
 from vllm_aici.generation import constraints
+from vllm_aici.generation.instruction import Generate, Source
+from vllm_aici.generation.stops import Stop
 
 DEFAULT_MAX_TOKENS = 20
 
+StopAt = str | bytes | Token | Sequence[str | bytes | Token]
 Split = Literal["word", "char", "sentence"]
 Schema = Mapping[str, Any] | bool | str
 
@@ -44,23 +47,26 @@ async def gen_tokens(
     temperature: float | None = None,
     top_p: float | None = None,
     top_k: int | None = None,
+    special: bool = False,
 ) -> list[Token]:
     """Generate under at most one constraint, and return the tokens.
 
     It ends at EOS (which is kept), when the constraint allows nothing more, at a stop, or at a
     limit; `last_stop` tells which. `max_tokens` is 20 by default, except with `json` and `lark`.
+    With `special`, a generation under no constraint can write special tokens too.
     """
     session = await ready()
-    sources: dict[str, tuple[Any, Callable[..., constraints.Constraint], tuple[str, ...]]] = {
-        "regex": (regex, constraints.RegexConstraint, ()),
-        "yacc": (yacc, constraints.CfgConstraint, ()),
-        "substring": (substring, constraints.SubStrConstraint, (substring_end, substring_split)),
-        "options": (options, constraints.ChooseConstraint, ()),
-        "json": (json, constraints.JsonConstraint, ()),
-        "lark": (lark, constraints.LarkConstraint, ()),
-        "one_of": (one_of, constraints.OneOfConstraint, ()),
+    sources: dict[str, tuple[Any, ...]] = {
+        "regex": (regex,),
+        "yacc": (yacc,),
+        "substring": (substring, substring_end, substring_split),
+        "options": (options,),
+        "json": (json,),
+        "lark": (lark,),
+        "one_of": (one_of,),
     }
-    given = [name for name, (source, _, _) in sources.items() if source is not None]
+    given = [kind for kind, arguments in sources.items() if arguments[0] is not None]
+    source = Source(given[0], sources[given[0]]) if given else None
     if constraint is not None:
         given.append("constraint")
     if len(given) > 1:
@@ -69,32 +75,33 @@ async def gen_tokens(
         check_name(store_var)
     if max_tokens is UNSET:
         max_tokens = DEFAULT_MAX_TOKENS if json is None and lark is None else None
-    limits = Limits(max_tokens, max_bytes, max_words)
-    for name, limit in structs.asdict(limits).items():
+    limits = {"max_tokens": max_tokens, "max_bytes": max_bytes, "max_words": max_words}
+    for name, limit in limits.items():
         if limit is not None:
             check_count(name, limit)
     overrides = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
     overrides = check_sampling({name: v for name, v in overrides.items() if v is not None})
-    closer = b"" if followed_by is None else as_bytes("followed_by", followed_by)
-    stops = Stops(stop_at, stop_regex, b"" if given else closer)
-
-    if constraint is not None:
-        session.undo_heal()  # it is already made, and knows nothing of the removed bytes
-    elif given:
-        source, make, more = sources[given[0]]
-        constraint = make(session.vocabulary, source, *more, prefix=detokenize(session.healed))
-    generation = Generation(
-        session,
-        lead=session.take_healed(),
-        constraint=constraint,
-        stops=stops,
-        limits=limits,
-        keep_stop=keep_stop,
-        followed_by=closer,
-        fast_forward=fast_forward,
-        sampling=structs.replace(session.sampling, **overrides),
+    stops = (
+        stop_at if isinstance(stop_at, list | tuple) else [] if stop_at in (None, "") else [stop_at]
     )
-    session.last_stop = generation.run()
+    if not isinstance(stop_regex, str | None):
+        stop_regex = as_bytes("stop_regex", stop_regex)
+    instruction = Generate(
+        source,
+        fast_forward,
+        mask=session.vocabulary.valid_mask if special else None,
+        stop_texts=tuple(as_bytes("stop_at", s) for s in stops if not isinstance(s, int)),
+        stop_ids=tuple(check_tokens(session.link, [s for s in stops if isinstance(s, int)])),
+        stop_regex=stop_regex,
+        keep_stop=keep_stop,
+        followed_by=b"" if followed_by is None else as_bytes("followed_by", followed_by),
+        max_tokens=max_tokens,
+        max_bytes=max_bytes,
+        max_words=max_words,
+    )
+    sampling = structs.replace(session.sampling, **overrides)
+    generation = generate(session, instruction, sampling, constraint)
+    session.last_stop = generation.stop
     tokens = generation.output.result()
     if store_var is not None:
         set_var(store_var, bytes(generation.output.text))
@@ -128,8 +135,14 @@ class GenOptions(TypedDict, total=False):
     temperature: float | None
     top_p: float | None
     top_k: int | None
+    special: bool
 
 
 async def gen_text(**options: Unpack[GenOptions]) -> str:
     """Like `gen_tokens`, but return the text. Invalid UTF-8 becomes replacement characters."""
     return detokenize(await gen_tokens(**options)).decode(errors="replace")
+
+
+def last_stop() -> Stop | None:
+    """What ended this fork's last `gen_tokens` or `gen_text`."""
+    return current().last_stop

@@ -8,8 +8,9 @@ from vllm_aici.controller.api.branches import mask_of
 from vllm_aici.controller.api.tokens import Token, TokenSet
 from vllm_aici.controller.callbacks import check_mask
 from vllm_aici.controller.checks import as_bytes, check_count, check_list
+from vllm_aici.controller.generating import generate
 from vllm_aici.controller.session import current, ready
-from vllm_aici.protocol import Lease
+from vllm_aici.generation.instruction import Generate
 
 # Whatever makes a match depend on text around it, or on the direction of matching.
 _CONTEXT = regex.compile(rb"\(\?(?![ims]*[:)]|P?<\w)|\(\*|\\[bBmMGKg0-9]|[*+?}]\+")
@@ -25,18 +26,16 @@ async def sample_until(
     It gives what a loop of `NextToken` would, at the speed of a plain request.
     """
     session = await ready()
-    ends = TokenSet()
-    ends.add_mask(session.vocabulary.eos_mask)
-    if until is not None:
-        ends.add_mask(mask_of("until", until))
-    allowed = None if mask is None else mask_of("mask", mask)
-    if allowed is not None:
-        check_mask(allowed)
+    ends = session.vocabulary.eos_mask if until is None else mask_of("until", until)
+    allowed = session.vocabulary.valid_mask if mask is None else mask_of("mask", mask)
+    check_mask(allowed)
     session.undo_heal()
     if max_tokens is None:
         max_tokens = max(1, session.tokens_left())
-    lease = Lease(check_count("max_tokens", max_tokens, least=1), bytes(ends.bits))
-    return session.sample(allowed, lease=lease).tokens
+    check_count("max_tokens", max_tokens, least=1)
+    return generate(
+        session, Generate(mask=allowed, until=ends, max_tokens=max_tokens)
+    ).output.tokens
 
 
 def tokens_completing(

@@ -9,14 +9,14 @@ from vllm_aici.controller.api.branches import MidProcessResult, lowered
 from vllm_aici.controller.api.labels import Label
 from vllm_aici.controller.api.tokens import (
     Token,
-    TokenSet,
     all_tokens,
-    eos_tokens,
     tokenize,
     tokens_repr,
 )
+from vllm_aici.controller.generating import generate
 from vllm_aici.controller.session import Session, Signal, current, logs_steps, ready
-from vllm_aici.generation.constraints import Constraint
+from vllm_aici.generation.constraints import Constraint, allowed_by
+from vllm_aici.generation.instruction import Generate
 
 
 class GetPrompt:
@@ -71,6 +71,8 @@ def _take_step(
     session: Session, branches: list[callbacks.Branch], may_idle: bool
 ) -> tuple[int, list[Token]]:
     branch, session.fork_group = callbacks.take_branch(session.link, branches)
+    if branch.mask is not None and session.bans:
+        return _sample_under_bans(session, branch.mask, branch.splices)
     if branch.mask is not None:
         sampled = session.sample(branch.mask, splices=branch.splices)
         return sampled.backtrack, sampled.tokens
@@ -80,6 +82,19 @@ def _take_step(
     elif may_idle and len(branches) == 1:
         session.link.call(protocol.Idle(), protocol.Resumed)
     return splice.backtrack, list(splice.ff_tokens)
+
+
+def _sample_under_bans(
+    session: Session, mask: bytes, splices: list[protocol.Splice]
+) -> tuple[int, list[Token]]:
+    """The token must pass the bans before a splice applies, so the host cannot apply it."""
+    (token,) = generate(session, Generate(mask=mask, max_tokens=1)).output.tokens
+    if (splice := protocol.splice_for(token, splices)) is None:
+        return 0, [token]
+    session.splice(splice.backtrack, splice.ff_tokens)
+    if splice.backtrack:
+        return splice.backtrack - 1, list(splice.ff_tokens)
+    return 0, [token, *splice.ff_tokens]
 
 
 class FixedTokens(NextToken):
@@ -144,20 +159,10 @@ class ConstrainedToken(NextToken):
     def mid_process(self) -> MidProcessResult:
         if self._constraint is None:
             self._constraint = self.mk_constraint()
-        return MidProcessResult.bias(allowed_by(self._constraint))
+        return MidProcessResult.bias(allowed_by(self._constraint, current().vocabulary))
 
     def post_process(self, backtrack: int, tokens: list[Token]) -> None:
         assert self._constraint is not None
         for token in tokens:
             self._constraint.append_token(token)
         self.finished = self.finished or self._constraint.eos_forced()
-
-
-def allowed_by(constraint: Constraint) -> TokenSet:
-    """The constraint's mask. As in AICI, an empty one becomes EOS alone."""
-    allowed = TokenSet()
-    constraint.allow_tokens(allowed)
-    if allowed.bits == bytes(len(allowed.bits)):
-        for eos in eos_tokens():
-            allowed[eos] = True
-    return allowed

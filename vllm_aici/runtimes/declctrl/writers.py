@@ -6,6 +6,8 @@ from collections.abc import Callable
 import regex
 
 from vllm_aici.generation import constraints
+from vllm_aici.generation.instruction import Generate, Source
+from vllm_aici.generation.machine import Draw, Generation
 from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.protocol import Lease, Splice
 from vllm_aici.runtimes.declctrl.expressions import elements
@@ -41,14 +43,6 @@ class Writer(ABC):
         """How long neither `allowed` nor `may_end` can change, up to `most` tokens."""
         return None
 
-    def _allowed_by(self, constraint: constraints.Constraint) -> TokenSet:
-        allowed = TokenSet(self.vocabulary.size)
-        constraint.allow_tokens(allowed)
-        # Otherwise an EOS in the set is text that an option spells out.
-        if constraint.eos_allowed():
-            allowed.remove_mask(self.vocabulary.eos_mask)
-        return allowed
-
 
 class Options(Writer):
     """`Choose`, and `Fixed` as a choice of one."""
@@ -64,7 +58,12 @@ class Options(Writer):
         return self._choice.eos_forced()
 
     def allowed(self) -> TokenSet:
-        return self._allowed_by(self._choice)
+        allowed = TokenSet(self.vocabulary.size)
+        self._choice.allow_tokens(allowed)
+        # Otherwise an EOS in the set is text that an option spells out.
+        if self._choice.eos_allowed():
+            allowed.remove_mask(self.vocabulary.eos_mask)
+        return allowed
 
     def take(self, token: int, previous: bytes) -> None:
         self._choice.append_token(token)
@@ -75,30 +74,27 @@ class Options(Writer):
         return options[0][self._choice.ptr :] if len(options) == 1 else []
 
 
-class Generation(Writer):
-    """`Gen`."""
+class Generated(Writer):
+    """`Gen`: the generation machine, with AICI's limits and `inner` choices."""
 
     def __init__(self, vocabulary: Vocabulary, step: Gen, inner: dict[bytes, list[bytes]]) -> None:
         super().__init__(vocabulary)
         self._step = step
         self._inner = inner
-        self._stop_at = (step.stop_at or "").encode()
         self._tokens = self._words = 0
-        self._free = step.rx is None and step.yacc is None
-        self._stopped = False
         self._choice: Options | None = None  # open since the last `after`
-        self._constraint: constraints.Constraint
-        if step.rx is not None:
-            self._constraint = constraints.RegexConstraint(vocabulary, step.rx)
-        elif step.yacc is not None:
-            self._constraint = constraints.CfgConstraint(vocabulary, step.yacc)
-        else:
-            self._constraint = constraints.Constraint(vocabulary)
+        sources = {"regex": step.rx, "yacc": step.yacc}
+        source = next((Source(k, (text,)) for k, text in sources.items() if text is not None), None)
+        stops = (step.stop_at.encode(),) if step.stop_at else ()
+        self._afters = TokenSet(vocabulary.size)
+        for after in inner:
+            self._afters.add_mask(vocabulary.tokens_that_may_complete(after))
+        self._generation = Generation(vocabulary, Generate(source, False, stop_texts=stops))
 
     def may_end(self) -> bool:
-        if self._stop_at or (self._choice and not self._choice.may_end()):
+        if self._step.stop_at or (self._choice and not self._choice.may_end()):
             return False
-        return bool(self.output) if self._free else self._constraint.eos_allowed()
+        return self._generation.complete and bool(self._generation.constraint or self.output)
 
     def must_end(self) -> bool:
         limits = (
@@ -106,28 +102,38 @@ class Generation(Writer):
             (self._words, self._step.max_words),
             (len(self.output), self._step.max_bytes),
         )
-        return (
-            self._stopped
-            or any(limit is not None and used >= limit for used, limit in limits)
-            or self._constraint.eos_forced()
-        )
+        reached = any(limit is not None and used >= limit for used, limit in limits)
+        return reached or self._draw() is None
 
     def allowed(self) -> TokenSet:
         if self._choice and not self._choice.may_end():
             return self._choice.allowed()
-        return self._allowed_by(self._constraint)
+        allowed = TokenSet(self.vocabulary.size)
+        if draw := self._draw():
+            allowed.add_mask(draw.mask)
+        if self._generation.complete:
+            allowed.remove_mask(self.vocabulary.eos_mask)
+        return allowed
 
     def lease(self, most: int) -> Lease | None:
-        step = self._step
+        step, draw = self._step, self._draw()
         counts_text = step.max_words is not None or step.max_bytes is not None
-        if not self._free or counts_text or self._choice or not (self.output or self._stop_at):
+        if (
+            counts_text
+            or self._choice
+            or not (draw and draw.lease and (self.output or step.stop_at))
+        ):
             return None
-        until = TokenSet(self.vocabulary.size)
-        for text in filter(None, (self._stop_at, *self._inner)):
-            until.add_mask(self.vocabulary.tokens_that_may_complete(text))
         if step.max_tokens is not None:
             most = min(most, step.max_tokens - self._tokens)
-        return Lease(most, bytes(until.bits))
+        until = TokenSet(self.vocabulary.size)
+        for mask in self._afters.bits, draw.lease.until or b"":
+            until.add_mask(mask)
+        return Lease(min(most, draw.lease.max_tokens), bytes(until.bits))
+
+    def _draw(self) -> Draw | None:
+        action = self._generation.next()
+        return action if isinstance(action, Draw) else None
 
     def take(self, token: int, previous: bytes) -> Splice | None:
         text = self.vocabulary.token_bytes(token)
@@ -138,7 +144,6 @@ class Generation(Writer):
                 self._choice = None
         else:
             self._choice = None
-            self._constraint.append_token(token)
             kept = self._open_choice(text)
             if kept != text:
                 # The token runs on past `after`, where only an option may stand.
@@ -146,8 +151,7 @@ class Generation(Writer):
         self.output += text
         self._tokens += 1
         self._words += bool(_WORD_END.search(previous[-1:] + text))
-        if self._stop_at:
-            self._stopped = self._stop_at in self.output[-len(self._stop_at) - len(text) :]
+        self._generation.take(correction.ff_tokens if correction else [token])
         return correction
 
     def _open_choice(self, text: bytes) -> bytes:
@@ -167,4 +171,4 @@ def make_writer(step: TextStep, vocabulary: Vocabulary, value: Callable[[Expr], 
         return Options(vocabulary, elements(value(step.options)))
     assert isinstance(step, Gen)
     inner = {rule.after.encode(): elements(value(rule.options)) for rule in step.inner}
-    return Generation(vocabulary, step, inner)
+    return Generated(vocabulary, step, inner)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_aici.controller import api as aici
-from vllm_aici.controller.api.steps import allowed_by
 from vllm_aici.controller.session import current
+from vllm_aici.generation.constraints import allowed_by
 from vllm_aici.generation.tokenset import TokenSet
 
 Hook = Callable[..., Any]
@@ -129,7 +129,7 @@ ADAPTERS: dict[str, Hook] = {
     "gather": _gather,
     "fixed_splice": _fixed_splice,
     "allow_tokens": _allow_tokens,
-    "allowed_by": lambda constraint: allowed_by(_constraint(constraint)),
+    "allowed_by": lambda constraint: allowed_by(_constraint(constraint), current().vocabulary),
     "gen_text": lambda **options: aici.gen_text(**_gen_options(options)),
     "gen_tokens": lambda **options: aici.gen_tokens(**_gen_options(options)),
 }

@@ -1,6 +1,6 @@
 // The module `aici`.
 
-import { AssertionError, call } from "./bridge.js";
+import { AssertionError, call, method } from "./bridge.js";
 import { forPython } from "./constraints.js";
 import { begin, callAsync } from "./loop.js";
 import { cfgConstraint, panic, regexConstraint, substrConstraint } from "./native.js";
@@ -75,6 +75,15 @@ export const genTokens = (options) => callAsync("gen_tokens", [], genOptions(opt
 export const sampleUntil = (until, options) => callAsync("sample_until", [until], options);
 export const tokensCompleting = (texts = [], regexes = []) =>
   TokenSet.fromBits(call("tokens_completing", [texts, regexes]));
+export async function ban(options, body) {
+  const scope = call("ban", [], options);
+  method(scope, "__enter__");
+  try {
+    return await body();
+  } finally {
+    method(scope, "__exit__");
+  }
+}
 export const lastStop = () => call("last_stop");
 export const backtrack = (count) => callAsync("backtrack", [count]);
 export const commit = (keep = 0) => void call("commit", [keep]);

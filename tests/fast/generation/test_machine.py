@@ -1,0 +1,199 @@
+"""The generation machine, driven with lists."""
+
+import random
+
+import pytest
+import regex
+
+from vllm_aici.generation.checks import Fault
+from vllm_aici.generation.instruction import Ban, Generate, Source
+from vllm_aici.generation.machine import Draw, Generation
+from vllm_aici.generation.search import Pattern, Phrases
+from vllm_aici.protocol import Splice, allows
+from vllm_aici.vocabulary import Vocabulary, byte_spec
+
+VOCABULARY = Vocabulary(byte_spec())
+EOS = VOCABULARY.eos_ids[0]
+
+
+def ids(text):
+    return VOCABULARY.tokenize(text)
+
+
+def wanting(*texts):
+    """A model that prefers the first text that it can still write, then EOS, then "_"."""
+
+    def ranked(tokens):
+        said = VOCABULARY.detokenize(tokens)
+        wanted = [t.encode()[len(said) :] for t in texts if t.encode().startswith(said)]
+        return [
+            *(ids(rest[:1])[0] if rest else EOS for rest in wanted),
+            EOS,
+            *ids("_"),
+            *range(256),
+        ]
+
+    return ranked
+
+
+def drive(generate, model, **options):
+    """Play the host. Return the text, and what could be streamed before each draw."""
+    generation = Generation(VOCABULARY, generate, **options)
+    tokens, settled, streamed = [], 0, []
+    while isinstance(action := generation.next(), Splice | Draw):
+        if isinstance(action, Splice):
+            assert len(tokens) - action.backtrack >= settled, "it took back streamed text"
+            tokens[len(tokens) - action.backtrack :] = action.ff_tokens
+            continue
+        settled = max(settled, len(tokens) if action.hold is None else action.hold)
+        first = len(tokens)
+        while True:
+            streamed.append(settled)
+            tokens.append(next(t for t in model(tokens) if allows(action.mask, t)))
+            lease = action.lease
+            if not lease or len(tokens) - first == lease.max_tokens:
+                break
+            if allows(lease.until, tokens[-1]):
+                break
+            settled = len(tokens) if action.hold is None else settled
+        generation.take(tokens[first:])
+    return VOCABULARY.detokenize(tokens).decode(errors="replace"), streamed
+
+
+def banning(*phrases, regexes=(), ignore_case=False, before="", **fields):
+    ban = Ban(tuple(p.encode() for p in phrases), tuple(regexes), ignore_case, before.encode())
+    return Generate(bans=(ban,), **fields)
+
+
+def pattern(source):
+    return Source("regex", (source,))
+
+
+@pytest.mark.parametrize(
+    ("source", "banned", "spared"),
+    [
+        (r"\bcafé\b", "un café noir", "des cafés"),
+        (r"\bcafé\b", "un café", "un café2"),
+        (r"\p{Han}", "a 思 b", "a ю b"),
+        (r"[\u4e00-\u9fff]", "a 考", "a é"),
+        (r"\u2014", "a—b", "a–b"),
+        (r"[–—]", "a–b", "a-b"),
+        (r"x \by", "x y", "x  y"),
+        (r"a\B", "ab", "a b"),
+        (r"no(?!t)", "a nod", "a note"),
+        (r"(?<=é)\w\d", "éü1", "eü1"),
+        (r"end$", "the end", "the ending"),
+    ],
+)
+def test_a_banned_regex_means_what_it_does_on_text(source, banned, spared):
+    generate = banning(regexes=[source])
+    assert not regex.search(source, drive(generate, wanting(banned))[0])
+    assert drive(generate, wanting(spared))[0] == spared
+
+
+@pytest.mark.parametrize(
+    ("phrase", "wanted"), [("STRASSE", "a straße"), ("ΣΟΦΌΣ", "a σοφός"), ("k", "a \u212a")]
+)
+def test_case_is_folded_as_in_unicode(phrase, wanted):
+    for generate in banning(phrase, ignore_case=True), banning(regexes=[phrase], ignore_case=True):
+        assert drive(generate, wanting(wanted, "a b"))[0] == "a b"
+    assert drive(banning(phrase), wanting(wanted))[0] == wanted
+
+
+@pytest.mark.parametrize(
+    ("source", "kept"),
+    [(r"\p{Han}", "é "), (r"[。.]", "é 思考"), (r"\bé\b", ""), (r"\u8003", "é 思")],
+)
+def test_a_stop_regex_means_what_it_does_on_text(source, kept):
+    assert drive(Generate(stop_regex=source, keep_stop=False), wanting("é 思考。x"))[0] == kept
+
+
+def test_many_phrases_cost_no_more_than_sorting_them():
+    rng = random.Random(0)
+    phrases = ["".join(rng.choices("abcdefgé ", k=12)) for _ in range(5000)]
+    generate = banning(*phrases, ignore_case=True)
+    assert drive(generate, wanting("x" + phrases[7].upper(), "xy"))[0] == "xy"
+
+
+def test_only_what_could_become_banned_is_held_back():
+    text, streamed = drive(banning("abc"), wanting("xyabz"))
+    assert (text, streamed) == ("xyabz", [0, 1, 2, 2, 2, 5])
+
+
+def test_a_phrase_that_began_earlier_loses_its_last_token():
+    assert drive(banning("abc", before="abc a"), wanting("bc", "bd"))[0] in ("", "bd")
+    assert drive(banning("abc", before="abc "), wanting("bc"))[0] == "bc"
+    assert "z" not in drive(banning(regexes=["a.*z|b"], before="a b"), wanting("yz"))[0]
+
+
+def test_a_ban_covers_forced_text():
+    generate = banning("Paris", source=pattern("(in Paris|at Lyon)"))
+    assert drive(generate, wanting("in Paris"))[0] == "at Lyon"
+    with pytest.raises(RuntimeError, match="the ban on 'Paris'"):
+        drive(banning("Paris", source=pattern("in Paris")), wanting(""))
+
+
+@pytest.mark.parametrize("limit", [{"max_tokens": 3}, {"max_bytes": 3}])
+def test_a_limit_does_not_let_a_whole_word_through(limit):
+    assert drive(banning(regexes=[r"\bcat\b"], **limit), wanting("cats", "dogs"))[0] == "dog"
+
+
+def test_a_closer_that_a_limit_cuts_leaves_no_fragment():
+    generate = Generate(followed_by=b" years", max_tokens=5)
+    assert drive(generate, wanting("42 years"))[0] == "42 years"
+
+
+class Odd:
+    """The whole text must be an odd number."""
+
+    pending_from = 0
+
+    def inspect(self, text, final):
+        return Fault(0, len(text) + 1, "an even number") if final and int(text) % 2 == 0 else None
+
+    def rewind(self, length):
+        pass
+
+
+def test_a_check_rules_out_only_what_failed():
+    generate = Generate(pattern(r"\d{1,2}"))
+    assert drive(generate, wanting("2", "23"), checks=[Odd()])[0] == "23"
+    assert drive(generate, wanting("24", "25"), checks=[Odd()])[0] == "25"
+    with pytest.raises(RuntimeError, match="an even number"):
+        drive(Generate(pattern("[24][68]")), wanting(""), checks=[Odd()])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_bans_stops_and_constraints(seed):
+    rng = random.Random(seed)
+
+    def word():
+        return "".join(rng.choices("abé ", k=rng.randint(2, 3)))
+
+    def model(tokens):
+        said = VOCABULARY.detokenize(tokens)
+        alphabet = [b"\xa9"] if said.endswith(b"\xc3") else [b"a", b"b", b"\xc3", b" "]
+        return [
+            *(ids(piece)[0] for piece in rng.sample(alphabet, len(alphabet))),
+            *range(99, 256),
+            EOS,
+        ]
+
+    phrases, source = [word(), word()], rf"\b{word().strip() or 'a'}\b"
+    fields = {"source": rng.choice([None, pattern("(?u)[abcé ]+")]), "max_tokens": 40}
+    if rng.random() < 0.5:
+        fields |= {"stop_texts": (word().encode() * 2,), "keep_stop": rng.random() < 0.5}
+    text, _ = drive(banning(*phrases, regexes=[source], **fields), model)
+    assert not regex.search("|".join([*phrases, source]), text)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_search_finds_what_the_regex_module_finds(seed):
+    rng = random.Random(seed)
+    words = ["".join(rng.choices("aAßsé", k=rng.randint(2, 4))) for _ in range(3)]
+    text = "".join(rng.choices("aAßSÉ", k=30)).encode()
+    source = "|".join(words)
+    for search in Phrases([w.encode() for w in words]), Pattern(source):
+        found = next((n for n in range(len(text) + 1) if search.scan(text[:n], False)), None)
+        ends = (n for n in range(len(text) + 1) if regex.search(source.encode(), text[:n]))
+        assert found == next(ends, None)

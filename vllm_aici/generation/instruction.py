@@ -1,0 +1,57 @@
+"""What one generation is to do, as plain data, so that any process can carry it out."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from vllm_aici.generation import constraints
+from vllm_aici.vocabulary import Vocabulary
+
+KINDS: dict[str, Callable[..., constraints.Constraint]] = {
+    "regex": constraints.RegexConstraint,
+    "yacc": constraints.CfgConstraint,
+    "substring": constraints.SubStrConstraint,
+    "options": constraints.ChooseConstraint,
+    "json": constraints.JsonConstraint,
+    "lark": constraints.LarkConstraint,
+    "one_of": constraints.OneOfConstraint,
+}
+
+
+class Source(Struct, frozen=True):
+    """A constraint that is yet to be made: one of `KINDS`, and what follows the vocabulary."""
+
+    kind: str
+    arguments: tuple[Any, ...]
+
+    def make(self, vocabulary: Vocabulary, prefix: bytes) -> constraints.Constraint:
+        return KINDS[self.kind](vocabulary, *self.arguments, prefix=prefix)
+
+
+class Ban(Struct, frozen=True):
+    phrases: tuple[bytes, ...] = ()
+    regexes: tuple[str, ...] = ()
+    ignore_case: bool = False
+    before: bytes = b""  # the text since the ban began. A match may start there, but not end
+
+
+class Generate(Struct, frozen=True):
+    source: Source | None = None
+    fast_forward: bool = True
+    mask: bytes | None = None  # in place of ordinary text and EOS, where there is no constraint
+    lead: bytes = b""  # what `heal` removed, and the tokens must spell first
+
+    stop_texts: tuple[bytes, ...] = ()
+    stop_ids: tuple[int, ...] = ()
+    stop_regex: str | bytes | None = None
+    until: bytes | None = None  # a mask of further tokens that end it, and are kept
+    keep_stop: bool = True
+    followed_by: bytes = b""
+
+    max_tokens: int | None = None
+    max_bytes: int | None = None
+    max_words: int | None = None
+    room: int = 1 << 30  # the tokens that the request has left. The host ends the fork there
+
+    bans: tuple[Ban, ...] = ()

@@ -1,0 +1,349 @@
+"""The state machine that carries out a `Generate`, for every language. It does no I/O.
+
+    while not isinstance(action := generation.next(), Stop):
+        apply the `Splice`, or sample as the `Draw` says and pass the tokens to `take`
+
+Tokens come from the constraint (forced), or from the model, singly or by the lease. Wherever they
+come from, `_take` sees them one at a time, and a lease ends at every token that might begin a stop
+or a banned text. So the result does not depend on how they arrived.
+
+When a check finds a fault, the machine goes back and rules that text out. Where nothing else can
+follow, it goes back further. It never goes back over a token that it has let the host stream.
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+from vllm_aici.generation.bans import BanCheck
+from vllm_aici.generation.checks import Check, Fault
+from vllm_aici.generation.constraints import ChooseConstraint, Constraint, allowed_by
+from vllm_aici.generation.exclusions import Exclusions
+from vllm_aici.generation.instruction import Generate
+from vllm_aici.generation.output import Output
+from vllm_aici.generation.stops import Reason, Stop, Stops
+from vllm_aici.protocol import Lease, Splice, allows
+from vllm_aici.vocabulary import Vocabulary
+
+
+class Draw(NamedTuple):
+    mask: bytes
+    lease: Lease | None
+    hold: int | None  # the generation's tokens from this one on may yet be removed
+    edit_likely: bool
+
+
+class Generation:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        generate: Generate,
+        constraint: Constraint | None = None,
+        checks: Iterable[Check] = (),
+    ) -> None:
+        """A `constraint` that is already made stands in for `generate.source`."""
+        if generate.source is not None:
+            constraint = generate.source.make(vocabulary, generate.lead)
+        self.constraint = constraint
+        self.output = Output(vocabulary, generate.lead)
+        self.bans = [BanCheck(ban) for ban in generate.bans]
+        self.stop: Stop | None = None
+        self._vocabulary = vocabulary
+        self._generate = generate
+        closer = b"" if constraint else generate.followed_by
+        self._stops = Stops(generate.stop_texts, generate.stop_regex, closer)
+        self._may_cut = self._stops.spans_tokens and (not generate.keep_stop or bool(closer))
+        # A user's constraint need not have more than AICI's five methods.
+        self._rules: list[Check] = [*getattr(constraint, "checks", list)(), *checks]
+        self._checks: list[Check] = [*self.bans, *self._rules]
+        self._exclusions = Exclusions(vocabulary)
+        self._written: list[int] = []  # what the sequence holds
+        self._in_sync = True
+        self._due: Draw | None = None
+        self._settled = 0  # tokens that cannot be taken back
+        self._consumed = 0  # tokens that the constraint has seen
+        self._leased_freely = False
+
+    def next(self) -> Splice | Draw | Stop:
+        """What has to happen now. It takes a `Splice` to be applied."""
+        while self._due is None and not self._finish_if_due():
+            if forced := self._forced():
+                self._in_sync = False
+                self._take_all(forced)
+                if len(self.output.tokens) > self._generate.room and (splice := self._catch_up()):
+                    return splice
+            else:
+                self._due = self._draw()
+        if splice := self._catch_up():
+            return splice
+        if self._due is None:
+            assert self.stop is not None
+            return self.stop
+        self._settle(self._due)
+        return self._due
+
+    def take(self, tokens: list[int]) -> None:
+        """Take what was sampled for the last `Draw`."""
+        self._due = None
+        self._written += tokens
+        if self._leased_freely:
+            self._settled = len(self._written) - 1
+        self._take_all(tokens)
+
+    @property
+    def complete(self) -> bool:
+        return self.constraint is None or self.constraint.eos_allowed()
+
+    # What to do next.
+
+    def _finish_if_due(self) -> bool:
+        while self.stop is None:
+            if not self.output.owed and self.constraint and self.constraint.eos_forced():
+                self._finish(Stop("constraint", True))
+            elif self._tokens_left() == 0:
+                self._finish_at_limit("max_tokens")
+            elif len(self.output.text) == self._generate.max_bytes:
+                self._finish_at_limit("max_bytes")
+            else:
+                return False
+        return True
+
+    def _tokens_left(self) -> int | None:
+        limit = self._generate.max_tokens
+        return None if limit is None else max(0, limit - self.output.count)
+
+    def _forced(self) -> list[int]:
+        if self.constraint is None or not self._generate.fast_forward or self._near_a_fault():
+            return []
+        return getattr(self.constraint, "forced_tokens", list)()
+
+    def _near_a_fault(self) -> bool:
+        return bool(self._exclusions) and self._exclusions.lie_ahead(self.output.spelled())
+
+    def _draw(self) -> Draw | None:
+        """`None` if no token can come next, and the machine has gone back instead."""
+        output, generate, left = self.output, self._generate, self._tokens_left()
+        lease, edit_likely = None, left == 1
+        if self.constraint is not None:
+            mask = self._constrained_mask(self.constraint)
+            if isinstance(self.constraint, ChooseConstraint) and generate.fast_forward:
+                edit_likely = edit_likely or self.constraint.decided_next()
+        elif output.owed:
+            mask = self._vocabulary.tokens_that_may_begin(output.owed)
+        else:
+            mask = self._free_mask
+            # Any token can pass a limit on bytes or words.
+            if generate.max_bytes is None and generate.max_words is None and not self._rules:
+                lease = self._lease(left)
+                edit_likely |= not (self._stops.spans_tokens or self.bans or generate.until)
+        if self._near_a_fault():
+            allowed = self._exclusions.narrow(output.spelled(), int.from_bytes(mask, "little"))
+            if not allowed:
+                self._leave_dead_end()
+                return None
+            # This way may prove to be a dead end too, so nothing more is let go.
+            return Draw(allowed.to_bytes(len(mask), "little"), None, self._settled, edit_likely)
+        return Draw(mask, lease, self._hold(), edit_likely)
+
+    def _hold(self) -> int | None:
+        output = self.output
+        offset = min((check.pending_from for check in self._checks), default=len(output.text))
+        if self._may_cut:
+            # Going back to that offset would reopen the stops that had begun there.
+            offset = self._stops.pending_from(offset)
+        return output.tokens_before(offset) if offset < len(output.text) else None
+
+    def _lease(self, left: int | None) -> Lease:
+        length = len(self.output.text)
+        pending = [self._stops.pending_from(length), *(ban.pending_from for ban in self.bans)]
+        if self._until is None or min(pending) < length:
+            return Lease(1)
+        room = self._generate.room - len(self.output.tokens)
+        return Lease(max(1, room if left is None else min(left, room)), self._until)
+
+    @cached_property
+    def _until(self) -> bytes | None:
+        """The tokens after which the text must be looked at; `None` for all."""
+        until = self._vocabulary.mask_of([*self._vocabulary.eos_ids, *self._generate.stop_ids])
+        bits = int.from_bytes(until, "little") | int.from_bytes(
+            self._generate.until or b"", "little"
+        )
+        for search in (*self._stops.searches, *(s for ban in self.bans for s in ban.searches)):
+            if (openers := search.openers(self._vocabulary)) is None:
+                return None
+            bits |= openers
+        return bits.to_bytes(len(until), "little")
+
+    @cached_property
+    def _free_mask(self) -> bytes:
+        mask = self._generate.mask or self._vocabulary.text_mask
+        ids = self._generate.stop_ids  # they may be special tokens
+        return _union(mask, self._vocabulary.mask_of(ids)) if ids else mask
+
+    def _constrained_mask(self, constraint: Constraint) -> bytes:
+        mask = bytes(allowed_by(constraint, self._vocabulary).bits)
+        if not self._may_close(constraint):
+            return mask
+        closers = self._vocabulary.tokens_that_may_begin(self._generate.followed_by)
+        return _union(_union(mask, closers), self._vocabulary.mask_of(self._ending[:1]))
+
+    def _may_close(self, constraint: Constraint) -> bool:
+        return bool(self._ending) and not self.output.owed and constraint.eos_allowed()
+
+    @cached_property
+    def _ending(self) -> list[int]:
+        closer = self._generate.followed_by
+        return self._vocabulary.tokenize(closer) if closer else []
+
+    def _settle(self, draw: Draw) -> None:
+        held_from = len(self.output.tokens) if draw.hold is None else draw.hold
+        self._settled = max(self._settled, held_from)
+        self._leased_freely = draw.lease is not None and draw.hold is None
+        if self._exclusions:
+            self._exclusions.settle(self.output.spelled(self._settled))
+
+    def _catch_up(self) -> Splice | None:
+        """The smallest edit that makes the sequence hold the output."""
+        if self._in_sync:
+            return None
+        self._in_sync = True
+        wanted = self.output.tokens + self._ending if self.stop else self.output.tokens
+        written = self._written
+        same = min(len(written), len(wanted))
+        if written[:same] != wanted[:same]:
+            same = next(i for i in range(same) if written[i] != wanted[i])
+        backtrack, written[same:] = len(written) - same, wanted[same:]
+        return Splice(backtrack, wanted[same:]) if backtrack or wanted[same:] else None
+
+    # Taking a token.
+
+    def _take_all(self, tokens: list[int]) -> None:
+        for token in tokens:
+            if self._tokens_left() == 0 or not self._take(token):
+                self._in_sync = False
+                return
+
+    def _take(self, token: int) -> bool:
+        """Add a token to the output. Return whether the generation simply goes on."""
+        output, constraint, generate = self.output, self.constraint, self._generate
+        is_stop_id = token in generate.stop_ids
+        if token in self._vocabulary.eos_ids:
+            keep = not self._ending and (generate.keep_stop or not is_stop_id)
+            if self._finish(Stop("eos", self.complete, token), token) and keep:
+                output.append(token)
+        elif (
+            constraint is not None
+            and self._may_close(constraint)
+            and (token == self._ending[0] or not constraint.token_allowed(token))
+        ):
+            closer = generate.followed_by.decode(errors="replace")
+            self._finish(Stop("followed_by", True, closer), token)
+        elif is_stop_id and not generate.keep_stop and not output.owed:
+            self._finish(Stop("stop_at", self.complete, token), token)
+        elif output.passes(token, max_bytes=generate.max_bytes):
+            self._finish_at_limit("max_bytes", token)
+        elif output.passes(token, max_words=generate.max_words):
+            self._finish_at_limit("max_words", token)
+        else:
+            return self._append(token)
+        return False
+
+    def _append(self, token: int) -> bool:
+        output, generate = self.output, self._generate
+        output.append(token)
+        text = bytes(output.text) if self._checks or self._stops.searches else b""
+        match = self._stops.find(text)
+        cuts = match and (not generate.keep_stop or match.reason == "followed_by")
+        # The host ends the fork when the room is used up, and nobody looks at the text again.
+        is_last = len(output.tokens) == generate.room or self._tokens_left() == 0
+        kept = text[: match.start] if match and cuts else text
+        if not self._passes(self._checks, kept) or (
+            is_last and not self._passes(self.bans, kept, final=True)
+        ):
+            return False
+        if self.constraint is not None:
+            self.constraint.append_token(token)
+        self._consumed += 1
+        if output.count and (
+            token in generate.stop_ids or (generate.until and allows(generate.until, token))
+        ):
+            self._finish(Stop("stop_at", self.complete, token))
+        elif match:
+            stop = Stop(match.reason, self.complete, match.text.decode(errors="replace"))
+            if self._finish(stop, text=kept) and cuts:
+                output.cut(match.start)
+        else:
+            return True
+        return False
+
+    def _finish_at_limit(self, reason: Reason, token: int | None = None) -> None:
+        output, closer = self.output, b"" if self.constraint else self._generate.followed_by
+        # No token will spell the rest of the lead now, and a begun closer is about to be forced.
+        begun = (n for n in range(len(closer) - 1, 0, -1) if output.text.endswith(closer[:n]))
+        length = 0 if output.owed else len(output.text) - next(begun, 0)
+        stop = Stop(reason, self.constraint is not None and self.constraint.eos_allowed())
+        finished = self._finish(stop, token, bytes(output.text[:length]))
+        if finished and (output.owed or length < len(output.text)):
+            output.cut(length)
+
+    def _finish(self, stop: Stop, token: int | None = None, text: bytes | None = None) -> bool:
+        """End with `text`, unless a check objects. `token` ends it without being in the output."""
+        text = bytes(self.output.text) if text is None else text
+        checks = self._checks if stop.complete else self.bans
+        if self._passes(checks, text, final=True, last=token):
+            self.stop, self._in_sync = stop, False
+        return self.stop is not None
+
+    # Going back.
+
+    def _passes(
+        self, checks: Iterable[Check], text: bytes, final: bool = False, last: int | None = None
+    ) -> bool:
+        for check in checks:
+            if fault := check.inspect(text, final):
+                self._rule_out(fault, last)
+                return False
+        return True
+
+    def _rule_out(self, fault: Fault, last: int | None) -> None:
+        """`last` is the token that led to the fault, if that is not the output's last."""
+        output, exclusions = self.output, self._exclusions
+        exclusions.reason = fault.reason
+        tokens = output.tokens if last is None else [*output.tokens, last]
+        if len(tokens) <= self._floor:
+            raise RuntimeError(f"no text can be written here, because of {fault.reason}")
+        first = min(output.tokens_before(fault.start), len(tokens) - 1)
+        may_avoid = fault.avoid and fault.start >= 0 and first >= self._floor
+        # Another first token leads to other words. A masked last one would leave most of this one.
+        if not (may_avoid and exclusions.avoid(output.spelled(first), tokens[first])):
+            exclusions.exclude(output.spelled(len(tokens) - 1), tokens[-1])
+            if fault.end <= len(output.text):
+                exclusions.doom(self._generate.lead + output.text[: fault.end])
+        self._go_back(max(first, self._floor))
+
+    def _leave_dead_end(self) -> None:
+        length = len(self.output.text)
+        self._rule_out(Fault(length, length, self._exclusions.reason), None)
+
+    @property
+    def _floor(self) -> int:
+        """How many tokens must stay."""
+        if self.constraint is None or getattr(self.constraint, "can_roll_back", False):
+            return self._settled
+        return max(self._settled, self._consumed)
+
+    def _go_back(self, position: int) -> None:
+        if self._consumed > position:
+            if self.constraint is not None:
+                self.constraint.rollback(self._consumed - position)
+            self._consumed = position
+        self.output.keep(position)
+        self._in_sync = False
+        self._stops.rewind(len(self.output.text))
+        for check in self._checks:
+            check.rewind(len(self.output.text))
+
+
+def _union(first: bytes, second: bytes) -> bytes:
+    bits = int.from_bytes(first, "little") | int.from_bytes(second, "little")
+    return bits.to_bytes(len(first), "little")

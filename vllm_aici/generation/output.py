@@ -1,0 +1,100 @@
+"""The text that a generation has produced so far, and its tokens."""
+
+import re
+from bisect import bisect_right
+
+from vllm_aici.vocabulary import Vocabulary
+
+_WORD_START = re.compile(rb"(?<=\s)\S")
+
+
+class Output:
+    """The tokens first spell `lead`, the bytes that `heal` removed. `text` leaves those out."""
+
+    def __init__(self, vocabulary: Vocabulary, lead: bytes) -> None:
+        self._vocabulary = vocabulary
+        self._lead = lead
+        self.owed = lead  # the part of it that no token has spelled yet
+        self.text = bytearray()
+        self.tokens: list[int] = []
+        self._of_lead = 0  # the tokens that only spell the lead
+        self._ends: list[int] = []  # of each token in `text`; at most 0 within the lead
+        self._words = 0  # in the first `_counted` bytes
+        self._counted = 0
+
+    @property
+    def count(self) -> int:
+        """The tokens that do more than spell the lead."""
+        return len(self.tokens) - self._of_lead
+
+    def piece(self, token: int) -> bytes:
+        """What `token` would add to the text."""
+        return self._vocabulary.token_bytes(token)[len(self.owed) :]
+
+    def append(self, token: int) -> None:
+        piece = self.piece(token)
+        self._of_lead += bool(self.owed and not piece)
+        self.owed = self.owed[len(self._vocabulary.token_bytes(token)) :]
+        self.text += piece
+        self.tokens.append(token)
+        self._ends.append(len(self.text) - len(self.owed))
+
+    def passes(
+        self, token: int, max_bytes: int | None = None, max_words: int | None = None
+    ) -> bool:
+        """Whether `token` would take the text past a limit."""
+        if max_bytes is not None:
+            # A character that cannot be finished within the limit is not begun.
+            piece = self.piece(token)
+            return len(self.text) + len(piece) + _bytes_missing(self.text[-3:] + piece) > max_bytes
+        if max_words is not None:
+            self._words += self._words_in(self.text[self._counted :], self._counted)
+            self._counted = len(self.text)
+            return self._words + self._words_in(self.piece(token), self._counted) > max_words
+        return False
+
+    def _words_in(self, piece: bytes | bytearray, offset: int) -> int:
+        return len(_WORD_START.findall((self.text[offset - 1 : offset] or b" ") + piece))
+
+    def spelled(self, count: int | None = None) -> bytes:
+        """What the first `count` tokens spell, lead included; by default all of them."""
+        count = len(self.tokens) if count is None else count
+        return (self._lead + self.text)[: len(self._lead) + self._ends[count - 1]] if count else b""
+
+    def keep(self, count: int) -> None:
+        """Drop all but the first `count` tokens."""
+        end = self._ends[count - 1] if count else -len(self._lead)
+        del self.tokens[count:], self._ends[count:], self.text[max(0, end) :]
+        self.owed = self._lead[len(self._lead) + end :]
+        self._of_lead = min(self._of_lead, count)
+        self._words = self._counted = 0
+
+    def tokens_before(self, offset: int) -> int:
+        """How many tokens lie wholly before this offset of the text."""
+        return bisect_right(self._ends, offset)
+
+    def cut(self, offset: int) -> None:
+        """Keep the text before `offset`. A token that it splits is spelled anew."""
+        kept = self.tokens_before(offset)
+        rest = (self._lead + self.text[:offset])[len(self.spelled(kept)) :]
+        self.keep(kept)
+        for token in self._vocabulary.tokenize(rest, special=False):
+            self.append(token)
+
+    def result(self) -> list[int]:
+        """ints that spell `text`."""
+        if not self._lead:
+            return list(self.tokens)
+        first = self._of_lead
+        if first == len(self.tokens) or (first and self._ends[first - 1] == 0):
+            return self.tokens[first:]
+        straddling = bytes(self.text[: self._ends[first]])
+        return self._vocabulary.tokenize(straddling, special=False) + self.tokens[first + 1 :]
+
+
+def _bytes_missing(text: bytearray) -> int:
+    """How many bytes the last UTF-8 character still lacks."""
+    for present, byte in enumerate(reversed(text[-3:]), 1):
+        if not 0x80 <= byte < 0xC0:  # the character's first byte, which tells its length
+            return max(0, 1 + (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0) - present)
+    return 0
