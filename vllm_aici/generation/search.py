@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import regex
 
+from vllm_aici import isolation
 from vllm_aici.vocabulary import Vocabulary
 
 _OPEN = -1  # more text could make a match of it
@@ -129,6 +130,7 @@ class Pattern(Search):
 
     def __init__(self, source: str | bytes, ignore_case: bool = False) -> None:
         """Raises `regex.error`."""
+        isolation.require_private()  # it may backtrack without end
         super().__init__(over_bytes=isinstance(source, bytes))
         flags = regex.IGNORECASE | regex.FULLCASE if ignore_case else 0
         if isinstance(source, bytes):
@@ -166,7 +168,7 @@ def _cases(text: str) -> Iterable[tuple[str, ...]]:
     return itertools.product(*({char, char.upper()} for char in text))
 
 
-@lru_cache(maxsize=256)
+@isolation.salted_cache(256)
 def _may_open(vocabulary: Vocabulary, beginning: bytes) -> int:
     return vocabulary.index.containing(beginning) | vocabulary.index.ending_in(beginning[0])
 
