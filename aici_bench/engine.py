@@ -214,7 +214,7 @@ class Engine:
         text = self._tokenizer.decode(flight.tokens, skip_special_tokens=True)
         if flight.run is None:
             return Reply(text)
-        result = flight.run.report().result
+        result = flight.run.report().outcome.result
         usage = Usage(**msgspec.structs.asdict(flight.run.usage))
         return Reply(text, usage, result and json.loads(result))
 

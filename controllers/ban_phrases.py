@@ -32,8 +32,7 @@ async def main() -> None:
     arg = aici.get_arg(Arg)
     report(0)
     with aici.ban(arg.phrases, arg.regexes, arg.ignore_case, on_rewind=report):
-        if (await aici.sample_until())[-1] not in aici.eos_tokens():
-            await aici.NextToken()  # out of tokens: this ends the run with `length`
+        await aici.rest()
 
 
 aici.log_level = 0

@@ -22,6 +22,8 @@ from vllm_aici.registry.store import Tag
 from vllm_aici.wire import AskEvent, RunResult, StreamEvent
 
 DEFAULT_TIMEOUT_S = 600.0
+# A name, or a stack: `[{"name": ..., "arg": ...}, ...]`, outermost first.
+Controller = str | Sequence[dict[str, Any]]
 _Reply = TypeVar("_Reply")
 
 
@@ -41,6 +43,8 @@ class RunOptions(TypedDict, total=False):
     cache_salt: str | None
     priority: int | None
     ignore_eos: bool | None
+    stop: str | Sequence[str] | None
+    response_format: dict[str, Any] | None
 
 
 class Upload(msgspec.Struct, frozen=True):
@@ -94,15 +98,22 @@ class _Base:
             "POST", path, content=msgspec.json.encode(body), headers=headers
         )
 
-    def _run(self, controller: str, arg: Any, options: RunOptions, stream: bool) -> httpx.Request:
+    def _run(
+        self, controller: Controller, arg: Any, options: RunOptions, stream: bool
+    ) -> httpx.Request:
         # The server ignores unknown fields, so a misspelt one would pass unnoticed.
         if unknown := options.keys() - RunOptions.__optional_keys__:
             raise TypeError(f"unknown run option {min(unknown)!r}")
         body: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         if "input" in body:
             body["controller_input"] = _as_text(body.pop("input"))
-        body |= {"controller": controller, "controller_arg": _as_text(arg), "stream": stream}
-        return self._post("run", body)
+        if isinstance(controller, str):
+            body |= {"controller": controller, "controller_arg": _as_text(arg)}
+        elif arg != "":
+            raise TypeError("in a stack, each entry has its own arg")
+        else:
+            body["controllers"] = list(controller)
+        return self._post("run", {**body, "stream": stream})
 
     def _answer(self, ask: AskEvent, value: Any) -> httpx.Request:
         path = f"run/{quote(ask.run_id, safe='')}/answers"
@@ -142,7 +153,7 @@ class Client(_Base):
 
     def run(
         self,
-        controller: str,
+        controller: Controller,
         arg: Any = "",
         *,
         on_ask: Callable[[Any], Any] | None = None,
@@ -162,7 +173,7 @@ class Client(_Base):
         return _checked(transcript.result(), check)
 
     def stream(
-        self, controller: str, arg: Any = "", **options: Unpack[RunOptions]
+        self, controller: Controller, arg: Any = "", **options: Unpack[RunOptions]
     ) -> Generator[StreamEvent, None, None]:
         """A run's events. Closing the generator ends the run."""
         request, reader = self._run(controller, arg, options, True), EventReader()
@@ -216,7 +227,7 @@ class AsyncClient(_Base):
 
     async def run(
         self,
-        controller: str,
+        controller: Controller,
         arg: Any = "",
         *,
         on_ask: Callable[[Any], Any] | None = None,
@@ -236,7 +247,7 @@ class AsyncClient(_Base):
         return _checked(transcript.result(), check)
 
     async def stream(
-        self, controller: str, arg: Any = "", **options: Unpack[RunOptions]
+        self, controller: Controller, arg: Any = "", **options: Unpack[RunOptions]
     ) -> AsyncGenerator[StreamEvent, None]:
         request, reader = self._run(controller, arg, options, True), EventReader()
         with self._translating():

@@ -114,6 +114,8 @@ class Transcript:
             },
             usage=self._last.usage,
             result=self._last.result,
+            results=self._last.results,
+            warnings=self._last.warnings,
         )
 
     def _add_fork(self, delta: wire.ForkDelta) -> None:

@@ -27,9 +27,11 @@ from vllm_aici.core.run import Run
 from vllm_aici.core.transcript import Transcript
 from vllm_aici.host.loop import Host
 from vllm_aici.host.supervisor import Supervisor
-from vllm_aici.protocol import MAX_TEMPERATURE, Language, Program, RequestInfo
+from vllm_aici.protocol import MAX_TEMPERATURE, Entry, Language, Program, ReplyOptions, RequestInfo
 from vllm_aici.registry import Registry, as_text
+from vllm_aici.registry.formats import reply_format
 from vllm_aici.registry.sources import LANGUAGES
+from vllm_aici.registry.stacks import Item, Resolved, Stacks
 from vllm_aici.sandbox.base import Pool
 from vllm_aici.sandbox.host import open_pool, open_portable_pool
 from vllm_aici.vocabulary import TokenizerSpec, Vocabulary, byte_spec, load_spec
@@ -44,7 +46,7 @@ class LocalResult(wire.RunResult):
 
 
 def run(
-    program: str | Path | Program,
+    program: str | Path | Program | Sequence[Mapping[str, Any]],
     *,
     arg: Any = "",
     prompt: str = "",
@@ -54,11 +56,14 @@ def run(
     max_tokens: int | None = None,
     temperature: float = 0.0,
     seed: int | None = None,
+    response_format: Mapping[str, Any] | None = None,
     answer: Callable[[Any], Any] | None = None,
     openai: bool = False,
     **options: Any,
 ) -> LocalResult:
     """Run `program`: Python source, a name such as "json", or a .py, .js, .json or .wasm path.
+
+    A list is a stack, as in a request's `controllers`. Its names may be any of those four.
 
     Args:
         arg: What `get_arg` returns. Anything but a string is written as JSON.
@@ -84,8 +89,13 @@ def run(
     else:
         tokens = render_chat(vocabulary, messages)
     request = RequestInfo(max_tokens or CONTEXT_LENGTH - len(tokens), temperature, seed=seed)
-    loaded = _load(program, as_text(arg), config)
-    spec = RunSpec(*loaded, "run-local", reply=openai, can_ask=answer is not None)
+    if isinstance(program, str | Path | Program):
+        program = [{"name": program, "arg": arg}]
+    elif arg != "":
+        raise ValueError("in a stack, each entry has its own arg")
+    entries = [entry for item in program for entry in _load(config, **item)]
+    first, arg, stack = Resolved(entries).arranged(ReplyOptions(reply_format(response_format)))
+    spec = RunSpec(first, arg, "run-local", reply=openai, can_ask=answer is not None, stack=stack)
     supervisor = Supervisor(Context(config, vocabulary, CONTEXT_LENGTH), pool, wake=lambda: None)
     local = Run(supervisor.context, spec, tokens, request)
     model = ScriptedModel(vocabulary, script)
@@ -114,15 +124,18 @@ def run(
     return LocalResult(**msgspec.structs.asdict(result), trace=trace, reply=text)
 
 
-def _load(program: str | Path | Program, arg: str, config: Config) -> tuple[Program | None, str]:
-    if isinstance(program, str):
-        if re.fullmatch(r"[A-Za-z0-9][\w.-]*", program) and not keyword.iskeyword(program):
-            return Registry(config).resolve(program, arg)
-        return Program("python", "main.py", program.encode()), arg
-    if isinstance(program, Path):
-        language = _LANGUAGES.get(program.suffix.lower(), "python")
-        return Program(language, program.name, program.read_bytes()), arg
-    return program, arg
+def _load(
+    config: Config, name: str | Path | Program, arg: Any = "", input: Any = None
+) -> list[Entry]:
+    if isinstance(name, str):
+        if re.fullmatch(r"[A-Za-z0-9][\w.-]*", name) and not keyword.iskeyword(name):
+            return Stacks(Registry(config)).resolve([Item(name, arg, input)]).entries
+        name = Program("python", "main.py", name.encode())
+    elif isinstance(name, Path):
+        name = Program(_LANGUAGES.get(name.suffix.lower(), "python"), name.name, name.read_bytes())
+    if input is not None:
+        raise ValueError("only pyctrl and jsctrl take an input; give this entry an arg")
+    return [Entry(msgspec.structs.replace(name, name=name.name or name.filename), as_text(arg))]
 
 
 @functools.cache

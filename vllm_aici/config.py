@@ -12,6 +12,7 @@ MAX_PROGRAM_BYTES = 4 * MIB  # also an argument, a result and the value of an `a
 MAX_UPLOAD_BYTES = 128 * MIB
 MAX_VARIABLE_BYTES = 16 * MIB  # of one run, names included
 MAX_LOG_BYTES = 16 * MIB  # of one run
+MAX_STACK_ENTRIES = 8
 
 
 class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -58,6 +59,10 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     controllers: Annotated[
         str, Meta(description="A folder whose files are installed and tagged at start.")
     ] = ""
+    presets: Annotated[
+        str, Meta(description="A JSON file of named stacks, which are served as models.")
+    ] = ""
+    default_preset: Annotated[str, Meta(description="The preset of requests that name none.")] = ""
     # Holds `key_digest(key)`, because vLLM logs its arguments and its configuration.
     admin_key: Annotated[str, Meta(description="The key that tagging requires.")] = ""
     tagged_only: Annotated[

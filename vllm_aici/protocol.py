@@ -50,6 +50,45 @@ class Program(Value, frozen=True):
     source: bytes = b""
     path: str = ""
     builtin: bool = False  # our own code, which may share a process with other runs
+    name: str = ""  # what the request called it
+
+
+class Entry(Value, frozen=True):
+    """One controller of a stack."""
+
+    program: Program
+    arg: str = ""
+
+
+class Format(Value, frozen=True):
+    """The grammar that a request sets for its reply."""
+
+    kind: Literal["json", "regex", "choice", "grammar", "structural_tag"]
+    source: str  # JSON text, but for a regex or a grammar
+    name: str = "response_format"  # the request's field, for errors
+    whitespace: bool | str = True  # between the parts of JSON: any, none, or this regex
+
+
+class ReplyOptions(Value, frozen=True):
+    """What a request asks of its reply, whichever controllers it has."""
+
+    format: Format | None = None
+    stop: list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[list[int]] = []
+    logprobs: int | None = None  # how many alternatives to list with each token
+
+
+class Stack(Value, frozen=True):
+    """What lies inside a run's outermost controller."""
+
+    inner: list[Entry] = []  # their code is always in `source`
+    options: ReplyOptions = ReplyOptions()
+    preset: str = ""
+    private: int = 0  # this many entries, from the outermost on, are the preset's
 
 
 class RequestInfo(Value, frozen=True):
@@ -121,6 +160,11 @@ def splice_for(token: int, splices: list[Splice]) -> Splice | None:
 
 class SetResult(Message, frozen=True):
     json: bytes
+    entry: Count = 0  # whose it is: the place in the stack
+
+
+class Warn(Message, frozen=True):
+    text: Name
 
 
 class CancelOthers(Message, frozen=True):
@@ -138,6 +182,7 @@ class Exit(Message, frozen=True):
     cancelled: bool = False
     micros: Count = 0
     killed: bool = False
+    unfit: str = ""  # the error, if this fork turns out to be the reply
 
 
 # Calls.
@@ -241,11 +286,12 @@ class Start(Message, frozen=True):
     prompt: list[int]
     request: RequestInfo
     chat: ChatFormat = ChatFormat()
+    stack: Stack = Stack()
     may_delegate: bool = False
 
     @property
     def is_builtin(self) -> bool:
-        return self.program.builtin
+        return self.program.builtin and all(entry.program.builtin for entry in self.stack.inner)
 
 
 class Delegated(Message, frozen=True):
@@ -310,7 +356,7 @@ class Refused(Message, frozen=True):
     exception: Literal["ValueError", "RuntimeError", "TimeoutError"] = "ValueError"
 
 
-Notice = SetPrompt | Splice | SetResult | CancelOthers | Log | Exit
+Notice = SetPrompt | Splice | SetResult | Warn | CancelOthers | Log | Exit
 Call = (
     Sample
     | Idle

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class Usage(Struct):
@@ -54,10 +54,15 @@ class InitialRun(Event, tag="initial-run"):
     model: str
 
 
-class RunDelta(Event, tag="run"):
+class Concluding(Event, kw_only=True):
+    results: list[Any] = field(default_factory=list)  # one for each entry of the stack
+    warnings: list[str] = field(default_factory=list)
+
+
+class RunDelta(Concluding, tag="run"):
     forks: list[ForkDelta]
     usage: Usage
-    result: Any = None  # in the last one
+    result: Any = None  # in the last one, like `results` and `warnings`
 
 
 class AskEvent(Event, tag="ask"):
@@ -83,10 +88,10 @@ class ForkResult(Struct):
     finish_reason: str
 
 
-class RunResult(Event, tag="run-result"):
+class RunResult(Concluding, tag="run-result"):
     id: str
     model: str
     forks: list[ForkResult]
     variables: dict[str, str]
     usage: Usage
-    result: Any = None
+    result: Any = None  # the innermost

@@ -229,6 +229,7 @@ declare module "aici" {
   export function getRequest(): {
     maxTokens: number;
     tokensLeft: number;
+    inner: string[];
     temperature: number;
     topP: number;
     topK: number;
@@ -236,6 +237,10 @@ declare module "aici" {
     seed: number | null;
   };
   export function setResult(value: unknown): void;
+  /** Tell the client of something that did not fail the run. */
+  export function warn(text: string): void;
+  /** Run the remainder of the stack, or else generate the reply. Returns the text added. */
+  export function rest(options?: { fastForward?: boolean }): Promise<string>;
   /** Send JSON to the client, and wait for its answer. */
   export function ask(value: unknown): Promise<any>;
 

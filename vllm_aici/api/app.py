@@ -18,7 +18,7 @@ def add_routes(app: FastAPI, service: Service, registry: Registry) -> None:
     async def info() -> dict[str, Any]:
         engine = await service.describe()
         limits = msgspec.structs.asdict(engine.config)
-        for private in "store", "controllers", "admin_key":
+        for private in "store", "controllers", "presets", "admin_key":
             del limits[private]
         return {
             "versions": {"vllm_aici": __version__, **engine.versions},
@@ -30,6 +30,7 @@ def add_routes(app: FastAPI, service: Service, registry: Registry) -> None:
                 "max_upload_bytes": config.MAX_UPLOAD_BYTES,
                 "max_variable_bytes": config.MAX_VARIABLE_BYTES,
                 "max_log_bytes": config.MAX_LOG_BYTES,
+                "max_stack_entries": config.MAX_STACK_ENTRIES,
             },
             "sandbox": engine.layers,
             "modules": engine.modules,

@@ -17,6 +17,7 @@ from vllm_aici.api.stream import RunStream
 from vllm_aici.config import MAX_PROGRAM_BYTES, MIB
 from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry
+from vllm_aici.registry.stacks import Stacks
 
 # A program, its argument and a prompt, each of which JSON's escapes may inflate.
 MAX_BODY_BYTES = 64 * MIB
@@ -28,13 +29,13 @@ class Answer(msgspec.Struct):
 
 
 def router(service: Service, registry: Registry) -> APIRouter:
-    routes = APIRouter()
+    routes, stacks = APIRouter(), Stacks(registry)
 
     @routes.post("/v1/run")
     async def run(request: Request) -> Response:
         body = await _parse(request)
         initial = wire.InitialRun(f"run-{uuid.uuid4()}", int(time.time()), service.model(body))
-        spec = run_spec(registry, initial.id, body, request.state.aici_admin)
+        spec = run_spec(stacks, initial.id, body, request.state.aici_admin)
         stream = await service.start_run(spec, body, request)
         if body.stream is not False:
             return _EventResponse(initial, stream)

@@ -11,18 +11,21 @@ from vllm_aici.config import Config
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.sampling import resolve
 from vllm_aici.errors import Refusal
-from vllm_aici.protocol import RequestInfo, Sampling
-from vllm_aici.registry import Registry, as_text
+from vllm_aici.protocol import ReplyOptions, RequestInfo, Sampling
+from vllm_aici.registry.formats import reply_format
+from vllm_aici.registry.stacks import FIELDS, Stacks, parse
 
 Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+Stop = Annotated[str, Meta(min_length=1, max_length=4096)]
 
 
 class RunRequest(msgspec.Struct):
     """`null` means the default, and unknown fields are ignored, as in AICI."""
 
-    controller: str
-    controller_arg: Any
+    controller: str | None = None
+    controller_arg: Any = None
     controller_input: Any = None
+    controllers: Any = None
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     model: str | None = None
@@ -32,6 +35,8 @@ class RunRequest(msgspec.Struct):
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     seed: Int64 | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=64)] | None = None
+    response_format: dict[str, Any] | None = None
     ignore_eos: bool | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     priority: Int64 | None = None
@@ -60,20 +65,24 @@ class Service(Protocol):
         """Resume an `ask`. Return whether it was open."""
 
 
-def run_spec(registry: Registry, run_id: str, body: RunRequest, admin: bool) -> RunSpec:
+def run_spec(stacks: Stacks, run_id: str, body: RunRequest, admin: bool) -> RunSpec:
     """With no controller, this also moves the argument to `body.prompt`, as AICI has it."""
-    if body.controller_arg is None:
-        raise Refusal("controller_arg must not be null")
-    text = "" if body.controller_input is None else as_text(body.controller_input)
-    program, arg = registry.resolve(
-        body.controller, as_text(body.controller_arg), text, admin=admin
-    )
-    if program is None and isinstance(body.controller_arg, str) and body.messages is None:
+    if body.controllers is None and (body.controller is None or body.controller_arg is None):
+        raise Refusal("give controller and controller_arg, neither of them null, or controllers")
+    fields = {name: value for name in FIELDS if (value := getattr(body, name)) is not None}
+    resolved = stacks.resolve(parse(fields), admin=admin)
+    if body.controller == "none" and isinstance(body.controller_arg, str) and body.messages is None:
         body.prompt = body.controller_arg
     if body.messages is not None and body.prompt:
         raise Refusal("give prompt or messages, not both")
+    options = ReplyOptions(
+        reply_format(body.response_format),
+        [body.stop] if isinstance(body.stop, str) else body.stop or [],
+        ignore_eos=body.ignore_eos is True,
+    )
+    program, arg, stack = resolved.arranged(options)
     can_ask, ignore_eos = body.stream is not False, body.ignore_eos is not False
-    return RunSpec(program, arg, run_id, can_ask=can_ask, ignore_eos=ignore_eos)
+    return RunSpec(program, arg, run_id, can_ask=can_ask, ignore_eos=ignore_eos, stack=stack)
 
 
 def request_info(body: RunRequest, prompt_len: int, max_model_len: int) -> RequestInfo:

@@ -2,6 +2,7 @@
 
 import builtins
 import time
+from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from vllm_aici import protocol
@@ -22,17 +23,42 @@ class Channel(Protocol):
         """Flush, then wait for a message. After a granted `Fork` it returns once in each fork."""
 
 
+def _no_runtime() -> None:
+    raise RuntimeError("no runtime serves this link, so it cannot run a stack")
+
+
 class Link:
     def __init__(self, channel: Channel, vocabulary: Vocabulary, start: Start) -> None:
         self.channel = channel
         self.vocabulary = vocabulary
-        self.arg = start.arg
+        self.stack = start.stack
+        self.entries = [protocol.Entry(start.program, start.arg), *start.stack.inner]
+        self.depth = 0  # the entry that runs now
+        self.reached = 0  # the deepest that has begun; past the last once the reply has
+        self.fast_forward = True  # under the request's own format
+        self.unfit = ""  # why this fork's text cannot be the reply
+        self.run_entry: Callable[[], None] = _no_runtime  # runs the entry at `depth`
         self.request = start.request
         self.chat = start.chat
         self.tokens = list(start.prompt)
         self.prompt_len = len(start.prompt)
         self.seq_id = 0
         self._cpu_ns = time.thread_time_ns()
+
+    @property
+    def arg(self) -> str:
+        return self.entries[self.depth].arg
+
+    @property
+    def private(self) -> bool:
+        """Whether the entry that runs now is a preset's, which the client must learn nothing of."""
+        return self.depth < self.stack.private
+
+    def name_of(self, depth: int) -> str:
+        if depth < self.stack.private:
+            return f"the preset {self.stack.preset}"
+        program = self.entries[depth].program
+        return program.name or program.filename
 
     def notify(self, notice: Notice) -> None:
         self.channel.send(notice)

@@ -4,10 +4,11 @@ A process runs one sequence, and a fork copies the process, so this state is a g
 worker swaps it between turns.
 """
 
+import contextlib
 import heapq
 import itertools
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from types import coroutine
@@ -64,7 +65,9 @@ class Session:
         self.tokens.clear()
         self.started = False
         self.main: Callable[[], None] | None = None  # set by `start` or `register`
+        self.loading = True  # the top level of the entry that runs now is not through
         self.cancelled = False
+        self.cut_short = False  # `rest` ran out of tokens
         self.log_level = 1
         self.fork_group = [link.seq_id]
         self.last_stop: Stop | None = None
@@ -83,9 +86,23 @@ class Session:
         self._keeps_tail = False
 
     def begin(self) -> None:
+        self.loading = False
         if not self.started:
             self.started = True
             self.tokens += self.prompt
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        """Give the next entry of the stack what belongs to one entry alone."""
+        outer = self.main, self.log_level, self.sampling
+        self.main, self.log_level = None, 1
+        self.link.depth += 1
+        try:
+            yield
+        finally:
+            self.link.depth -= 1
+            self.main, self.log_level, self.sampling = outer
+            self.loading = False
 
     def splice(self, backtrack: int, tokens: list[int], heal: bool = False) -> None:
         if backtrack or tokens:
@@ -209,7 +226,7 @@ def current() -> Session:
 def ready() -> Generator[Signal, None, Session]:
     """The session, once the prompt has arrived. Every awaitable begins with this."""
     session = current()
-    if not session.started:
+    if session.loading:
         yield Signal.NEED_PROMPT
     return session
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vllm_aici.protocol import ChatFormat, Message, Program, Value, WriteVar
+from vllm_aici.protocol import ChatFormat, Message, Program, Stack, Value, WriteVar
 
 FinishReason = Literal[
     "aici-stop", "length", "eos", "abort", "fail", "deadlock", "aici-out-of-fuel"
@@ -22,6 +22,7 @@ class RunSpec(Value, frozen=True):
     empty_prompt: bool = False  # the request's one token stands in for none
     ignore_eos: bool = True  # without a program only
     chat: ChatFormat = ChatFormat()
+    stack: Stack = Stack()  # `program` is the outermost entry
 
 
 class Usage(Struct, gc=False):
@@ -72,6 +73,19 @@ class Finished(Event, frozen=True):
     error: str = ""
 
 
+class Outcome(Struct, frozen=True):
+    """What a run has to tell its client, besides text."""
+
+    results: list[bytes | None] = []  # JSON, for each entry of the stack
+    warnings: list[str] = []
+    logs: str = ""  # of the fork that is the linear reply
+
+    @property
+    def result(self) -> bytes | None:
+        """The innermost."""
+        return next(filter(None, reversed(self.results)), None)
+
+
 class Report(Value, frozen=True):
     """What happened in a run since its last report."""
 
@@ -79,4 +93,4 @@ class Report(Value, frozen=True):
     micros: dict[int, int]  # controller time, by sequence
     usage: Usage  # since the start
     done: bool = False
-    result: bytes | None = None  # JSON, once done
+    outcome: Outcome = Outcome()  # once done

@@ -16,7 +16,7 @@ from vllm_aici.core import events
 from vllm_aici.core.actions import Action, End, Split, Tell, TimeAsk
 from vllm_aici.core.checks import check_json, is_banned
 from vllm_aici.core.context import Context
-from vllm_aici.core.events import FinishReason, Report, RunSpec, Usage
+from vllm_aici.core.events import FinishReason, Outcome, Report, RunSpec, Usage
 from vllm_aici.core.reply import Reply
 from vllm_aici.core.sequence import Draw, Sequence
 from vllm_aici.core.variables import Variables
@@ -27,6 +27,7 @@ MAX_MESSAGES_PER_STEP = 100_000
 FORKS_IN_ALL_PER_LIVE = 64
 MAX_GATHERED_BYTES = 16 * MIB
 MAX_ERROR_CHARS = 1 << 16
+MAX_WARNINGS = 32
 
 Wait = p.WaitVars | p.WaitForks | p.Gather  # for another fork
 Rest = Wait | p.Idle | p.Ask  # needs no forward pass
@@ -55,7 +56,9 @@ class Run:
         self._asks: dict[int, Sequence] = {}
         self._num_asks = 0
         self._log_bytes = 0
-        self._result: tuple[int, bytes] | None = None  # the lowest finished fork's, with its id
+        # For each entry, the lowest finished fork's, with its id.
+        self._results: dict[int, tuple[int, bytes]] = {}
+        self._warnings: dict[str, None] = {}
         self._events: list = []
         self._micros: Counter[int] = Counter()
 
@@ -103,9 +106,18 @@ class Run:
             self.stop("fail", self.error)
             return []
 
+    def outcome(self) -> Outcome:
+        """As it stands now, for the run may yet go on."""
+        chosen = self.chosen
+        results = {entry: json for entry, (_, json) in self._results.items()}
+        results |= chosen.results if chosen else {}
+        entries = range(len(self.spec.stack.inner) + (self.spec.program is not None))
+        logs = "".join(chosen.logs) if chosen else ""
+        return Outcome([results.get(entry) for entry in entries], list(self._warnings), logs)
+
     def report(self) -> Report:
-        result = self._result[1] if self._result and self.done else None
-        report = Report(self._events, dict(self._micros), self.usage, self.done, result)
+        outcome = self.outcome() if self.done else Outcome()
+        report = Report(self._events, dict(self._micros), self.usage, self.done, outcome)
         self._events = []
         self._micros.clear()
         return report
@@ -166,15 +178,22 @@ class Run:
                 self._ask(sequence, message)
             case p.Delegate():
                 self._tell(sequence, p.Refused("there are no shared workers"))
-            case p.SetResult(json):
+            case p.SetResult(json, entry):
                 check_json(json)
-                sequence.result = json
+                if entry > len(self.spec.stack.inner):
+                    raise ControllerError(f"the stack has no entry {entry}")
+                sequence.results[entry] = json
+            case p.Warn(text):
+                if text not in self._warnings and len(self._warnings) < MAX_WARNINGS:
+                    self._warnings[text] = None
+                    self._log(sequence, f"warning: {text}\n")
             case p.SetPrompt(tokens):
                 self._set_prompt(sequence, tokens)
             case p.CancelOthers():
                 for other in [s for s in self.live.values() if s is not sequence]:
                     self._finish(other, "abort")
-            case p.Exit(error, cancelled, micros, killed):
+            case p.Exit(error, cancelled, micros, killed, unfit):
+                sequence.unfit = unfit[:MAX_ERROR_CHARS]
                 self._micros[sequence.id] += micros
                 self.context.counts["controller_micros"] += micros
                 self.context.counts["sandbox_kills"] += killed
@@ -298,6 +317,8 @@ class Run:
         self._log_bytes += len(text.encode())
         if self._log_bytes > MAX_LOG_BYTES:
             raise ControllerError(f"a run's logs may take {MAX_LOG_BYTES} bytes")
+        if self.reply:
+            sequence.logs.append(text)
         self._emit(events.Logged(sequence.id, text))
 
     # From the engine and the client.
@@ -437,18 +458,22 @@ class Run:
             return
         self.context.num_sequences -= 1
         sequence.finish_reason = reason
-        if sequence.result and reason != "abort":
-            own = sequence.id, sequence.result
-            self._result = min(self._result or own, own)
+        for entry, json in sequence.results.items() if reason != "abort" else ():
+            own = sequence.id, json
+            self._results[entry] = min(self._results.get(entry, own), own)
         # A run may go through a thousand forks, so a finished one keeps nothing large.
-        sequence.call = sequence.mask = sequence.result = None
+        sequence.call = sequence.mask = None
+        sequence.results = {}
         sequence.sampling = p.Sampling()
         sequence.discard_draws()
         if reason == "abort" or not self.reply:
-            del sequence.context[:]
+            del sequence.context[:], sequence.logs[:]
         self.error = self.error or error
         self._emit(events.Finished(sequence.id, reason, error))
         self.actions.append(End(sequence))
+        if self.done and not self.error and (chosen := self.chosen) and chosen.unfit:
+            chosen.finish_reason, self.error = "fail", chosen.unfit
+            self._emit(events.Finished(chosen.id, "fail", self.error))
 
     def _tell(self, sequence: Sequence, message: p.HostMessage) -> None:
         if sequence.finish_reason is None:

@@ -48,7 +48,9 @@ class Sequence:
     unfed: int = 0  # tokens that `usage.ff_tokens` has yet to count
     spliced: bool = False  # whether the latest step was a splice
     messages: int = 0  # since the latest step
-    result: bytes | None = None
+    results: dict[int, bytes] = field(default_factory=dict)  # by the entry of the stack
+    logs: list[str] = field(default_factory=list)  # kept for a linear reply only
+    unfit: str = ""  # why it cannot be the reply
     finish_reason: FinishReason | None = None
 
     def __len__(self) -> int:
@@ -90,6 +92,7 @@ class Sequence:
         child.id = seq_id
         child.context = self.context[:]
         child.ahead, child.drawn = deque(), []
+        child.results, child.logs = dict(self.results), self.logs[:]
         child.unfed = 0
         # The branch, not the id: ids depend on the order in which forks happen to arrive.
         child.reseed(f"branch {branch}")

@@ -86,7 +86,8 @@ class Transcript:
         self._forks = [_Fork(prompt, vocabulary)]
         self._variables: dict[str, bytearray] = {}
         self._usage = events.Usage()
-        self._result: Any = None
+        self._outcome: dict[str, Any] = {}
+        self.warnings: list[str] = []  # about the request itself
 
     def add(self, report: events.Report) -> list[wire.RunDelta | wire.AskEvent]:
         deltas: dict[int, wire.ForkDelta] = {}
@@ -105,9 +106,11 @@ class Transcript:
             delta.token_ids = fork.tokens[fork.reported :]
             fork.reported = len(fork.tokens)
         self._usage = report.usage
-        self._result = report.result and _json(report.result)
+        if report.done:
+            self._outcome = outcome_fields(report.outcome)
+            self._outcome["warnings"][:0] = self.warnings
         forks = [deltas[index] for index in sorted(deltas)]
-        return [wire.RunDelta(forks, self._wire_usage(), self._result), *asks] if forks else []
+        return [wire.RunDelta(forks, self._wire_usage(), **self._outcome), *asks] if forks else []
 
     def cut_short(
         self, reason: events.FinishReason, error: str
@@ -124,7 +127,7 @@ class Transcript:
         ]
         variables = {k: v.decode(errors="replace") for k, v in self._variables.items()}
         return wire.RunResult(
-            self._run_id, model, forks, variables, self._wire_usage(), self._result
+            self._run_id, model, forks, variables, self._wire_usage(), **self._outcome
         )
 
     def _wire_usage(self) -> wire.Usage:
@@ -167,6 +170,14 @@ class Transcript:
     def _write(self, write: WriteVar) -> None:
         value = self._variables.setdefault(write.name, bytearray())
         value[len(value) if write.op == "Append" else 0 :] = write.value
+
+
+def outcome_fields(outcome: events.Outcome) -> dict[str, Any]:
+    return {
+        "result": outcome.result and _json(outcome.result),
+        "results": [json and _json(json) for json in outcome.results],
+        "warnings": list(outcome.warnings),
+    }
 
 
 def _json(encoded: bytes) -> Any:

@@ -50,7 +50,8 @@ class Supervisor:
             run = self.queue.popleft()
             first = run.sequences[0]
             if (program := run.spec.program) is not None:
-                start = Start(program, run.spec.arg, run.prompt, run.request, chat=run.spec.chat)
+                spec = run.spec
+                start = Start(program, spec.arg, run.prompt, run.request, spec.chat, spec.stack)
                 guest = self.pool.spawn(start)
                 self._adopt(guest, run, first)
             self.births.append(Birth(run, None, [first], first.context))

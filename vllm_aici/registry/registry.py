@@ -23,7 +23,7 @@ class Registry:
     """`admin` says that the caller showed the admin key. Every refusal is a `Refusal`."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self.config = config
         self._builtins = names.Builtins()
         folder = Path(config.store).expanduser() if config.store else default_folder()
         self._store = Store(folder, config.store_quota_mb * MIB)
@@ -56,6 +56,19 @@ class Registry:
             return program, controller_arg.removeprefix("\ufeff")
         return program, controller_arg
 
+    def is_vouched_for(self, controller: str) -> bool:
+        """Whether this names code that is built in, or that the operator installed or tagged."""
+        module_id = self._builtins.tags.get(controller)
+        if module_id is None:
+            if names.is_module_id(controller) or controller.startswith("gh:"):
+                return False
+            tag = self._stored_tag(controller)
+            if tag.updated_by == "anonymous":
+                return False
+            module_id = tag.module_id
+        program = self._builtins.programs.get(module_id)
+        return program is None or program.builtin  # an interpreter runs the client's code
+
     def check_may_upload(self, admin: bool) -> None:
         self._require_admin_if_tagged_only("an upload", admin)
 
@@ -66,7 +79,7 @@ class Registry:
 
     def tag(self, module_id: str, tags: Sequence[str], *, admin: bool = False) -> list[Tag]:
         """Point tags at a module. This blocks."""
-        if self._config.admin_key and not admin:
+        if self.config.admin_key and not admin:
             raise Refusal(f"tagging needs the admin key ({flag('admin_key')})", 403)
         # Or anybody could tag a stored module, and then run it.
         self._require_admin_if_tagged_only("tagging", admin)
@@ -90,9 +103,9 @@ class Registry:
         """
         if self._store.has_compiled():
             self._builder.cache_key()  # so that the first request finds its compiled module
-        if not self._config.controllers:
+        if not self.config.controllers:
             return []
-        path = folder = Path(self._config.controllers).expanduser()
+        path = folder = Path(self.config.controllers).expanduser()
         try:
             # Nothing is tagged until every file has passed.
             found: dict[str, str] = {}
@@ -196,7 +209,7 @@ class Registry:
         return all(tag and tag.module_id == module_id for tag in tags)
 
     def _require_admin_if_tagged_only(self, what: str, admin: bool) -> None:
-        if self._config.tagged_only and not admin:
+        if self.config.tagged_only and not admin:
             raise Refusal(
                 f"{what} needs the admin key: this server runs only tagged controllers "
                 f"({flag('tagged_only')})",

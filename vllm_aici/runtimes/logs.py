@@ -3,7 +3,7 @@
 import io
 
 from vllm_aici import protocol
-from vllm_aici.controller.link import Channel
+from vllm_aici.controller.link import Channel, Link
 
 BUFFER_CHARS = 1 << 16
 NOTICE_CHARS = 1 << 20  # at four bytes each, still within the size of a program
@@ -59,8 +59,9 @@ class LogStream(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, channel: LoggingChannel) -> None:
+    def __init__(self, channel: LoggingChannel, link: Link) -> None:
         self._channel = channel
+        self._link = link
 
     def writable(self) -> bool:
         return True
@@ -68,5 +69,6 @@ class LogStream(io.TextIOBase):
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        self._channel.log(text)
+        if not self._link.private:
+            self._channel.log(text)
         return len(text)

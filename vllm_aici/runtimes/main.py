@@ -6,6 +6,7 @@ import typing
 from types import ModuleType
 
 from vllm_aici import protocol
+from vllm_aici.controller.api import stack
 from vllm_aici.controller.link import Channel, Link
 from vllm_aici.controller.session import Cancelled
 from vllm_aici.errors import ControllerError
@@ -28,18 +29,26 @@ def serve(channel: Channel, vocabulary: Vocabulary) -> None:
     assert isinstance(start, protocol.Start)
     logging_channel = LoggingChannel(channel)
     link = Link(logging_channel, vocabulary, start)
-    stream = typing.cast(typing.TextIO, LogStream(logging_channel))
+    link.run_entry = lambda: _run_entry(link)
+    stream = typing.cast(typing.TextIO, LogStream(logging_channel, link))
     error, cancelled = "", False
     try:
         with contextlib.redirect_stdout(stream), contextlib.redirect_stderr(stream):
-            _runtime(start.program.language).run(link, start.program)
+            link.run_entry()
     except Cancelled:
         cancelled = True
     except BaseException as exception:  # the CPU limit is not an `Exception`
         error = str(exception) if isinstance(exception, ControllerError) else ""
         error = error or describe(exception)
-    link.notify(protocol.Exit(_shortened(encodable(error)), cancelled, link.take_micros()))
+    error = _shortened(encodable(error))
+    link.notify(protocol.Exit(error, cancelled, link.take_micros(), unfit=link.unfit))
     channel.flush()
+
+
+def _run_entry(link: Link) -> None:
+    program = link.entries[link.depth].program
+    with stack.entered(link):
+        _runtime(program.language).run(link, program)
 
 
 def _runtime(language: protocol.Language) -> ModuleType:

@@ -2,7 +2,6 @@
 
 import importlib
 import mmap
-import sys
 from types import ModuleType
 
 from vllm_aici.controller import chat
@@ -37,9 +36,11 @@ def preload(vocabulary: Vocabulary) -> None:
 
 def run(link: Link, program: Program) -> None:
     sources = Sources(program)
-    if sources.is_archive:
-        sys.meta_path.insert(0, sources)
-    main = sys.modules["__main__"] = ModuleType("__main__")
+    with sources.installed() as main:
+        _run(link, sources, main)
+
+
+def _run(link: Link, sources: Sources, main: ModuleType) -> None:
     reserve = [mmap.mmap(-1, RESERVE_BYTES, access=mmap.ACCESS_COPY)]
     try:
         run_program(link, lambda: sources.execute(sources.main, main))

@@ -1,10 +1,12 @@
 """A Python program's files, compiled and imported from memory."""
 
+import contextlib
 import importlib.util
 import io
 import linecache
+import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
@@ -31,6 +33,26 @@ class Sources:
                 self.files = {n: archive.read(n) for n in archive.namelist() if n.endswith(".py")}
             if self.main not in self.files:
                 raise ControllerError(f"{program.filename} has no main.py at its top")
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[ModuleType]:
+        """Yield a new `__main__`. An outer entry of a stack may have files of the same names."""
+        names = {"__main__"}
+        if self.is_archive:
+            sys.meta_path.insert(0, self)
+            names |= {name[:-3].removesuffix("/__init__").replace("/", ".") for name in self.files}
+        modules = {name: sys.modules.pop(name) for name in filter(_is_programs, names)}
+        lines = {name: linecache.cache[name] for name in self.files if name in linecache.cache}
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        try:
+            yield main
+        finally:
+            if self.is_archive:
+                sys.meta_path.remove(self)
+            for name in filter(_is_programs, names):
+                del sys.modules[name]
+            sys.modules.update(modules)
+            linecache.cache.update(lines)
 
     def execute(self, filename: str, module: ModuleType) -> None:
         try:
@@ -61,3 +83,8 @@ class Sources:
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None and module.__spec__.origin is not None
         self.execute(module.__spec__.origin, module)
+
+
+def _is_programs(name: str) -> bool:
+    module = sys.modules.get(name)
+    return module is not None and (name == "__main__" or isinstance(module.__loader__, Sources))

@@ -46,8 +46,8 @@ def test_only_the_winning_result_is_kept():
     rig.send(p.Fork(3))
     for fork, cancelled in (2, False), (1, False), (0, True):
         rig.send(p.SetResult(b"%d" % fork), p.Exit(cancelled=cancelled), fork=fork)
-    assert rig.run.report().result == b"1"
-    assert not any(fork.result for fork in rig.forks)
+    assert rig.run.report().outcome.result == b"1"
+    assert not any(fork.results for fork in rig.forks)
 
 
 def test_forks_may_take_twice_max_sequences():

@@ -38,7 +38,7 @@ def _init_input_processor(
             add_chat_format(vllm_config, request)
 
         self.assign_request_id = assign_request_id
-        self.aici = Frontend(config, self.process_inputs)
+        self.aici = Frontend(config, vllm_config, self.process_inputs)
         self.process_inputs = self.aici.process_inputs
     init(self, vllm_config, *args, **kwargs)
 

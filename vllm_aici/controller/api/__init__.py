@@ -36,8 +36,10 @@ from vllm_aici.controller.api.request import (
     get_config,
     get_request,
     set_result,
+    warn,
 )
 from vllm_aici.controller.api.sampling import dropped_mass, score, set_sampling, top_logprobs, track
+from vllm_aici.controller.api.stack import rest
 from vllm_aici.controller.api.steps import (
     ConstrainedToken,
     FixedTokens,
@@ -137,6 +139,7 @@ __all__ = [
     "reasoning",
     "register",
     "require_private",
+    "rest",
     "running_sequences",
     "sample_until",
     "score",
@@ -157,4 +160,5 @@ __all__ = [
     "track",
     "wait_forks",
     "wait_vars",
+    "warn",
 ]

@@ -20,13 +20,18 @@ Main = Coroutine[Any, Any, Any] | Callable[[], Coroutine[Any, Any, Any]]
 
 def run_program(link: Link, top_level: Callable[[], object]) -> None:
     """A runtime's way in. `top_level` must call `start`, `test` or `register`."""
-    session = open_session(link)
+    session = current() if link.depth else open_session(link)
+    session.loading = True
     top_level()
     if session.main is None:
         raise ControllerError("the program never called aici.start(main()) at its top level")
     session.begin()
     session.main()
+    if link.depth:
+        return
     current().undo_heal()
+    if session.cut_short and not session.tokens_left():
+        session.sample(None)  # the host answers by ending the fork with `length`
 
 
 class AiciCallbacks:

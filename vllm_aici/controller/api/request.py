@@ -6,6 +6,7 @@ from typing import Any, TypeVar, overload
 import msgspec
 
 from vllm_aici import protocol
+from vllm_aici.controller.api.stack import inner_names
 from vllm_aici.controller.checks import as_json
 from vllm_aici.controller.session import current, ready
 from vllm_aici.errors import ControllerError
@@ -23,13 +24,14 @@ class Request(msgspec.Struct, frozen=True):
     min_p: float
     seed: int | None
     tokens_left: int  # how many more this fork may append
+    inner: list[str] = []  # what `rest` would run or obey: controllers, then the reply's format
 
 
 def get_request() -> Request:
     session = current()
     values = msgspec.structs.asdict(session.link.request)
     del values["cache_salt"]
-    return Request(**values, tokens_left=session.tokens_left())
+    return Request(**values, tokens_left=session.tokens_left(), inner=inner_names(session.link))
 
 
 @overload
@@ -53,7 +55,15 @@ def get_arg(schema: Any = None) -> Any:
 
 def set_result(value: Any) -> None:
     """Set this fork's JSON result. The client gets the first among the forks not cancelled."""
-    current().link.notify(protocol.SetResult(as_json(value)))
+    link = current().link
+    link.notify(protocol.SetResult(as_json(value), link.depth))
+
+
+def warn(text: str) -> None:
+    """Tell the client of something that did not fail the run: in `warnings`, and in the logs."""
+    link = current().link
+    if not link.private:
+        link.notify(protocol.Warn(str(text)[:1000].encode(errors="backslashreplace").decode()))
 
 
 async def ask(value: Any) -> Any:

@@ -1,22 +1,24 @@
 """In the API process, or an offline caller's: turns requests into carriers and reads them back."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from vllm_aici.api.auth import require_key
 from vllm_aici.backends.vllm.api_server.errors import RunError, to_exception
+from vllm_aici.backends.vllm.api_server.options import format_of, reply_options
 from vllm_aici.backends.vllm.engine.carriers import ERROR_CODE, METRICS_KEY, REPORT_KEY, SPEC_KEY
 from vllm_aici.backends.vllm.support import check_request
 from vllm_aici.config import Config
 from vllm_aici.core.events import RunSpec
 from vllm_aici.errors import Refusal
-from vllm_aici.registry import Registry, as_text
+from vllm_aici.registry import Registry, stacks
 from vllm_aici.wrapping import wrap
 
 # By run id, who takes the encoded reports of a `/v1/run` request.
@@ -25,31 +27,54 @@ metrics_readers: list[Callable[[int, int, dict[str, int]], None]] = []
 
 
 class Frontend:
-    def __init__(self, config: Config, process_inputs: Callable[..., EngineCoreRequest]) -> None:
+    def __init__(
+        self, config: Config, vllm_config: Any, process_inputs: Callable[..., EngineCoreRequest]
+    ) -> None:
         self.registry = Registry(config)
         self.registry.install_folder()
+        self.stacks = stacks.Stacks(self.registry)
+        self._structured_outputs_config = vllm_config.structured_outputs_config
         self.needs_key = False  # set by a server that has keys
         self._process_inputs = process_inputs
         _tap_outputs()
 
-    def process_inputs(self, *args: Any, **kwargs: Any) -> EngineCoreRequest:
-        request = self._process_inputs(*args, **kwargs)
-        params = request.sampling_params
-        if params is None or not params.extra_args:
-            return request
-        extra = params.extra_args
-        if "controller" in extra:
+    def process_inputs(
+        self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
+    ) -> EngineCoreRequest:
+        def process(params: Any) -> EngineCoreRequest:
+            return self._process_inputs(request_id, prompt, params, *args, **kwargs)
+
+        extra = getattr(params, "extra_args", None) or {}
+        if any(key in extra for key in stacks.FIELDS):
             self._check_key()  # first, or a refusal would tell a stranger which tags exist
-            spec = self._resolve(extra)
-            # A copy: vLLM's clone of the caller's parameters may be shallow.
-            params.extra_args = {key: value for key, value in extra.items() if key not in _FIELDS}
-            if spec.program is not None:
-                params.extra_args[SPEC_KEY] = msgspec.msgpack.encode(spec)
-        elif stray := [key for key in _FIELDS if key in extra]:
-            raise VLLMValidationError(f"{stray[0]} was given without a controller")
-        if type(params.extra_args.get(SPEC_KEY)) is bytes:
+            try:
+                request = self._make_carrier(params, process)
+            except Refusal as refusal:
+                raise to_exception(refusal) from None
+        else:
+            request = process(params)
+        if type((getattr(request.params, "extra_args", None) or {}).get(SPEC_KEY)) is bytes:
             self._check_key()
             check_request(request)
+        return request
+
+    def _make_carrier(
+        self, params: SamplingParams, process: Callable[[SamplingParams], EngineCoreRequest]
+    ) -> EngineCoreRequest:
+        extra, preset = params.extra_args or {}, ""
+        resolved = self.stacks.resolve(stacks.parse(extra), preset)
+        params = copy.copy(params)  # they are the caller's
+        params.extra_args = {key: value for key, value in extra.items() if key not in stacks.FIELDS}
+        if not resolved.entries:
+            return process(params)
+        # vLLM's own matcher could not follow a backtrack, and its checks rewrite the grammar.
+        structured, params.structured_outputs = params.structured_outputs, None
+        reply_format = structured and format_of(structured, self._structured_outputs_config)
+        request = process(params)
+        options = reply_options(request.params, reply_format)
+        program, arg, stack = resolved.arranged(options)
+        spec = RunSpec(program, arg, reply=True, stack=stack)
+        request.params.extra_args[SPEC_KEY] = msgspec.msgpack.encode(spec)
         return request
 
     def _check_key(self) -> None:
@@ -59,19 +84,6 @@ class Frontend:
                 require_key()
         except Refusal as refusal:
             raise to_exception(refusal) from None
-
-    def _resolve(self, extra: dict[str, Any]) -> RunSpec:
-        name, arg, text = (extra.get(key, "") for key in _FIELDS)
-        if not isinstance(name, str):
-            raise VLLMValidationError("controller must be a string")
-        try:
-            program, argument = self.registry.resolve(name, as_text(arg), as_text(text))
-        except Refusal as refusal:
-            raise to_exception(refusal) from None
-        return RunSpec(program, argument, reply=True)
-
-
-_FIELDS = "controller", "controller_arg", "controller_input"
 
 
 @functools.cache

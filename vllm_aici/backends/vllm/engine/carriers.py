@@ -31,7 +31,11 @@ ERROR_CODE = "aici-"
 
 def is_carrier(request: Request) -> bool:
     extra = (request.sampling_params and request.sampling_params.extra_args) or {}
-    return type(extra.get(SPEC_KEY)) is bytes or "controller" in extra
+    return type(extra.get(SPEC_KEY)) is bytes or _unresolved(extra)
+
+
+def _unresolved(extra: dict[str, Any]) -> bool:
+    return "controller" in extra or "controllers" in extra
 
 
 @dataclass(eq=False)
@@ -44,7 +48,7 @@ class Carrier:
     @classmethod
     def of(cls, request: Request, context: Context) -> "Carrier":
         params = request.sampling_params
-        if "controller" in params.extra_args:
+        if _unresolved(params.extra_args):
             # Only vLLM's Python front end resolves the name. Never run without the controller.
             spec, refusal = RunSpec(None), Refusal("this front end cannot run controllers")
         else:
@@ -103,7 +107,7 @@ class Carrier:
                 return [self._error("the controller cancelled every fork")]
             cut = run.chosen.finish_reason == "length"
             # Of all the fields of a choice, only `stop_reason` reaches every kind of caller.
-            json = run.report().result
+            json = run.outcome().result
             result = json and f'{{"result": {json.decode(errors="replace")}}}'
             # An output of its own, because the detokenizer drops the last token of a stop.
             reason = FinishReason.LENGTH if cut else FinishReason.STOP

@@ -135,4 +135,6 @@ export const backtrackSupported = () => call("backtrack_supported");
 export const getArg = () => call("get_arg");
 export const getRequest = () => call("get_request");
 export const setResult = (value) => void call("set_result", [value]);
+export const warn = (text) => void call("warn", [text]);
+export const rest = (options) => callAsync("rest", [], options);
 export const ask = (value) => callAsync("ask", [value]).then(JSON.parse);

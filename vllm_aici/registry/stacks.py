@@ -1,0 +1,167 @@
+"""From a request's `controller` or `controllers`, and the operator's presets, to a stack.
+
+The entries of a stack share a process, and can read each other. So inside a preset stand only
+controllers that the operator vouches for: those built in, installed, or tagged with the admin key.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from vllm_aici.config import MAX_PROGRAM_BYTES, MAX_STACK_ENTRIES, MIB, flag
+from vllm_aici.errors import Refusal
+from vllm_aici.protocol import Entry, Program, ReplyOptions, Stack
+from vllm_aici.registry.registry import Registry, as_text
+
+FIELDS = "controller", "controller_arg", "controller_input", "controllers"
+# Stands in for `none` where a request has options that only a controller can carry out.
+_PLAIN = Program(
+    "python",
+    "none.py",
+    b"import pyaici.server as aici\naici.log_level = 0\naici.start(aici.rest())\n",
+    builtin=True,
+    name="none",
+)
+
+
+class Item(msgspec.Struct, forbid_unknown_fields=True):
+    """An entry as a request writes it."""
+
+    name: str
+    arg: Any = ""
+    input: Any = None
+
+
+def parse(fields: Mapping[str, Any]) -> list[Item]:
+    """The entries that a request's fields name, outermost first."""
+    given = [name for name in FIELDS if name in fields]
+    if "controllers" in given:
+        if len(given) > 1:
+            raise Refusal(f"give controllers or {given[0]}, not both")
+        return _items(fields["controllers"])
+    if not given:
+        return []
+    if "controller" not in given:
+        raise Refusal(f"{given[0]} was given without a controller")
+    if not isinstance(name := fields["controller"], str):
+        raise Refusal("controller must be a string")
+    return [Item(name, fields.get("controller_arg", ""), fields.get("controller_input"))]
+
+
+def _items(value: Any) -> list[Item]:
+    try:
+        if isinstance(value, str):
+            return msgspec.json.decode(value.removeprefix("\ufeff"), type=list[Item])
+        return msgspec.convert(value, list[Item])
+    except (ValueError, RecursionError) as error:
+        shape = '[{"name": ..., "arg": ...}, ...]'
+        raise Refusal(f"controllers must be {shape}: {str(error)[:200]}") from None
+
+
+class Resolved(msgspec.Struct, frozen=True):
+    """A stack whose entries can stand in this order."""
+
+    entries: list[Entry]
+    preset: str = ""
+    private: int = 0  # how many of them are the preset's
+
+    def __post_init__(self) -> None:
+        _check_length(len(self.entries), self.preset)
+        for depth, (outer, inner) in enumerate(itertools.pairwise(self.entries)):
+            if not _may_call_rest(outer.program):
+                name = f"the preset {self.preset}" if depth < self.private else outer.program.name
+                raise _must_be_last(name, inner.program.name)
+
+    def arranged(self, options: ReplyOptions) -> tuple[Program | None, str, Stack]:
+        """The outermost program, its argument, and what lies inside it."""
+        stack = Stack(
+            [_loaded(entry) for entry in self.entries[1:]], options, self.preset, self.private
+        )
+        if self.entries:
+            return self.entries[0].program, self.entries[0].arg, stack
+        return _PLAIN if options.format or options.stop else None, "", stack
+
+
+class Stacks:
+    """Making one reads `--aici-presets`. A preset keeps the code that its names had then."""
+
+    def __init__(self, registry: Registry) -> None:
+        config = registry.config
+        self._registry = registry
+        self._default = config.default_preset
+        self.presets = self._read_presets(config.presets) if config.presets else {}
+        if self._default and self._default not in self.presets:
+            raise Refusal(f"{flag('default_preset')}: {flag('presets')} has no {self._default!r}")
+
+    def preset_for(self, model: str | None) -> str:
+        """The preset under which a request for this model runs, if any."""
+        return model if model in self.presets else self._default
+
+    def resolve(self, items: Sequence[Item], preset: str = "", *, admin: bool = False) -> Resolved:
+        """The preset's entries, and inside them the request's own."""
+        private = self.presets[preset] if preset else []
+        _check_length(len(private) + len(items), preset)
+        entries = list(private)
+        for position, item in enumerate(items):
+            text = "" if item.input is None else as_text(item.input)
+            program, arg = self._registry.resolve(item.name, as_text(item.arg), text, admin=admin)
+            if program is None:
+                if position + 1 < len(items):
+                    raise _must_be_last("none", items[position + 1].name)
+                break
+            if preset and not (admin or self._registry.is_vouched_for(item.name)):
+                raise Refusal(
+                    f"{item.name} cannot run inside the preset {preset}, which takes only "
+                    "controllers that are built in, or that the operator installed or tagged",
+                    403,
+                )
+            entries.append(Entry(replace(program, name=item.name), arg))
+        return Resolved(entries, preset, len(private))
+
+    def _read_presets(self, path: str) -> dict[str, list[Entry]]:
+        presets, where = {}, path
+        try:
+            text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+            for name, stack in msgspec.json.decode(text, type=dict[str, list[Any]]).items():
+                where = f"{path}: {name!r}"
+                entries = self.resolve(_items(stack), admin=True).entries
+                if not name.strip() or not entries:
+                    raise Refusal("a preset needs a name, and at least one controller")
+                presets[name] = [_loaded(entry) for entry in entries]
+        except (Refusal, ValueError, OSError) as error:
+            raise Refusal(f"{flag('presets')}: {where}: {error}") from None
+        return presets
+
+
+def _check_length(length: int, preset: str) -> None:
+    if length > MAX_STACK_ENTRIES:
+        within = f", those of the preset {preset} included" if preset else ""
+        raise Refusal(f"a stack may have {MAX_STACK_ENTRIES} entries{within}")
+
+
+def _may_call_rest(program: Program) -> bool:
+    """Where this cannot tell, the run fails once the program has ended."""
+    if program.builtin:
+        return b"aici.rest(" in program.source
+    return program.language in ("python", "javascript")
+
+
+def _must_be_last(outer: str, inner: str) -> Refusal:
+    return Refusal(f"{outer} never calls rest(), so {inner[:80]} cannot follow it")
+
+
+def _loaded(entry: Entry) -> Entry:
+    """With its code in `source`, since a guest is handed one file at most."""
+    program = entry.program
+    if not program.path:
+        return entry
+    with open(program.path, "rb") as file:
+        source = file.read(MAX_PROGRAM_BYTES + 1)
+    if len(source) > MAX_PROGRAM_BYTES:
+        limit = f"{MAX_PROGRAM_BYTES // MIB} MiB"
+        raise Refusal(f"{program.name} is larger than {limit}, so it can only run alone", 413)
+    return Entry(replace(program, source=source, path=""), entry.arg)
