@@ -93,4 +93,5 @@ def request_info(body: RunRequest, prompt_len: int, max_model_len: int) -> Reque
             f"the model's context of {max_model_len} (--max-model-len)"
         )
     asked = Sampling(body.temperature, body.top_p, body.top_k, body.min_p)
-    return resolve(asked, RequestInfo(body.max_tokens or room, seed=body.seed))
+    defaults = RequestInfo(body.max_tokens or room, seed=body.seed, cache_salt=body.cache_salt)
+    return resolve(asked, defaults)

@@ -102,7 +102,12 @@ class VllmService:
     def _params(self, body: RunRequest, spec: RunSpec, prompt_len: int) -> SamplingParams:
         values = request_info(body, prompt_len, self._engine.model_config.max_model_len)
         return SamplingParams(
-            **msgspec.structs.asdict(values),
+            max_tokens=values.max_tokens,
+            temperature=values.temperature,
+            top_p=values.top_p,
+            top_k=values.top_k,
+            min_p=values.min_p,
+            seed=values.seed,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
             extra_args={SPEC_KEY: msgspec.msgpack.encode(spec)},
