@@ -22,6 +22,10 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_sequences: Annotated[
         int, Meta(ge=0, description="Sandboxes before new runs queue; 0 is 4 x max_num_seqs.")
     ] = 0
+    max_waiting: Annotated[
+        int,
+        Meta(ge=0, description="Sandboxes of runs that wait in `ask`; 0 is max_sequences / 2."),
+    ] = 0
     spare_sandboxes: Annotated[
         int, Meta(ge=0, description="Sandboxes started in advance, for a burst of runs.")
     ] = 64
@@ -81,9 +85,11 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def sized_for(self, max_num_seqs: int, max_model_len: int) -> "Config":
         """Fill in the defaults that depend on the engine."""
+        max_sequences = self.max_sequences or 4 * max_num_seqs
         return msgspec.structs.replace(
             self,
-            max_sequences=self.max_sequences or 4 * max_num_seqs,
+            max_sequences=max_sequences,
+            max_waiting=self.max_waiting or max(max_sequences // 2, self.max_forks),
             max_fuel=self.max_fuel or 32 * max_model_len,
         )
 

@@ -292,6 +292,7 @@ class Engine(EngineCore):
         self.clock = Clock()
         self.clients = {}
         self.finished_ids = set()
+        self.gauges = {}  # as the API process last heard
         self.stats = []  # with the index of the API process that they went to
         self.vllm_config = config = mode.vllm_config()
         self._patches = contextlib.ExitStack()
@@ -401,7 +402,7 @@ class Engine(EngineCore):
             states.by_sequence or states.by_segment or states.prefills.pending or states.pins._held
         )
         assert not (supervisor.queue or supervisor._guests or supervisor._timers)
-        assert self.aici.context.num_sequences == 0
+        assert self.aici.context.num_sequences == 0 and not any(self.gauges.values())
         blocks = self.scheduler.kv_cache_manager.block_pool
         assert blocks.get_num_free_blocks() == blocks.num_gpu_blocks - 1
 
@@ -425,7 +426,9 @@ class Engine(EngineCore):
             self.stats.append((client_index, batch.scheduler_stats))
         self.finished_ids |= batch.finished_requests or set()
         for output in batch.outputs:
-            if output.request_id != carriers.METRICS_KEY:
+            if output.request_id == carriers.METRICS_KEY:
+                _, self.gauges, _ = output.kv_transfer_params[carriers.METRICS_KEY]
+            else:
                 self._deliver(self.clients[output.request_id], output)
 
     def _deliver(self, client, output):

@@ -12,9 +12,15 @@ class Metrics:
             return Counter(f"vllm:aici_{name}", text, labels)
 
         self._runs = Counter("vllm:aici_runs", "Runs that ended.", [*labels, "finished_reason"])
-        self._live = Gauge(
-            "vllm:aici_live_sequences", "Live forks.", labels, multiprocess_mode="mostrecent"
-        )
+        self._gauges = {
+            name: Gauge(f"vllm:aici_{name}", text, labels, multiprocess_mode="mostrecent")
+            for name, text in {
+                "live_sequences": "Live forks.",
+                "waiting_runs": "Runs that wait for their client to answer an ask.",
+                "queued_runs": "Runs that wait for their first sandbox.",
+                "queued_forks": "Calls of fork that wait for sandboxes.",
+            }.items()
+        }
         self._seconds = counter("controller_seconds", "CPU time that controllers report.")
         self._counters = {
             name: counter(name, text)
@@ -28,9 +34,10 @@ class Metrics:
             }.items()
         }
 
-    def record(self, engine: int, live_sequences: int, counts: dict[str, int]) -> None:
+    def record(self, engine: int, gauges: dict[str, int], counts: dict[str, int]) -> None:
         labels = self._model, str(engine)
-        self._live.labels(*labels).set(live_sequences)
+        for name, value in gauges.items():
+            self._gauges[name].labels(*labels).set(value)
         self._seconds.labels(*labels).inc(counts.get("controller_micros", 0) / 1e6)
         for name, counter in self._counters.items():
             counter.labels(*labels).inc(counts.get(name, 0))

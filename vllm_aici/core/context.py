@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from vllm_aici.config import Config
+from vllm_aici.core.admission import Admission
 from vllm_aici.core.checks import Checks
 from vllm_aici.vocabulary import Vocabulary
 
@@ -13,9 +14,13 @@ class Context:
     config: Config
     vocabulary: Vocabulary
     max_model_len: int
-    num_sequences: int = 0
     counts: Counter[str] = field(default_factory=Counter)  # for metrics
 
     def __post_init__(self) -> None:
+        self.admission = Admission(self.config)
         self.checks = Checks(self.vocabulary)
         self.pad_token = self.vocabulary.tokenize(" ")[0]
+
+    @property
+    def num_sequences(self) -> int:
+        return self.admission.live

@@ -21,6 +21,7 @@ class RunSpec(Value, frozen=True):
     can_ask: bool = False
     empty_prompt: bool = False  # the request's one token stands in for none
     ignore_eos: bool = True  # without a program only
+    patient: bool = False  # waits in a queue of any length, since its caller cannot try again
     chat: ChatFormat = ChatFormat()
     stack: Stack = Stack()  # `program` is the outermost entry
 

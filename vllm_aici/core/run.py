@@ -14,6 +14,7 @@ from vllm_aici import protocol as p
 from vllm_aici.config import MAX_LOG_BYTES, MIB, flag
 from vllm_aici.core import events
 from vllm_aici.core.actions import Action, End, Split, Tell, TimeAsk
+from vllm_aici.core.admission import Share
 from vllm_aici.core.checks import check_json, is_banned
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import FinishReason, Outcome, Report, RunSpec, Usage
@@ -30,7 +31,7 @@ MAX_ERROR_CHARS = 1 << 16
 MAX_WARNINGS = 32
 
 Wait = p.WaitVars | p.WaitForks | p.Gather  # for another fork
-Rest = Wait | p.Idle | p.Ask  # needs no forward pass
+Rest = Wait | p.Idle | p.Ask | p.Fork  # needs no forward pass
 _WaitOrIdle = Wait | p.Idle
 
 
@@ -52,6 +53,7 @@ class Run:
         self.sequences = [first]
         self.live: dict[int, Sequence] = {}
 
+        self._share = Share()
         self._variables = Variables()
         self._asks: dict[int, Sequence] = {}
         self._num_asks = 0
@@ -158,7 +160,7 @@ class Run:
                     self._emit(events.Wrote(sequence.id, message))
                 self._tell(sequence, outcome)
             case p.Fork(count):
-                self._fork(sequence, count)
+                self._fork(sequence, count, has_room=False)
             case p.Idle():
                 self._step(sequence)
                 sequence.call = message
@@ -253,19 +255,16 @@ class Run:
         if len(tokens) < len(splice.ff_tokens):
             self._finish(sequence, "length")
 
-    def _fork(self, parent: Sequence, count: int) -> None:
+    def _fork(self, parent: Sequence, count: int, has_room: bool) -> None:
         config = self.context.config
-        # Forks may pass the limit on sandboxes, or a busy server would fail runs at random.
-        ceiling = max(2 * config.max_sequences, config.max_forks)
         if len(self.live) + count - 1 > config.max_forks:
             limit = f"{flag('max_forks')} is {config.max_forks}"
             self._tell(parent, p.Refused(f"{len(self.live) + count - 1} live forks, but {limit}"))
         elif len(self.sequences) + count - 1 > (in_all := FORKS_IN_ALL_PER_LIVE * config.max_forks):
             limit = f"{FORKS_IN_ALL_PER_LIVE} times {flag('max_forks')}"
             self._tell(parent, p.Refused(f"a run may have {in_all} forks in all ({limit})"))
-        elif self.context.num_sequences + count - 1 > ceiling:
-            full = f"the server has no sandbox left for a fork ({flag('max_sequences')})"
-            self._tell(parent, p.Refused(full, "RuntimeError"))
+        elif not (has_room or self.context.admission.may_fork(self._share, parent, count - 1)):
+            parent.call = p.Fork(count)
         else:
             self._step(parent)
             self.usage.sampled_tokens += count - 1
@@ -307,6 +306,11 @@ class Run:
         if not self.spec.can_ask:
             self._tell(sequence, p.Refused("ask needs a streamed /v1/run request", "RuntimeError"))
             return
+        if not self.context.admission.begin_ask(self._share, sequence):
+            limit = f"{self.context.config.max_waiting} sandboxes ({flag('max_waiting')})"
+            full = f"no room for another ask: runs that wait for a client may hold {limit}"
+            self._tell(sequence, p.Refused(full, "RuntimeError"))
+            return
         ask_id, self._num_asks = self._num_asks, self._num_asks + 1
         self._asks[ask_id] = sequence
         sequence.call = ask
@@ -336,11 +340,19 @@ class Run:
         self._tell(sequence, reply)
         self._wake(stepped=True)
 
+    def on_room(self, sequence: Sequence) -> None:
+        """Make the forks that `sequence` has waited for."""
+        fork, sequence.call = sequence.call, None
+        assert isinstance(fork, p.Fork)
+        self._fork(sequence, fork.count, has_room=True)
+        self._wake(stepped=True)
+
     def on_answer(self, ask_id: int, json: bytes | None) -> bool:
         """Resume an `ask`, with `None` if it timed out. Return whether it was open."""
         sequence = self._asks.pop(ask_id, None)
         if sequence is None or sequence.finish_reason is not None:
             return False
+        self.context.admission.end_ask(self._share, sequence)
         if json is None:
             limit = f"{self.context.config.ask_timeout_s:g} s ({flag('ask_timeout_s')})"
             self._tell(sequence, p.Refused(f"no answer within {limit}", "TimeoutError"))
@@ -451,12 +463,12 @@ class Run:
 
     def _add(self, sequence: Sequence) -> None:
         self.live[sequence.id] = sequence
-        self.context.num_sequences += 1
+        self.context.admission.add(self._share)
 
     def _finish(self, sequence: Sequence, reason: FinishReason, error: str = "") -> None:
         if self.live.pop(sequence.id, None) is None:
             return
-        self.context.num_sequences -= 1
+        self.context.admission.remove(self._share, sequence)
         sequence.finish_reason = reason
         for entry, json in sequence.results.items() if reason != "abort" else ():
             own = sequence.id, json

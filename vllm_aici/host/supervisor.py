@@ -35,15 +35,28 @@ class Supervisor:
 
     def submit(self, run: Run) -> None:
         limit = self.context.config.max_sequences
-        free = max(0, limit - self.context.num_sequences)
-        if len(self.queue) - free >= limit:
+        if not run.spec.patient and self._num_queued >= limit:
             raise Refusal(f"{limit} runs already wait for a sandbox ({flag('max_sequences')})", 429)
         self.queue.append(run)
         self.changed[run] = None
 
     @property
     def can_admit(self) -> bool:
-        return bool(self.queue) and self.context.num_sequences < self.context.config.max_sequences
+        return bool(self.queue) and self.context.admission.room_for_runs > 0
+
+    @property
+    def _num_queued(self) -> int:
+        """Not counting those that the next `admit` will start."""
+        return len(self.queue) - self.context.admission.room_for_runs
+
+    def gauges(self) -> dict[str, int]:
+        admission = self.context.admission
+        return {
+            "live_sequences": admission.live,
+            "waiting_runs": admission.waiting_runs,
+            "queued_runs": len(self.queue),
+            "queued_forks": len(admission.forks),
+        }
 
     def admit(self) -> None:
         while self.can_admit:
@@ -86,6 +99,13 @@ class Supervisor:
 
     def act(self, run: Run) -> None:
         """Carry out what `run` asks for. Call it after anything that may change a run."""
+        self._carry_out(run)
+        while sequence := self.context.admission.next_fork():
+            run, _ = self._owners[self._guests[sequence]]
+            run.on_room(sequence)
+            self._carry_out(run)
+
+    def _carry_out(self, run: Run) -> None:
         self.changed[run] = None
         if not run.actions:
             return
@@ -125,7 +145,7 @@ class Supervisor:
             timer.start()
         except RuntimeError:
             run.fail(sequence, "the server is out of threads, and cannot wait for an answer")
-            self.act(run)
+            self._carry_out(run)
         else:
             self._timers[sequence] = timer
 

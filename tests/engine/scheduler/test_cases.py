@@ -223,6 +223,30 @@ def test_a_queue_as_long_again_as_max_sequences_gives_429(start):
     assert "--aici-max-sequences" in refused.last.error.message
 
 
+def test_forks_that_wait_for_sandboxes_all_get_them(start):
+    engine = start(max_sequences=8)
+    script = Script([SAMPLE, Branch(4), SAMPLE, p.Gather(b"0"), Branch(2), SAMPLE])
+    runs = [engine.run(script, PROMPT) for _ in range(16)]
+    engine.turn_until(lambda: engine.aici.supervisor.gauges()["queued_forks"])
+    engine.finish()
+    assert [reasons(run) for run in runs] == [["aici-stop"] * 8] * 16
+
+
+def test_an_idle_engine_has_reported_who_waits(start):
+    engine = start(max_sequences=20)
+    for _ in range(5):
+        engine.run(Script([SAMPLE, Branch(2), ASK]), PROMPT)
+    engine.settle()
+    assert (engine.gauges["live_sequences"], engine.gauges["waiting_runs"]) == (10, 5)
+    engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    for _ in range(3):
+        engine.run(Script([SAMPLE]), PROMPT)
+    engine.settle()
+    assert engine.gauges["queued_runs"] == 3
+    engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+    engine.finish()
+
+
 def test_only_carriers_reach_finished_requests(start):
     engine = start()
     ended, aborted = engine.run(Script([SAMPLE]), PROMPT), engine.run(Script([ASK]), PROMPT)

@@ -1,5 +1,7 @@
 """Drives a `core.Run` by hand: no sandbox, no model."""
 
+from unittest import mock
+
 from vllm_aici import protocol as p
 from vllm_aici.config import Config
 from vllm_aici.core.actions import Tell
@@ -8,6 +10,7 @@ from vllm_aici.core.events import RunSpec
 from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Draw
 from vllm_aici.core.transcript import Transcript
+from vllm_aici.host.supervisor import Supervisor
 from vllm_aici.vocabulary import TokenizerSpec, Vocabulary
 
 # Each byte is a token, and so are two longer pieces. One id has no token.
@@ -72,3 +75,29 @@ class Rig:
 
     def released(self):
         return VOCABULARY.detokenize(self.run.release())
+
+
+class IdleGuest:
+    told = None
+
+    def send(self, message):
+        self.told = message
+
+    def fork(self, replies):
+        return [IdleGuest() for _ in replies[1:]]
+
+    def kill(self):
+        pass
+
+
+def supervise(wake=None, **options):
+    pool = mock.Mock(**{"poll.return_value": []})
+    pool.spawn.side_effect = lambda start: IdleGuest()
+    return Supervisor(new_context(**options), pool, wake or mock.Mock())
+
+
+def submit(supervisor):
+    run = Run(supervisor.context, RunSpec(PROGRAM, can_ask=True), [1], p.RequestInfo(9))
+    supervisor.submit(run)
+    supervisor.admit()
+    return run

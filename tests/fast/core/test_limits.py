@@ -1,19 +1,15 @@
 """Each limit that the core and the supervisor enforce, at its value and just beyond."""
 
 import threading
-from unittest import mock
 
 import pytest
 
-from tests.fast.core.rig import CONTEXT, PROGRAM, Rig, force, new_context
+from tests.fast.core.rig import CONTEXT, Rig, force, submit, supervise
 from vllm_aici import protocol as p
 from vllm_aici.config import MAX_LOG_BYTES, MAX_PROGRAM_BYTES, MAX_VARIABLE_BYTES
 from vllm_aici.core import run as core_run
-from vllm_aici.core.events import RunSpec
-from vllm_aici.core.run import Run
 from vllm_aici.core.variables import ENTRY_BYTES
 from vllm_aici.errors import Refusal
-from vllm_aici.host.supervisor import Supervisor
 
 
 def test_forks():
@@ -48,13 +44,6 @@ def test_only_the_winning_result_is_kept():
         rig.send(p.SetResult(b"%d" % fork), p.Exit(cancelled=cancelled), fork=fork)
     assert rig.run.report().outcome.result == b"1"
     assert not any(fork.results for fork in rig.forks)
-
-
-def test_forks_may_take_twice_max_sequences():
-    rig = Rig(max_sequences=10)
-    rig.run.context.num_sequences = 18
-    assert "--aici-max-sequences" in rig.send(p.Fork(4))[0].message
-    assert rig.send(p.Fork(3)) == {} and rig.run.context.num_sequences == 20
 
 
 @pytest.mark.parametrize(("max_fuel", "reason"), [(8, None), (7, "aici-out-of-fuel")])
@@ -123,19 +112,6 @@ def test_a_score_must_leave_one_position():
     assert rig.send(p.Score([[1] * (CONTEXT - 2)])) == {}
 
 
-def supervise(wake=None, **options):
-    pool = mock.Mock(**{"poll.return_value": []})
-    pool.spawn.side_effect = lambda start: mock.Mock()
-    return Supervisor(new_context(**options), pool, wake or mock.Mock())
-
-
-def submit(supervisor):
-    run = Run(supervisor.context, RunSpec(PROGRAM, can_ask=True), [1], p.RequestInfo(9))
-    supervisor.submit(run)
-    supervisor.admit()
-    return run
-
-
 def ask(supervisor):
     run = submit(supervisor)
     run.on_message(run.sequences[0], p.Ask(b"0"))
@@ -161,7 +137,7 @@ def test_an_ask_answered_in_time():
     (timer,) = supervisor._timers.values()
     assert timer.interval == 300
     assert supervisor.answer(run, 0, b"1") and timer.finished.is_set()
-    guest.send.assert_called_once_with(p.Answered(b"1"))
+    assert guest.told == p.Answered(b"1")
 
 
 def test_an_ask_that_times_out():
@@ -171,7 +147,7 @@ def test_an_ask_that_times_out():
     assert woken.wait(60)
     supervisor.pump()
     assert not supervisor.answer(run, 0, b"1")
-    ((refused,), _) = guest.send.call_args
+    refused = guest.told
     assert refused.exception == "TimeoutError" and "--aici-ask-timeout-s" in refused.message
 
 

@@ -23,7 +23,7 @@ from vllm_aici.wrapping import wrap
 
 # By run id, who takes the encoded reports of a `/v1/run` request.
 report_readers: dict[str, Callable[[bytes], None]] = {}
-metrics_readers: list[Callable[[int, int, dict[str, int]], None]] = []
+metrics_readers: list[Callable[[int, dict[str, int], dict[str, int]], None]] = []
 
 
 class Frontend:

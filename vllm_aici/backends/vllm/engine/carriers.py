@@ -18,6 +18,7 @@ from vllm_aici.core.events import RunSpec, Spliced
 from vllm_aici.core.run import Run
 from vllm_aici.core.sampling import MIN_TEMPERATURE
 from vllm_aici.errors import Refusal
+from vllm_aici.host.supervisor import Supervisor
 from vllm_aici.protocol import RequestInfo
 
 # In `extra_args`, an encoded `RunSpec`. JSON has no bytes, so an HTTP client cannot forge one.
@@ -146,16 +147,20 @@ class MetricsFeed:
 
     INTERVAL_S = 0.5
 
-    def __init__(self, context: Context, engine_index: int) -> None:
-        self._context = context
+    def __init__(self, supervisor: Supervisor, engine_index: int) -> None:
+        self._supervisor = supervisor
         self._engine_index = engine_index
         self._due = 0.0
+        self._gauges: dict[str, int] = {}
 
     def take_output(self, force: bool) -> EngineCoreOutput | None:
-        counts = self._context.counts
-        if not counts or not (force or time.monotonic() > self._due):
+        if not (force or time.monotonic() > self._due):
             return None
         self._due = time.monotonic() + self.INTERVAL_S
-        values = self._engine_index, self._context.num_sequences, dict(counts)
+        counts, gauges = self._supervisor.context.counts, self._supervisor.gauges()
+        if not counts and gauges == self._gauges:
+            return None
+        self._gauges = gauges
+        values = self._engine_index, gauges, dict(counts)
         counts.clear()
         return EngineCoreOutput(METRICS_KEY, [], kv_transfer_params={METRICS_KEY: values})

@@ -17,7 +17,7 @@ class Phase(Enum):
     THINKING = auto()  # the controller owes an answer
     EDITING = auto()  # that answer is probably an edit
     PROBING = auto()  # it has asked for log probabilities
-    RESTING = auto()  # it waits for another fork or for its client
+    RESTING = auto()  # it waits for another fork, for its client or for sandboxes
 
 
 class Action(Enum):

@@ -55,7 +55,7 @@ class Driver:
         self._scheduler = scheduler
         self._clock = StepClock(context.config.step_timeout_ms / 1000)
         self._steps: deque[Step] = deque()
-        self._metrics = MetricsFeed(context, scheduler.parallel_config.data_parallel_index)
+        self._metrics = MetricsFeed(self.supervisor, scheduler.parallel_config.data_parallel_index)
         self._run_ended = False
         self._synchronous = not scheduler.scheduler_config.async_scheduling
         self._scheduled_at = 0.0
@@ -188,7 +188,11 @@ class Driver:
         if self._run_ended:
             # So that an engine with no requests left has no blocks in use either.
             self.sequences.release_finished()
-        if metrics := self._metrics.take_output(force=self._run_ended):
+        # An engine that has no more to do takes no further step in which to report.
+        is_last = self._run_ended or (
+            bool(self.carriers) and not self._scheduler.get_num_unfinished_requests()
+        )
+        if metrics := self._metrics.take_output(force=is_last):
             taken.append((0, metrics))
         self._run_ended = False
         return taken
