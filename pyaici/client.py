@@ -17,6 +17,7 @@ import msgspec
 from pyaici.endpoint import default_url, error_message, split_url
 from pyaici.errors import APIError, ControllerFailed, TransportError
 from pyaici.results import EventReader, Transcript
+from vllm_aici.registry.description import Description
 from vllm_aici.registry.sources import read_path
 from vllm_aici.registry.store import Tag
 from vllm_aici.wire import AskEvent, RunResult, StreamEvent
@@ -130,6 +131,9 @@ class _Base:
     def _tag(self, module_id: str, tags: Sequence[str]) -> httpx.Request:
         return self._post("controllers/tags", {"module_id": module_id, "tags": tags})
 
+    def _describe(self, controller: str) -> httpx.Request:
+        return self._get(f"controllers/describe/{quote(controller, safe='')}")
+
     @contextmanager
     def _translating(self) -> Iterator[None]:
         where = httpx.URL(self.base_url).copy_with(userinfo=b"")
@@ -199,6 +203,10 @@ class Client(_Base):
 
     def tags(self) -> list[Tag]:
         return self._send(self._get("controllers/tags"), _Tags).tags
+
+    def describe(self, controller: str) -> Description:
+        """A controller's help, and the fields of its argument."""
+        return self._send(self._describe(controller), Description)
 
     def info(self) -> dict[str, Any]:
         return self._send(self._get("controllers/info"), dict)
@@ -272,6 +280,9 @@ class AsyncClient(_Base):
 
     async def tags(self) -> list[Tag]:
         return (await self._send(self._get("controllers/tags"), _Tags)).tags
+
+    async def describe(self, controller: str) -> Description:
+        return await self._send(self._describe(controller), Description)
 
     async def info(self) -> dict[str, Any]:
         return await self._send(self._get("controllers/info"), dict)

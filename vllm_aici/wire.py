@@ -42,6 +42,7 @@ class ForkDelta(Struct):
     token_ids: list[int] = []
     pieces: list[Piece] = []
     parent: int | None = None  # in a new fork's first delta, whose `pieces` start at the fork
+    parent_pieces: int | None = None  # with it: how many pieces the parent had of its own by then
 
 
 class Event(Struct, tag_field="object"):
@@ -70,6 +71,14 @@ class AskEvent(Event, tag="ask"):
     ask_id: int
     fork: int
     value: Any
+
+
+class Spellings(Event, tag="spellings"):
+    """Only on request, ahead of the `RunDelta` that first has these tokens."""
+
+    prompt: list[int] | None = None  # at the start, and again if the controller replaces it
+    hex: dict[int, str] = {}  # the bytes of ordinary tokens
+    special: dict[int, str] = {}  # the names of the others
 
 
 class KeepAlive(Event, tag="keep-alive"):

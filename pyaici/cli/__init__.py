@@ -19,6 +19,7 @@ _COMMANDS = {
     "upload": ("pyaici.cli.upload", "store a controller on the server"),
     "build": ("pyaici.cli.build", "build a Rust controller with Cargo and store it"),
     "tags": ("pyaici.cli.tags", "list the controllers that can be called by name"),
+    "describe": ("pyaici.cli.describe", "show a controller's help and its argument's fields"),
     "jsinit": ("pyaici.cli.jsinit", "start a JavaScript controller in this folder"),
     "doctor": ("pyaici.cli.doctor", "check vLLM, the sandbox and the server"),
     "bench": ("aici_bench.cli", "measure what controllers cost"),

@@ -16,6 +16,7 @@ from vllm_aici.registry import Registry
 from vllm_aici.registry.builder import MAX_JOBS
 
 MAX_PENDING_UPLOADS = 16  # each holds its body in memory
+MAX_PENDING_DESCRIPTIONS = 64
 
 
 class TagRequest(msgspec.Struct):
@@ -28,6 +29,9 @@ def router(registry: Registry) -> APIRouter:
     # Threads of their own, so that slow compilations cannot take up those that vLLM uses.
     uploaders = ThreadPoolExecutor(MAX_JOBS, thread_name_prefix="aici-upload")
     pending = asyncio.Semaphore(MAX_PENDING_UPLOADS)
+    # One thread, so that descriptions leave a job slot for uploads.
+    describer = ThreadPoolExecutor(1, thread_name_prefix="aici-describe")
+    describing = asyncio.Semaphore(MAX_PENDING_DESCRIPTIONS)
 
     @routes.post("/v1/controllers")
     async def upload(request: Request, filename: str = "") -> dict[str, Any]:
@@ -59,5 +63,15 @@ def router(registry: Registry) -> APIRouter:
     @routes.get("/v1/controllers/tags")
     async def list_tags() -> dict[str, Any]:
         return {"tags": msgspec.to_builtins(await asyncio.to_thread(registry.tags))}
+
+    @routes.get("/v1/controllers/describe/{name:path}")
+    async def describe(name: str, request: Request) -> dict[str, Any]:
+        if describing.locked():
+            raise Refusal(f"{MAX_PENDING_DESCRIPTIONS} descriptions are pending; try again", 429)
+        async with describing:
+            description = await asyncio.get_running_loop().run_in_executor(
+                describer, partial(registry.describe, name, admin=request.state.aici_admin)
+            )
+        return msgspec.to_builtins(description)
 
     return routes

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from vllm_aici import wire
 from vllm_aici.api.bodies import read_body, read_json
 from vllm_aici.api.service import Int64, RunRequest, Service, run_spec
+from vllm_aici.api.spelling import Speller
 from vllm_aici.api.stream import RunStream
 from vllm_aici.config import MAX_PROGRAM_BYTES, MIB
 from vllm_aici.errors import Refusal
@@ -34,11 +35,13 @@ def router(service: Service, registry: Registry) -> APIRouter:
     @routes.post("/v1/run")
     async def run(request: Request) -> Response:
         body = await _parse(request)
+        if body.spell_tokens and body.stream is False:
+            raise Refusal("spell_tokens needs a stream")
         initial = wire.InitialRun(f"run-{uuid.uuid4()}", int(time.time()), service.model(body))
         spec = run_spec(stacks, initial.id, body, request.state.aici_admin)
         stream = await service.start_run(spec, body, request)
         if body.stream is not False:
-            return _EventResponse(initial, stream)
+            return _EventResponse(initial, stream, bool(body.spell_tokens))
         await _read_all(stream, request)
         result = stream.transcript.result(initial.model)
         return Response(msgspec.json.encode(result), media_type="application/json")
@@ -80,10 +83,11 @@ async def _read_all(stream: RunStream, request: Request) -> None:
 
 
 class _EventResponse(StreamingResponse):
-    def __init__(self, initial: wire.InitialRun, stream: RunStream) -> None:
+    def __init__(self, initial: wire.InitialRun, stream: RunStream, spell: bool) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(self._lines(initial), headers=headers, media_type="text/event-stream")
         self._stream = stream
+        self._speller = Speller(stream.transcript) if spell else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Not in `_lines`, which never starts if the client has already gone.
@@ -95,11 +99,13 @@ class _EventResponse(StreamingResponse):
     async def _lines(self, initial: wire.InitialRun) -> AsyncIterator[bytes]:
         yield _line(initial)
         async for event in self._stream.events():
+            for spellings in self._speller.ahead_of(event) if self._speller else ():
+                yield _line(spellings)
             yield _line(event)
         yield b"data: [DONE]\n\n"
 
 
-def _line(event: wire.StreamEvent) -> bytes:
+def _line(event: wire.Event) -> bytes:
     json = msgspec.json.encode(event)
     # Readers that use `str.splitlines` would break the line at these.
     for separator in "\x85\u2028\u2029":

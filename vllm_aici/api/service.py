@@ -41,6 +41,7 @@ class RunRequest(msgspec.Struct):
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     priority: Int64 | None = None
     stream: bool | None = None
+    spell_tokens: bool | None = None
 
 
 class Description(NamedTuple):

@@ -19,6 +19,7 @@ class _Fork:
         self.tokens = list(prompt)
         self.prompt_kept = len(prompt)
         self.reported = 0  # how many of `tokens` the client has
+        self.num_pieces = 0
         self.text = ""  # after the prompt, less an incomplete character
         self.logs: list[str] = []
         self.error = ""
@@ -36,6 +37,7 @@ class _Fork:
         return child
 
     def splice(self, event: events.Spliced) -> wire.Piece:
+        self.num_pieces += 1
         before = self.text
         if event.backtrack:
             self._truncate(len(self.tokens) - event.backtrack)
@@ -82,18 +84,24 @@ class _Fork:
 class Transcript:
     def __init__(self, run_id: str, prompt: list[int], vocabulary: Vocabulary) -> None:
         self._run_id = run_id
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._forks = [_Fork(prompt, vocabulary)]
         self._variables: dict[str, bytearray] = {}
         self._usage = events.Usage()
         self._outcome: dict[str, Any] = {}
         self.warnings: list[str] = []  # about the request itself
 
+    @property
+    def prompt(self) -> list[int]:
+        return self._forks[0].prompt
+
     def add(self, report: events.Report) -> list[wire.RunDelta | wire.AskEvent]:
         deltas: dict[int, wire.ForkDelta] = {}
         asks = []
         for event in report.events:
             delta = deltas.setdefault(event.seq_id, wire.ForkDelta(event.seq_id))
+            if isinstance(event, events.Branched):  # or a child could come before its parent
+                deltas.setdefault(event.parent, wire.ForkDelta(event.parent))
             if isinstance(event, events.Asked):
                 value = _json(event.json)
                 asks.append(wire.AskEvent(self._run_id, event.ask_id, event.seq_id, value))
@@ -140,9 +148,10 @@ class Transcript:
         match event:
             case events.Branched(_, parent):
                 delta.parent, delta.text = parent, fork.text
+                delta.parent_pieces = self._forks[parent].num_pieces
             case events.PromptSet(index, tokens):
                 delta.backtrack += fork.reported
-                self._forks[index] = _Fork(tokens, self._vocabulary)
+                self._forks[index] = _Fork(tokens, self.vocabulary)
                 self._forks[index].logs = fork.logs
             case events.Spliced(_, backtrack):
                 unreported = len(fork.tokens) - fork.reported

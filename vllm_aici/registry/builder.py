@@ -1,14 +1,16 @@
 """Makes uploads ready to run. Whatever parses one does so in a jail."""
 
+import functools
 import logging
 import threading
 from pathlib import Path
 
 import msgspec
 
-from vllm_aici.config import Config
+from vllm_aici.config import MIB, Config
 from vllm_aici.errors import ControllerError, Refusal
 from vllm_aici.protocol import Program
+from vllm_aici.registry.description import Description
 from vllm_aici.registry.store import Store
 
 logger = logging.getLogger(__name__)
@@ -16,6 +18,7 @@ logger = logging.getLogger(__name__)
 MAX_JOBS = 2
 _CHECK_LIMITS = (20.0, 1024)  # seconds, MiB
 _COMPILE_LIMITS = (120.0, 4096)
+_MAX_DESCRIPTION_BYTES = MIB // 4
 
 
 class Builder:
@@ -25,6 +28,7 @@ class Builder:
         self._slots = threading.Semaphore(MAX_JOBS)
         self._rebuilding: set[str] = set()
         self._known_key: str | None = None
+        self.describe = functools.lru_cache(maxsize=64)(self._describe)
 
     def cache_key(self) -> str:
         """The first call loads wasmtime, which is too slow for the event loop."""
@@ -55,6 +59,23 @@ class Builder:
             ).start()
         return self._store.code_path(module_id)
 
+    def _describe(self, program: Program) -> Description:
+        if program.language != "python":
+            return Description(program.language)
+        source = Path(program.path).read_bytes() if program.path else program.source
+        request = msgspec.msgpack.encode(Program("python", program.filename, source))
+        fault = "cannot describe this controller"
+        reply = self._run(
+            "vllm_aici.registry.introspect:describe_program", request, *_CHECK_LIMITS, fault
+        )
+        # The program has run in that process, so the reply may be anything.
+        if len(reply) > _MAX_DESCRIPTION_BYTES:
+            raise Refusal(f"{fault}: it would take more than {_MAX_DESCRIPTION_BYTES} bytes")
+        try:
+            return msgspec.json.decode(reply, type=Description)
+        except (ValueError, RecursionError) as error:
+            raise Refusal(f"{fault}: {error}") from None
+
     def _rebuild(self, module_id: str) -> None:
         key = self.cache_key()
         try:
@@ -67,7 +88,14 @@ class Builder:
         else:
             self._rebuilding.discard(module_id)
 
-    def _run(self, function: str, data: bytes, timeout_s: float, memory_mb: int) -> bytes:
+    def _run(
+        self,
+        function: str,
+        data: bytes,
+        timeout_s: float,
+        memory_mb: int,
+        fault: str = "bad upload",
+    ) -> bytes:
         from vllm_aici.sandbox.host.job import run_job  # for Linux only
 
         with self._slots:
@@ -76,4 +104,4 @@ class Builder:
                     function, data, self._config, timeout_s=timeout_s, memory_mb=memory_mb
                 )
             except ControllerError as error:
-                raise Refusal(f"bad upload: {error}") from None
+                raise Refusal(f"{fault}: {error}") from None

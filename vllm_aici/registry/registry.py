@@ -13,6 +13,7 @@ from vllm_aici.errors import Refusal
 from vllm_aici.protocol import Program
 from vllm_aici.registry import names
 from vllm_aici.registry.builder import Builder
+from vllm_aici.registry.description import Description
 from vllm_aici.registry.sources import read_path
 from vllm_aici.registry.store import Module, Store, Tag, default_folder
 
@@ -68,6 +69,18 @@ class Registry:
             module_id = tag.module_id
         program = self._builtins.programs.get(module_id)
         return program is None or program.builtin  # an interpreter runs the client's code
+
+    def describe(self, controller: str, *, admin: bool = False) -> Description:
+        """A controller's help and the fields of its argument. This blocks."""
+        if controller == "none":
+            return Description("", "No controller: the model goes on from the prompt.")
+        program = self._find(controller, admin)
+        if not (program.source or program.path):
+            return Description(program.language, "Runs the program that the request brings.")
+        return self.describe_program(program)
+
+    def describe_program(self, program: Program) -> Description:
+        return self._builder.describe(program)
 
     def check_may_upload(self, admin: bool) -> None:
         self._require_admin_if_tagged_only("an upload", admin)

@@ -98,6 +98,10 @@ class Vocabulary:
             raise ValueError(f"the model has no special token {text!r}")
         return spelled[-1]
 
+    def special_name(self, token: int) -> str:
+        """What a token without bytes is called, such as `<|im_end|>`."""
+        return self._special_names.get(token, "EOS" if token in self.eos_ids else str(token))
+
     def token_repr(self, token: int) -> str:
         """Text for logs: `" there"`, `"\\\\n"`, `"≺EOS≻"` or `"≺<|im_start|>≻"`."""
         if token == self.eos_ids[0]:

@@ -1,0 +1,102 @@
+"""A controller's description, from its own source."""
+
+import io
+import json
+import zipfile
+
+import pytest
+
+from pyaici.cli import main
+from vllm_aici.config import Config
+from vllm_aici.errors import Refusal
+from vllm_aici.registry import Registry
+from vllm_aici.registry.description import Field
+
+SOURCE = '''\
+"""Greets people.
+
+Politely."""
+from __future__ import annotations
+from typing import Annotated, Literal
+from msgspec import Meta, Struct, field
+import pyaici.server as aici
+
+SPACE = aici.tokenize(" ")
+print("a line that nobody sees")
+
+class Options(Struct):
+    people: Annotated[list[Person], Meta(description="Whom to greet")]
+    times: Annotated[int, Meta(ge=1, le=9, description="How often \\x1b[2J")] = 2
+    tone: Literal["cold", "warm"] = "warm"
+    end: Annotated[str, Meta(description="The last word")] | None = None
+    marks: list[str] = field(default_factory=lambda: ["!", "?"])
+
+class Person(Struct):
+    name: str
+    friends: list[Person] = []
+
+async def main():
+    aici.get_arg(Options)
+
+aici.start(main())
+'''
+
+
+@pytest.fixture
+def registry(tmp_path):
+    return Registry(Config(store=str(tmp_path / "store")))
+
+
+def describe(registry, data, filename="a.py"):
+    return registry.describe(registry.upload(data, filename)[0])
+
+
+def test_an_upload_is_described_by_its_docstring_and_argument_type(registry):
+    description = describe(registry, b"\xef\xbb\xbf" + SOURCE.replace("\n", "\r\n").encode())
+    assert description.help == "Greets people.\n\nPolitely."
+    assert description.fields == [
+        Field("people", "list of object", True, None, "Whom to greet"),
+        Field("people[].name", "string", True, None, ""),
+        Field("people[].friends", "list of object", False, "[]", ""),
+        Field("times", "integer (at least 1, at most 9)", False, "2", "How often \x1b[2J"),
+        Field("tone", '"cold" or "warm"', False, '"warm"', ""),
+        Field("end", "string or null", False, "null", "The last word"),
+        Field("marks", "list of string", False, '["!", "?"]', ""),
+    ]
+    assert description.schema["$defs"]["Options"]["required"] == ["people"]
+
+
+def test_the_type_may_be_a_dataclass_from_another_file_of_a_zip(registry):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as files:
+        files.writestr("main.py", "from kinds import *\nget_arg(schema=Arg)")
+        files.writestr(
+            "kinds.py",
+            "from pyaici.server import get_arg\nimport dataclasses\n"
+            "@dataclasses.dataclass\nclass Arg:\n    n: int = 3",
+        )
+    assert describe(registry, archive.getvalue()).fields == [Field("n", "integer", False, "3", "")]
+
+
+def test_the_top_level_runs_in_the_jail(registry, tmp_path):
+    source = f"open({str(tmp_path / 'made')!r}, 'w')\n{SOURCE}".replace("from __future__", "#")
+    with pytest.raises(Refusal, match=r"Options, is not defined at the top level; line 1 raised"):
+        describe(registry, source.encode())
+    assert not (tmp_path / "made").exists()
+
+
+def test_names_without_an_argument_type(registry):
+    for name in "none", "pyctrl", "jsctrl":
+        assert registry.describe(name).schema is None
+    with pytest.raises(Refusal, match="unknown controller 'nope'"):
+        registry.describe("nope")
+
+
+def test_the_command_prints_the_fields(tmp_path, capsys):
+    (tmp_path / "greet.py").write_text(SOURCE)
+    assert main(["describe", "--local", str(tmp_path / "greet.py")]) == 0
+    printed = capsys.readouterr().out
+    assert "  people: list of object; required\n      Whom to greet\n" in printed
+    assert "; default 2\n      How often \\x1b[2J\n" in printed
+    assert main(["describe", "--local", "--json", "classify"]) == 0
+    assert json.loads(capsys.readouterr().out)["fields"][0]["name"] == "labels"
