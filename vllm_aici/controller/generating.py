@@ -2,15 +2,19 @@
 
 from collections.abc import Iterable
 
+import msgspec
 from msgspec import structs
 
-from vllm_aici.controller.session import Session
+from vllm_aici.controller.delegation import Outcome, Recording, Step, delegate, open_job
+from vllm_aici.controller.link import Channel
+from vllm_aici.controller.session import Session, swap_session
 from vllm_aici.generation.checks import Check
 from vllm_aici.generation.constraints import Constraint
 from vllm_aici.generation.instruction import Generate
 from vllm_aici.generation.machine import Generation
 from vllm_aici.generation.stops import Stop
 from vllm_aici.protocol import Sampling, Splice
+from vllm_aici.vocabulary import Vocabulary
 
 
 def generate(
@@ -19,24 +23,46 @@ def generate(
     sampling: Sampling | None = None,
     constraint: Constraint | None = None,
     checks: Iterable[Check] = (),
-) -> Generation:
+) -> Generation | Recording:
     """Carry `instruction` out under the bans in scope, and return the finished machine."""
     if constraint is not None:
         session.undo_heal()  # it is already made, and knows nothing of the removed bytes
-    vocabulary, start = session.vocabulary, len(session.tokens)
+    vocabulary, sampling = session.vocabulary, sampling or session.sampling
     bans = tuple(
         structs.replace(scope.ban, before=vocabulary.detokenize(session.tokens[scope.start :]))
         for scope in session.bans
     )
     lead = vocabulary.detokenize(session.healed)
     instruction = structs.replace(instruction, lead=lead, room=session.tokens_left(), bans=bans)
-    generation = Generation(vocabulary, instruction, constraint, checks)
-    session.healed = []
+    try:
+        recording = None if checks else delegate(session, instruction, sampling)
+        generation = recording or Generation(vocabulary, instruction, constraint, checks)
+        session.healed = []
+        _drive(session, generation, sampling)
+    finally:
+        session.link.repeat()
+    return generation
+
+
+def do_job(channel: Channel, vocabulary: Vocabulary, data: bytes) -> bytes:
+    """In a shared worker: carry out what a guest has delegated, and return the outcome."""
+    job, session = open_job(channel, vocabulary, data)
+    swap_session(session)
+    generation = Generation(vocabulary, job.instruction)
+    steps = _drive(session, generation, job.sampling)
+    assert generation.stop is not None
+    return msgspec.msgpack.encode(Outcome(steps, generation.output.tokens, generation.stop))
+
+
+def _drive(session: Session, generation: Generation | Recording, sampling: Sampling) -> list[Step]:
+    vocabulary, start = session.vocabulary, len(session.tokens)
+    steps: list[Step] = []
     while not isinstance(action := generation.next(), Stop):
         for scope, check in zip(session.bans, generation.bans, strict=True):
             if check.faults:
                 scope.count(check.faults)
                 check.faults = 0
+        steps.append(action if isinstance(action, Splice) else action.hold)
         if isinstance(action, Splice):
             session.splice(action.backtrack, action.ff_tokens)
         else:
@@ -48,4 +74,4 @@ def generate(
                 edit_likely=action.edit_likely,
             )
             generation.take(sampled.tokens)
-    return generation
+    return steps

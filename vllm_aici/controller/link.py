@@ -2,7 +2,8 @@
 
 import builtins
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
 from vllm_aici import protocol
@@ -43,6 +44,9 @@ class Link:
         self.tokens = list(start.prompt)
         self.prompt_len = len(start.prompt)
         self.seq_id = 0
+        self.may_delegate = start.may_delegate
+        self._repeated: deque[HostMessage] = deque()
+        self._silent = False
         self._cpu_ns = time.thread_time_ns()
 
     @property
@@ -61,15 +65,23 @@ class Link:
         return program.name or program.filename
 
     def notify(self, notice: Notice) -> None:
-        self.channel.send(notice)
+        if not (self._repeated or self._silent):
+            self.channel.send(notice)
 
     def call(self, call: Call, reply_type: type[Reply]) -> Reply:
-        self.channel.send(call)
-        reply = self.channel.receive()
+        if self._repeated:
+            reply = self._repeated.popleft()
+        else:
+            self.channel.send(call)
+            reply = self.channel.receive()
         if isinstance(reply, protocol.Refused):
             raise getattr(builtins, reply.exception)(reply.message)
         assert isinstance(reply, reply_type)
         return reply
+
+    def repeat(self, replies: Iterable[HostMessage] = (), to_the_end: bool = False) -> None:
+        """Go over what the host has already heard: up to the last reply, or the next `repeat`."""
+        self._repeated, self._silent = deque(replies), to_the_end
 
     def splice(self, splice: Splice) -> None:
         if splice.backtrack > len(self.tokens):
@@ -96,6 +108,8 @@ class Link:
 
     def take_micros(self) -> int:
         """The CPU time used since the last call."""
+        if self._repeated:
+            return 0
         before, self._cpu_ns = self._cpu_ns, time.thread_time_ns()
         return (self._cpu_ns - before) // 1000
 

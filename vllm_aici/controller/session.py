@@ -74,7 +74,7 @@ class Session:
         self.bans: list[BanScope] = []
         self.healed: list[int] = []  # removed by `heal`, and not yet spelled again
 
-        self.sampling = self._sent_sampling = Sampling()
+        self.sampling = self.sent_sampling = Sampling()
         self.logprobs: list[tuple[int, float]] = []  # by position, of tokens that still stand
         self.tracked_from = 0  # no token from here on was sampled without its log probability
         self.dropped_mass: float | None = None
@@ -128,8 +128,8 @@ class Session:
         """`sampling` is for this call alone. `hold` adds to what the labels hold."""
         sampling = sampling or self.sampling
         # A change costs the engine an edit, so an equal value is not sent again.
-        changed = sampling is not self._sent_sampling and sampling != self._sent_sampling
-        held = self._held_from()
+        changed = sampling is not self.sent_sampling and sampling != self.sent_sampling
+        held = self.held_from()
         if hold is None or (held is not None and held < hold):
             hold = held
         position = len(self.tokens)
@@ -144,7 +144,7 @@ class Session:
                 self.link.take_micros(),
             )
         )
-        self._sent_sampling = sampling
+        self.sent_sampling = sampling
         if hold is None:
             hold = position if lease is None else len(self.tokens) - 1
         self.settled = max(self.settled, hold)
@@ -177,7 +177,10 @@ class Session:
         self._committed = max(self._committed, len(self.tokens) - keep)
         self._keeps_tail = keep > 0
 
-    def _held_from(self) -> int | None:
+    def hold_from(self, position: int) -> None:
+        self._committed, self._keeps_tail = position, True
+
+    def held_from(self) -> int | None:
         if self._keeps_tail:
             return self._committed
         labels = self._labels

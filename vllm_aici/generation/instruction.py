@@ -44,7 +44,7 @@ class Generate(Struct, frozen=True):
 
     stop_texts: tuple[bytes, ...] = ()
     stop_ids: tuple[int, ...] = ()
-    stop_regex: str | bytes | None = None
+    stop_regex: Any = None  # `str` or `bytes`, a union that msgspec does not decode
     until: bytes | None = None  # a mask of further tokens that end it, and are kept
     keep_stop: bool = True
     followed_by: bytes = b""

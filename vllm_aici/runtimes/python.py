@@ -4,6 +4,7 @@ import importlib
 import mmap
 from types import ModuleType
 
+from vllm_aici import isolation
 from vllm_aici.controller import chat
 from vllm_aici.controller.api.driver import run_program
 from vllm_aici.controller.link import Link
@@ -41,7 +42,7 @@ def run(link: Link, program: Program) -> None:
 
 
 def _run(link: Link, sources: Sources, main: ModuleType) -> None:
-    reserve = [mmap.mmap(-1, RESERVE_BYTES, access=mmap.ACCESS_COPY)]
+    reserve = [] if isolation.is_shared else [mmap.mmap(-1, RESERVE_BYTES, access=mmap.ACCESS_COPY)]
     try:
         run_program(link, lambda: sources.execute(sources.main, main))
     except (Cancelled, ControllerError):

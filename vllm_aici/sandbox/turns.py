@@ -9,7 +9,6 @@ import struct
 
 import msgspec
 
-from vllm_aici.config import MIB
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import GuestMessage, HostMessage, Message, RequestInfo, Start, Value
 from vllm_aici.sandbox import frames
@@ -18,8 +17,6 @@ MASK_SLOTS = 512
 NO_SLOT = -1
 # A worker may take as much memory as this many sequences.
 MEMORY_SHARES = 4
-# A task that says or is told more than this, masks and tokens aside, is no light guest.
-MAX_TASK_BYTES = MIB // 4
 
 # A worker stuck in native code cannot say whose fault that is. So before each turn it writes to a
 # file that the host keeps: the task's key, or 0 between turns, and its own CPU time.

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from tests.guests import Host
+from tests.guests import Host, eventually
 from vllm_aici import protocol as p
 from vllm_aici.config import Config
 from vllm_aici.sandbox.host.pool import JailedPool
@@ -81,6 +81,7 @@ def player(host, *args, **options):
 
 def worker_pid(host):
     (worker,) = host.pool.workers.values()
+    eventually(lambda: worker.guest.process.pid)
     return worker.guest.process.pid
 
 
@@ -164,6 +165,33 @@ def test_a_fork_moves_its_run_out(by_replay):
         parent = player(host, f"{LETTERS}text += str(await aici.fork(2))\n{LETTERS}").play()
         assert parent.result == ["cfi0cfi", False]
         assert [child.play().result for child in parent.children] == [["cfi1cfi", False]]
+
+
+def test_a_programs_generation_is_delegated(host):
+    body = "from vllm_aici.generation import matcher\nmatcher.LLMatcher = None\n" + 2 * LETTERS
+    done = player(host, body, "<[a-c]--[d-f]>", builtin=False).play()
+    assert (done.result, done.written) == (["<c--f><c--f>", False], b"<c--f><c--f>")
+
+
+@pytest.mark.parametrize("losses", [1, 3])
+def test_a_delegated_generation_outlives_its_workers(host, losses):
+    """After the third, the guest takes over in the middle."""
+    each = player(host, LETTERS, "(<[a-c]>){6}", builtin=False)
+    for _ in range(losses):
+        if each.play(1).guest.task:
+            os.kill(worker_pid(host), signal.SIGKILL)
+    each.play(1)
+    assert losses == 1 or each.guest.task is None
+    assert (each.play().result[0], each.written) == (6 * "<c>", 6 * b"<c>")
+
+
+def test_a_bad_grammar_raises_in_the_program(host):
+    body = f"try:\n    {LETTERS}except RuntimeError as error:\n    text = str(error)"
+    assert player(host, body, "(", builtin=False).play().result[0].startswith("bad regex")
+
+
+def test_a_malformed_job_is_handed_back(host):
+    assert host.values("result(repr(call(p.Delegate(b'junk'))))") == [repr(p.Delegated([]))]
 
 
 def test_no_cached_grammar_crosses_a_salt(host):

@@ -16,7 +16,8 @@ from greenlet import greenlet
 from msgspec.structs import replace
 
 from vllm_aici import isolation
-from vllm_aici.controller import session
+from vllm_aici.config import MAX_TASK_BYTES
+from vllm_aici.controller import generating, session
 from vllm_aici.protocol import Exit, Fork, GuestMessage, HostMessage, Sample, Start
 from vllm_aici.runtimes import main as runtimes
 from vllm_aici.sandbox import frames, turns
@@ -92,6 +93,13 @@ class Task:
         opening = self.inbox[0]
         if isinstance(opening, Start):
             runtimes.serve(self, self._vocabulary)
+            return
+        assert isinstance(opening, Job)
+        self.inbox.popleft()
+        try:
+            self.result = generating.do_job(self, self._vocabulary, opening.data)
+        except BaseException:  # the guest will meet the same fault, and can report it
+            self.said = []
 
 
 class MaskTable:
@@ -216,4 +224,4 @@ def _must_leave(task: Task) -> bool:
             size += len(frames.encode(message))
         elif message.sampling or message.splices:
             size += len(frames.encode(replace(message, mask=None, lease=None)))
-    return size > turns.MAX_TASK_BYTES
+    return size > MAX_TASK_BYTES

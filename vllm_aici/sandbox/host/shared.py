@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from vllm_aici.config import Config
+from vllm_aici.config import MAX_TASK_BYTES, Config
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import (
     Delegate,
@@ -145,7 +145,7 @@ class SharedPool:
         task.replies.append(message)
         if type(message) is not Sampled:
             task.size += len(frames.encode(message))
-        if (worker := task.worker) is None or task.size > turns.MAX_TASK_BYTES:
+        if (worker := task.worker) is None or task.size > MAX_TASK_BYTES:
             self._place(task)
             return
         worker.due.add(task.key)
@@ -209,7 +209,7 @@ class SharedPool:
 
     def _place(self, task: Task) -> None:
         """Give a task whose turn it is to a worker, if it deserves one."""
-        fits = task.size <= turns.MAX_TASK_BYTES and task.workers_lost <= _MAX_WORKERS_LOST
+        fits = task.size <= MAX_TASK_BYTES and task.workers_lost <= _MAX_WORKERS_LOST
         if not fits or task.guest.debt_s == math.inf or (worker := self._choose_worker()) is None:
             self._make_private(task)
             return
