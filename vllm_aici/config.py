@@ -54,6 +54,9 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_fuel: Annotated[
         int, Meta(ge=0, description="Highest usage.cost of a run; 0 is 32 x the context length.")
     ] = 0
+    max_recomputed: Annotated[
+        int, Meta(ge=0, description="Positions that a run's edits may compute again; 0 is any.")
+    ] = 0
     ask_timeout_s: Annotated[
         float, Meta(gt=0, le=1e6, description="How long `ask` waits for the client.")
     ] = 300.0

@@ -9,7 +9,7 @@ import msgspec
 from vllm_aici.config import Config, flag, key_digest
 from vllm_aici.wrapping import wrap
 
-SUPPORTED_VLLM = "0.35"
+SUPPORTED_VLLM = "0.34", "0.35"
 
 
 def check_vllm_version() -> str:
@@ -17,10 +17,11 @@ def check_vllm_version() -> str:
         version = importlib.metadata.version("vllm")
     except importlib.metadata.PackageNotFoundError:
         version = "none"
-    if not version.startswith(f"{SUPPORTED_VLLM}."):
+    if not version.startswith(tuple(f"{minor}." for minor in SUPPORTED_VLLM)):
+        wanted = " or ".join(f"{minor}.x" for minor in SUPPORTED_VLLM)
         raise RuntimeError(
-            f"vllm-aici needs vLLM {SUPPORTED_VLLM}.x, whose internals it extends, and the version "
-            f"installed is {version}. Run: pip install 'vllm=={SUPPORTED_VLLM}.*'"
+            f"vllm-aici needs vLLM {wanted}, whose internals it extends, and the version "
+            f"installed is {version}. Run: pip install 'vllm=={SUPPORTED_VLLM[-1]}.*'"
         )
     return version
 
@@ -113,8 +114,10 @@ def _create_engine_config(create: Any, engine_args: Any, *args: Any, **kwargs: A
         return create(engine_args, *args, **kwargs)
     check_vllm_version()
     Config.parse(additional["aici"])
+    from vllm_aici.backends.vllm.setup import tokenizer_spec
     from vllm_aici.backends.vllm.support import check_modes
 
     vllm_config = create(engine_args, *args, **kwargs)
     check_modes(vllm_config)
+    tokenizer_spec(vllm_config)  # refuses an unsupported tokenizer before the weights load
     return vllm_config

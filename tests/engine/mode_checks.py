@@ -1,6 +1,7 @@
 """What `modes` checks, on a real engine in this process. The reference is always an uncached plain
 request on the same ids, or Transformers."""
 
+import functools
 import json
 import math
 import random
@@ -41,14 +42,30 @@ class Engine:
             "additional_config": {"aici": {"store": str(folder / "store")}},
             **mode.engine,
         }
+        if mode.offloads:
+            options["kv_transfer_config"] = {
+                "kv_connector": "SimpleCPUOffloadConnector",
+                "kv_role": "kv_both",
+                "kv_connector_extra_config": {"cpu_bytes_to_use": 50_000_000},
+            }
         copy = sampler_hook.copy_kv_cache_blocks_inplace
         with mock.patch.object(sampler_hook, "copy_kv_cache_blocks_inplace", wraps=copy) as copying:
             self.llm = LLM(self.model, **options)
         self.warmed_sizes = [len(call.args[2]) for call in copying.call_args_list]
         self.scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler
         self.driver = self.scheduler.aici
+        self.computed = 0
+        self.scheduler.schedule = functools.partial(self._watch, self.scheduler.schedule)
         is_async = type(self.scheduler).__name__ == "AiciAsyncScheduler"
         assert is_async == ("CPU_ASYNC_SCHEDULING" in mode.env)
+
+    def _watch(self, schedule, *args):
+        output = schedule(*args)
+        self.computed += output.total_num_scheduled_tokens
+        # vLLM copies blocks all at once on CUDA, and checks this only there.
+        copies = output.kv_cache_block_copies or ()
+        assert not {source for source, _ in copies} & {target for _, target in copies}
+        return output
 
     def close(self):
         self.llm.llm_engine.engine_core.shutdown()
@@ -162,6 +179,25 @@ def random_edits(engine):
     assert (hits > 0) == engine.mode.engine.get("enable_prefix_caching", True)
     if "dtype" not in engine.mode.engine:
         assert tokens_of(edit_at_random(engine, [1])[0]) == tokens_of(runs[1])
+
+
+def far_backtrack(engine):
+    """A splice, a fork and a return to a label that the window has left, all from the cache."""
+    body = """await aici.gen_tokens(regex="[a-z]+", max_tokens=2)
+label = aici.Label()
+for _ in range(2):
+    await aici.FixedTokens("long enough to push the label out of any layer's window")
+    await aici.gen_tokens(regex="[a-z]+", max_tokens=2)
+await aici.FixedTokens("!", following=label)
+await aici.FixedTokens("?" * await aici.fork(2))
+before = list(aici.get_tokens())
+(token,) = await aici.gen_tokens(max_tokens=1)
+aici.set_result(list((await aici.gather([[before, None, token, None]])).values()))"""
+    before = engine.computed
+    reply = engine.run(body, engine.prompt(5, 90))
+    # The prompt, two texts of 55 and six samples; and a few positions for logits and wrong guesses.
+    assert 0 <= engine.computed - before - (90 + 110 + 6) <= 10, engine.computed - before
+    compare_with_plain_requests(engine, [pyaici.result_of(reply)])
 
 
 def preemption(engine):

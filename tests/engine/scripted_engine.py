@@ -22,7 +22,11 @@ from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    SlidingWindowManager,
+)
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import DraftTokenIds, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.request import Request
@@ -51,6 +55,7 @@ VOCABULARY = Vocabulary(
     )
 )
 MAX_STEPS = 20_000
+WINDOW = 6
 
 
 @functools.cache
@@ -79,13 +84,15 @@ class Mode:
     max_num_seqs: int = 8
     token_budget: int = 64
     caching: bool = True
-    window: int = 0
+    layers: tuple = ("full",)  # a KV cache group for each; see `groups`
+    stages: int = 1  # of a pipeline
     policy: str = "fcfs"
     step_s: float = 0.01
     max_sequences: int = 0
     max_forks: int = 8
     client_index: int = 0
     own_process: bool = True  # it can then send outputs in the middle of a step
+    options: tuple = ()  # further fields of `Config`, as pairs
     scheduling: tuple = ()  # further fields of vLLM's `SchedulerConfig`, as pairs
 
     def vllm_config(self):
@@ -97,6 +104,7 @@ class Mode:
             vars(changed).update(values)
 
         change("model_config", max_model_len=self.max_model_len)
+        change("parallel_config", pipeline_parallel_size=self.stages)
         change(
             "scheduler_config",
             async_scheduling=self.in_flight > 1,
@@ -112,20 +120,36 @@ class Mode:
             "cache_config",
             block_size=self.block_size,
             # vLLM keeps one block for itself.
-            num_gpu_blocks=1 + -(-self.max_model_len // self.block_size) + self.spare_blocks,
+            num_gpu_blocks=1
+            + len(self.layers) * -(-self.max_model_len // self.block_size)
+            + self.spare_blocks,
             enable_prefix_caching=self.caching,
         )
         return config
 
+    @functools.cached_property
+    def groups(self):
+        """Each group's block size, its manager, and the first position that a position reads."""
+        size, chunk = self.block_size, 3 * self.block_size
+        sliding = SlidingWindowManager.config(sliding_window=WINDOW), lambda at: at + 1 - WINDOW
+        chunked = ChunkedLocalAttentionManager.config(attention_chunk_size=chunk)
+        kinds = {
+            "full": (size, FullAttentionManager.config(), lambda at: 0),
+            "sliding": (size, *sliding),
+            "sliding-large": (2 * size, *sliding),
+            "chunked": (size, chunked, lambda at: at - at % chunk),
+        }
+        return [kinds[layer] for layer in self.layers]
+
     def kv_cache_config(self, num_blocks):
-        spec = kv.AttentionSpec(
-            block_size=self.block_size, num_kv_heads=1, head_size=1, dtype=torch.float32
-        )
-        manager = FullAttentionManager.config()
-        if self.window:
-            manager = SlidingWindowManager.config(sliding_window=self.window)
-        group = kv.KVCacheGroup.from_layers({"layer": kv.KVCacheLayerConfig(manager, spec)})
-        return kv.KVCacheConfig(num_blocks, [], [group])
+        def group(name, size, manager):
+            spec = kv.AttentionSpec(
+                block_size=size, num_kv_heads=1, head_size=1, dtype=torch.float32
+            )
+            return kv.KVCacheGroup.from_layers({name: kv.KVCacheLayerConfig(manager, spec)})
+
+        groups = [group(str(i), size, manager) for i, (size, manager, _) in enumerate(self.groups)]
+        return kv.KVCacheConfig(num_blocks, [], groups, prefix_cache_retention_interval=0)
 
 
 @dataclass
@@ -134,7 +158,7 @@ class _Row:
 
     tokens: list[int]
     computed: int
-    blocks: list[int]
+    blocks: list[list[int]]  # for each group
     params: SamplingParams
     extras: Extras
     has_sampled: bool = False
@@ -167,17 +191,17 @@ class ScriptedExecutor:
             drafts = self._drafts(row, output.scheduled_spec_decode_tokens.get(request_id, ()))
             tokens, end = bytes(row.tokens + drafts), row.computed + count
             assert end <= min(len(tokens), self._mode.max_model_len)
-            for position in range(row.computed, end):
-                self._slots[self._slot(row, position)] = tokens[: position + 1]
-            start = max(0, row.computed + 1 - self._mode.window) if self._mode.window else 0
-            reads.append((row, tokens, range(start, end)))
+            for table, (size, _, first_read) in zip(row.blocks, self._mode.groups, strict=True):
+                for position in range(max(0, first_read(row.computed)), end):
+                    slot = table[position // size], position % size
+                    if position >= row.computed:
+                        self._slots[slot] = tokens[: position + 1]
+                    reads.append((slot, tokens[: position + 1]))
             self._batch[request_id] = drafts if end >= len(row.tokens) else None
             row.computed = min(end, len(row.tokens))
         # A request may read a block that another one fills in the same pass.
-        for row, tokens, positions in reads:
-            for position in positions:
-                held = self._slots.get(self._slot(row, position))
-                assert held == tokens[: position + 1], f"wrong KV at position {position}"
+        for slot, prefix in reads:
+            assert self._slots.get(slot) == prefix, f"wrong KV at position {len(prefix) - 1}"
         return _done(None)
 
     def sample_tokens(self, grammar, non_block=False):
@@ -236,24 +260,21 @@ class ScriptedExecutor:
         for new in output.scheduled_new_reqs:
             encoded = (new.sampling_params.extra_args or {}).get(EXTRAS_KEY)
             extras = msgspec.msgpack.decode(encoded, type=Extras) if encoded else Extras()
-            tokens, blocks = list(new.prefill_token_ids), list(new.block_ids[0])
+            tokens, blocks = list(new.prefill_token_ids), [list(ids) for ids in new.block_ids]
             row = _Row(tokens, new.num_computed_tokens, blocks, new.sampling_params, extras)
             self._rows[new.req_id] = row
         cached = output.scheduled_cached_reqs
         for request_id, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            self._rows[request_id].blocks += blocks[0] if blocks else []
+            for table, ids in zip(self._rows[request_id].blocks, blocks or (), strict=False):
+                table += ids
         assert len(self._rows) <= self._mode.max_num_seqs
 
     def _copy_blocks(self, copies):
         sources, targets = ({pair[i] for pair in copies} for i in (0, 1))
         assert not sources & targets and len(targets) == len(copies), "chained block copies"
         for source, target in copies:
-            for offset in range(self._mode.block_size):
+            for offset in range(2 * self._mode.block_size):
                 self._slots[target, offset] = self._slots.get((source, offset))
-
-    def _slot(self, row, position):
-        index, offset = divmod(position, self._mode.block_size)
-        return row.blocks[index], offset
 
 
 def _done(result):
@@ -299,7 +320,9 @@ class Engine(EngineCore):
         for module in carriers, driver, loop, timing:
             self._patches.enter_context(mock.patch.object(module, "time", self.clock))
 
-        options = Config(max_forks=mode.max_forks, max_sequences=mode.max_sequences)
+        options = Config(
+            max_forks=mode.max_forks, max_sequences=mode.max_sequences, **dict(mode.options)
+        )
         options = options.sized_for(mode.max_num_seqs, mode.max_model_len)
         base = AsyncScheduler if mode.in_flight > 1 else Scheduler
         self.scheduler = AiciScheduler.on_top_of(base)(
@@ -310,7 +333,8 @@ class Engine(EngineCore):
             vllm_config=config,
             kv_cache_config=mode.kv_cache_config(config.cache_config.num_gpu_blocks),
             structured_output_manager=StructuredOutputManager(config),
-            block_size=mode.block_size,
+            block_size=max(size for size, *_ in mode.groups),
+            hash_block_size=mode.block_size,
             include_finished_set=True,
             collect_stats=True,
         )
@@ -323,9 +347,9 @@ class Engine(EngineCore):
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(mode.block_size, sha256) if mode.caching else None
         self.async_scheduling = mode.in_flight > 1
-        self.batch_queue_size = mode.in_flight
-        self.batch_queue = deque() if self.async_scheduling else None
-        self.step_fn = self.step_with_batch_queue if self.async_scheduling else self.step
+        self.batch_queue_size = config.max_concurrent_batches
+        self.batch_queue = deque() if self.batch_queue_size > 1 else None
+        self.step_fn = self.step if self.batch_queue is None else self.step_with_batch_queue
         self.check_for_draft_tokens = mode.drafts > 0
         self.aborts_queue = queue.Queue()
         self.deferred_step = self._weight_version = None

@@ -13,6 +13,9 @@ from unittest import mock
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
+from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.app import build_app
@@ -24,7 +27,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 import vllm_aici
 from tests.engine.scripted_engine import model_folder
-from vllm_aici.backends.vllm import hooks
+from tests.engine.serving import MODEL
+from vllm_aici.backends.vllm import compat, hooks
 from vllm_aici.backends.vllm.support import check_modes, check_request
 
 PACKAGE = Path(vllm_aici.__file__).parent
@@ -45,6 +49,7 @@ def read_internals():
 
 
 INTERNALS = read_internals()
+NEW_IN_0_35 = "num_output_placeholder_steps", "validate_prompt_logprobs"  # `compat` stands in
 LISTED = {name for names in INTERNALS.values() for name in names}
 
 
@@ -86,7 +91,9 @@ def test_vllm_has_every_internal_that_the_plugin_uses():
     for path, names in INTERNALS.items():
         owner = resolve(path)
         for name, expected in names.items():
-            if name not in members(owner):
+            if compat.IS_0_34 and name in NEW_IN_0_35:
+                assert name not in members(owner)
+            elif name not in members(owner):
                 faults.append(f"{path} has no {name}")
             elif expected is not None:
                 parameters = inspect.signature(getattr(owner, name)).parameters
@@ -116,7 +123,7 @@ def test_the_list_names_all_that_the_source_uses():
     used = {name for name in used if not name.startswith(("__", "aici"))}
     classes = [owner for owner in map(resolve, INTERNALS) if inspect.isclass(owner)]
     theirs = set().union(*map(members, classes))
-    overridden = defined_in(nodes([PACKAGE / "engine/scheduler.py"])) - {"__init__"}
+    overridden = defined_in(nodes([PACKAGE / "backends/vllm/engine/scheduler.py"])) - {"__init__"}
     assert (used & theirs | overridden & members(Scheduler)) - LISTED == set()
 
 
@@ -127,6 +134,7 @@ def test_the_list_names_nothing_else():
 
 def engine_config(plugin=True, **options):
     additional = {"aici": {}} if plugin else {}
+    options.setdefault("tokenizer", MODEL)
     args = EngineArgs(model_folder().name, dtype="float32", additional_config=additional, **options)
     return args.create_engine_config()
 
@@ -142,7 +150,9 @@ def test_another_version_is_refused_only_if_the_plugin_is_asked_for(config, monk
         importlib.metadata, "version", lambda name: "0.36.0" if name == "vllm" else version(name)
     )
     assert "aici" not in engine_config(plugin=False).additional_config
-    with pytest.raises(RuntimeError, match=r"needs vLLM 0\.35\.x.*installed is 0\.36\.0"):
+    with pytest.raises(
+        RuntimeError, match=r"needs vLLM 0\.34\.x or 0\.35\.x.*installed is 0\.36\.0"
+    ):
         engine_config()
 
 
@@ -159,6 +169,40 @@ def test_engine_arguments_are_refused_by_name(options, name):
         engine_config(**options)
 
 
+def transfer(connector, role="kv_both", **extra):
+    return KVTransferConfig(kv_connector=connector, kv_role=role, kv_connector_extra_config=extra)
+
+
+def several(*names):
+    children = [{"kv_connector": name, "kv_role": "kv_both"} for name in names]
+    return transfer("MultiConnector", connectors=children)
+
+
+def test_offloading_and_pipelines_are_accepted(config):
+    assert engine_config(kv_offloading_size=1).kv_transfer_config
+    config = copy.copy(config)
+    vars(config)["kv_transfer_config"] = several("OffloadingConnector", "LMCacheConnectorV1")
+    vars(config)["parallel_config"] = parallel = copy.copy(config.parallel_config)
+    vars(parallel)["pipeline_parallel_size"] = 2
+    check_modes(config)
+
+
+def test_an_unsupported_tokenizer_is_refused_with_the_configuration(tmp_path):
+    model = Tokenizer(models.WordPiece({"?": 0, "a": 1}, unk_token="?"))
+    model.decoder = decoders.WordPiece()
+    PreTrainedTokenizerFast(tokenizer_object=model, eos_token="?").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="tokenizers with the decoder WordPiece"):
+        engine_config(tokenizer=str(tmp_path))
+
+
+def test_our_options_stay_out_of_the_compile_cache_key(config):
+    theirs, ours = engine_config(plugin=False), copy.copy(config)
+    vars(ours)["additional_config"] = {"aici": {"max_forks": 3}, "aici_chat_template": "x"}
+    assert ours.compile_factors() == theirs.compile_factors()
+    ours.additional_config["other"] = 1
+    assert ours.compile_factors()["additional"] == {"other": 1}
+
+
 # Set on a finished configuration, since most need hardware or a model that a test does not have.
 @pytest.mark.parametrize(
     ("part", "values", "name"),
@@ -166,12 +210,13 @@ def test_engine_arguments_are_refused_by_name(options, name):
         ("model_config", {"is_encoder_decoder": True}, "an encoder-decoder"),
         ("model_config", {"is_diffusion": True}, "a diffusion model"),
         ("model_config", {"return_sampling_mask": True}, "--return-sampling-mask"),
-        ("parallel_config", {"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
         ("parallel_config", {"decode_context_parallel_size": 2}, "--decode-context"),
         ("parallel_config", {"prefill_context_parallel_size": 2}, "--prefill-context"),
         ("parallel_config", {"enable_batch_sharded_sampling": True}, "--enable-batch-sharded"),
         ("aux_output_config", {"enable_return_routed_experts": True}, "--aux-output-config"),
-        (None, {"kv_transfer_config": object()}, "--kv-transfer-config"),
+        (None, {"kv_transfer_config": transfer("NixlConnector")}, "--kv-transfer-config"),
+        (None, {"kv_transfer_config": transfer("LMCacheConnectorV1", "kv_producer")}, "--kv-tr"),
+        (None, {"kv_transfer_config": several("OffloadingConnector", "NixlConnector")}, "--kv-tr"),
         (None, {"ec_transfer_config": object()}, "--ec-transfer-config"),
         (
             "scheduler_config",
@@ -203,7 +248,7 @@ def test_a_mode_is_refused_by_name(config, part, values, name):
         ({"repetition_detection": RepetitionDetectionParams()}, {}, "repetition_detection"),
         ({"extra_args": {"kv_transfer_params": {"a": 1}}}, {}, "kv_transfer_params"),
         ({}, {"prompt_embeds": object()}, "prompt embeddings"),
-        ({}, {"mm_features": [object()]}, "multimodal inputs"),
+        ({}, {"mm_features": [SimpleNamespace(data={"address": 0})]}, "images .* shm"),
         ({}, {"resumable": True}, "streaming input"),
     ],
 )

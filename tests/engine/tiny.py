@@ -29,6 +29,26 @@ CONFIGS = {
     "sliding": lambda: transformers.MistralConfig(
         **{**SIZES, "vocab_size": NARROW_LOGITS}, sliding_window=40
     ),
+    "gemma": lambda: transformers.Gemma3TextConfig(
+        **SIZES,
+        head_dim=64,
+        query_pre_attn_scalar=64,
+        sliding_window=40,
+        layer_types=["sliding_attention", "full_attention"],
+        tie_word_embeddings=False,
+    ),
+    "llama4": lambda: transformers.Llama4TextConfig(
+        **SIZES,
+        head_dim=64,
+        intermediate_size_mlp=128,
+        attention_chunk_size=64,
+        no_rope_layers=[1, 0],
+        interleave_moe_layer_step=0,
+        moe_layers=[],
+    ),
+    "qwen3-moe": lambda: transformers.Qwen3MoeConfig(
+        **SIZES, head_dim=64, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128
+    ),
     "mamba": lambda: transformers.GraniteMoeHybridConfig(
         **SIZES,
         layer_types=["mamba", "attention"],

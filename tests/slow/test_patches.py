@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 PATCHES = Path(__file__).parents[2] / "patches"
-VERSIONS = [path.parent.name for path in PATCHES.glob("*/series")]
+VERSIONS = [path.parent.name for path in PATCHES.glob("*/plugin-hooks.patch")]
 
 
 def series(*arguments):

@@ -24,6 +24,7 @@ class RunSpec(Value, frozen=True):
     patient: bool = False  # waits in a queue of any length, since its caller cannot try again
     chat: ChatFormat = ChatFormat()
     stack: Stack = Stack()  # `program` is the outermost entry
+    media_end: int = 0  # the prompt's tokens up to here stand for images or sound, or lead to them
 
 
 class Usage(Struct, gc=False):

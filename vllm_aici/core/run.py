@@ -44,6 +44,7 @@ class Run:
         self.prompt = prompt
         self.request = request
         self.usage = Usage()
+        self.recomputed = 0  # positions that the engine computed again after an edit
         self.actions: list[Action] = []
         self.reply = Reply(prompt, context.vocabulary) if spec.reply else None
         self.error = ""  # of the first fork to fail
@@ -205,6 +206,8 @@ class Run:
     def _set_prompt(self, sequence: Sequence, tokens: list[int]) -> None:
         if self.usage.sampled_tokens:
             raise ControllerError("the prompt can only be replaced before the first step")
+        if tokens[: self.spec.media_end] != self.prompt[: self.spec.media_end]:
+            raise ControllerError("the prompt can only be changed after its images and other media")
         if len(tokens) >= self.context.max_model_len:
             raise ControllerError(f"a prompt of {len(tokens)} tokens fills the model's context")
         self.context.checks.tokens(tokens)
@@ -242,6 +245,9 @@ class Run:
         backtrack = splice.backtrack
         if backtrack > len(sequence):
             raise ControllerError(f"cannot backtrack {backtrack} of {len(sequence)} tokens")
+        if len(sequence) - backtrack < self.spec.media_end:
+            last = f"the prompt's last image or other media, which ends at {self.spec.media_end}"
+            raise ControllerError(f"cannot backtrack into or before {last}")
         if self.reply:
             self.reply.check(sequence, splice)
         room = max(0, self.limit(sequence) - len(sequence) + backtrack)
@@ -425,6 +431,9 @@ class Run:
         max_fuel = self.context.config.max_fuel
         if self.usage.cost > max_fuel:
             self.stop("aici-out-of-fuel", f"the run's cost passed {max_fuel} ({flag('max_fuel')})")
+        elif 0 < (most := self.context.config.max_recomputed) < self.recomputed:
+            limit = f"{most} positions again ({flag('max_recomputed')})"
+            self.stop("aici-out-of-fuel", f"the run's edits computed more than {limit}")
         for sequence in self.live.values():
             if isinstance(sequence.call, _WaitOrIdle):
                 self._resume(stepped)

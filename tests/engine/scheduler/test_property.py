@@ -12,6 +12,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
+from tests.engine.scheduler.test_windows import LAYERS
 from tests.engine.scripted_engine import EOS, Engine, Mode
 from tests.engine.scripted_guests import Branch, Hang, Script, banning, choose, mask_of
 from vllm_aici import protocol as p
@@ -35,7 +36,8 @@ modes = st.builds(
     max_num_seqs=one_of([8, 1, 2, 4]),
     token_budget=one_of([64, 4, 9]),
     caching=one_of([True, True, True, False]),
-    window=one_of([0, 0, 0, 0, 6]),
+    layers=one_of([("full",), ("full",), *LAYERS.values()]),
+    stages=one_of([1, 1, 1, 2, 3]),
     policy=one_of(["fcfs", "priority"]),
     step_s=one_of([0.01, 0.002, 0.1]),
     max_sequences=one_of([0, 2, 16]),
@@ -51,7 +53,12 @@ samplings = one_of(
     [None] * 6
     + [p.Sampling(), p.Sampling(1.0), p.Sampling(track=True), p.Sampling(bias=banning(2))]
 )
-common = {"mask": masks, "sampling": samplings, "edit_likely": one_of([False, False, True])}
+common = {
+    "mask": masks,
+    "sampling": samplings,
+    "hold": one_of([None, None, 0, 9]),
+    "edit_likely": one_of([False, False, True]),
+}
 conditional = st.builds(p.Splice, one_of([0, 1]), texts, one_of([[], [1], [0, 2, 4, 6]]))
 leases = st.builds(p.Lease, one_of([1, 3, 7, 100]), one_of([None, mask_of(range(0, 32, 3))]))
 samples = st.builds(p.Sample, **common)

@@ -7,6 +7,8 @@ configuration when it is called, and does nothing unless the plugin is switched 
 import functools
 from typing import Any
 
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
@@ -22,7 +24,18 @@ def install() -> None:
     # An engine process loads plugins inside `EngineCore.__init__`, too late to wrap that. This
     # is the last thing it calls before it picks a scheduler.
     wrap(EngineCore, "_initialize_kv_caches", _initialize_kv_caches)
+    wrap(VllmConfig, "compile_factors", _compile_factors)
     WorkerBase.aici_install_sampler_hook = _install_sampler_hook
+
+
+def _compile_factors(collect: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keep our options out of torch.compile's cache key: none of them changes a graph."""
+    factors = collect(vllm_config, *args, **kwargs)
+    if isinstance(additional := vllm_config.additional_config, dict) and "aici" in additional:
+        del factors["additional"]
+        if theirs := {k: v for k, v in additional.items() if k.partition("_")[0] != "aici"}:
+            factors["additional"] = theirs
+    return factors
 
 
 def _init_input_processor(
@@ -31,11 +44,14 @@ def _init_input_processor(
     if config := config_of(vllm_config):
         from vllm_aici.backends.vllm.api_server.chat_format import add_chat_format
         from vllm_aici.backends.vllm.api_server.frontend import Frontend
+        from vllm_aici.backends.vllm.reasoning import reasoning_markers
+
+        has_markers = reasoning_markers(vllm_config) is not None
 
         # The last call that sees a request before it goes to the engine.
         def assign_request_id(request: Any) -> None:
             InputProcessor.assign_request_id(request)
-            add_chat_format(vllm_config, request)
+            add_chat_format(vllm_config, has_markers, request)
 
         self.assign_request_id = assign_request_id
         self.aici = Frontend(config, vllm_config, self.process_inputs)
@@ -81,11 +97,30 @@ def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
     core.collective_rpc("aici_install_sampler_hook")
     scheduler_cls = AiciScheduler.on_top_of(vllm_config.scheduler_config.get_scheduler_cls())
     vllm_config.scheduler_config.__dict__["get_scheduler_cls"] = lambda: make_scheduler
+    if hasattr(core, "current_wave"):
+        core._process_engine_step = functools.partial(
+            _step_in_wave, core, core._process_engine_step
+        )
     # Utilities, which any API process may call.
     core.aici_answer = lambda run_id, ask_id, json: core.scheduler.aici.host.answer(
         run_id, ask_id, json
     )
     core.aici_sandbox_info = sandbox_info
+
+
+def _step_in_wave(core: Any, step: Any) -> bool:
+    """Data-parallel ranks that share experts step together, and vLLM wakes them only for a new
+    request. A run that wakes from `ask` is none, and its rank would wait for the others forever."""
+    scheduler = core.scheduler
+    is_asleep = core.has_coordinator and not core.engines_running
+    if (
+        is_asleep
+        and scheduler.pause_state == PauseState.UNPAUSED
+        and scheduler.has_unfinished_requests()
+    ):
+        core.engines_running = True
+        core.output_queue.put_nowait((-1, EngineCoreOutputs(start_wave=core.current_wave)))
+    return step()
 
 
 def _install_sampler_hook(worker: Any) -> None:

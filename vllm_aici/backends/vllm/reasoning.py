@@ -1,5 +1,6 @@
 """What the server's reasoning parser takes for thinking, as data that a sandbox can hold."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from vllm.reasoning import ReasoningParserManager
@@ -36,11 +37,12 @@ def reasoning_markers(vllm_config: "VllmConfig") -> Reasoning | None:
 
 
 def expects_thinking(
-    vllm_config: "VllmConfig", template_kwargs: dict[str, Any], prompt: list[int]
+    vllm_config: "VllmConfig", template_kwargs: dict[str, Any], prompt: Iterable[int]
 ) -> bool:
-    if (name := vllm_config.structured_outputs_config.reasoning_parser) in ("", HARMONY):
-        return name == HARMONY
-    return not _parser(vllm_config, template_kwargs).is_reasoning_end(prompt)
+    """Only for a parser that has markers."""
+    if vllm_config.structured_outputs_config.reasoning_parser == HARMONY:
+        return True
+    return not _parser(vllm_config, template_kwargs).is_reasoning_end(list(map(int, prompt)))
 
 
 def _parser(vllm_config: "VllmConfig", template_kwargs: dict[str, Any]) -> Any:

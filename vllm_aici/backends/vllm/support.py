@@ -3,26 +3,42 @@
 from typing import TYPE_CHECKING
 
 from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import SamplingParams
+
+from vllm_aici.backends.vllm.compat import lora_allows_prompt_logprobs
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import KVTransferConfig, VllmConfig
     from vllm.v1.engine import EngineCoreRequest
+
+# They store blocks by their content, as the prefix cache does, and never hand a request over.
+_OFFLOADERS = {
+    "ExampleConnector",
+    "FlexKVConnectorV1",
+    "HF3FSKVConnector",
+    "LMCacheConnectorV1",
+    "LMCacheMPConnector",
+    "MooncakeStoreConnector",
+    "OffloadingConnector",
+    "SimpleCPUOffloadConnector",
+    "UMBPStoreConnector",
+}
 
 
 def check_modes(config: "VllmConfig") -> None:
     model, parallel = config.model_config, config.parallel_config
+    transfer = config.kv_transfer_config
     modes = {
         "a model that does not generate text": model.runner_type != "generate",
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
         "--skip-tokenizer-init": model.skip_tokenizer_init,
         "--return-sampling-mask": model.return_sampling_mask,
-        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
-        "--kv-transfer-config (KV connectors and offloading)": config.kv_transfer_config,
+        "--kv-transfer-config for anything but offloading, such as prefill/decode transfer": (
+            transfer and not _only_offloads(transfer)
+        ),
         "--ec-transfer-config": config.ec_transfer_config,
         "--aux-output-config (routed experts)": config.aux_output_config.enabled,
         # Without it a long splice may never fit in a step, and would block the queue.
@@ -35,16 +51,21 @@ def check_modes(config: "VllmConfig") -> None:
         raise ValueError(f"the aici plugin does not support {'; '.join(found)}")
 
 
+def _only_offloads(transfer: "KVTransferConfig") -> bool:
+    names = {transfer.kv_connector}
+    if names == {"MultiConnector"}:
+        children = transfer.kv_connector_extra_config.get("connectors", ())
+        names = {child.get("kv_connector") for child in children}
+    return transfer.kv_role == "kv_both" and names <= _OFFLOADERS
+
+
 def why_no_scores(config: "VllmConfig") -> str:
     """`score` rests on vLLM's prompt log probabilities, which some modes spoil."""
     if config.model_config.logprobs_mode.endswith("logits"):
         return "score cannot work with a --logprobs-mode of logits"
     if config.cache_config.kv_sharing_fast_prefill:
         return "score cannot work with --kv-sharing-fast-prefill"
-    try:
-        if config.lora_config:
-            config.lora_config.validate_prompt_logprobs(SamplingParams(prompt_logprobs=0))
-    except VLLMValidationError:
+    if config.lora_config and not lora_allows_prompt_logprobs(config.lora_config):
         return "score cannot work with LoRA adapters on lm_head"
     return ""
 
@@ -64,7 +85,10 @@ def check_request(request: "EngineCoreRequest") -> None:
         "trace_decode_token_ids": params.trace_decode_token_ids,
         "kv_transfer_params": params.extra_args.get("kv_transfer_params"),
         "prompt embeddings": request.prompt_embeds is not None,
-        "multimodal inputs": request.mm_features,
+        # That cache frees an input after one request has read it, and a run makes many.
+        "images or other media under --mm-processor-cache-type shm": any(
+            feature.data and "address" in feature.data for feature in request.mm_features or ()
+        ),
         "streaming input": request.resumable,
     }
     if found := [name for name, active in features.items() if active]:

@@ -13,22 +13,29 @@ from vllm_aici.protocol import ChatFormat
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+# In `reasoning_parser_kwargs`, where `/v1/run` has a plain prompt and arguments for `chat`.
+IS_CHAT = "aici_is_chat"
 
-def add_chat_format(vllm_config: "VllmConfig", request: EngineCoreRequest) -> None:
+
+def add_chat_format(
+    vllm_config: "VllmConfig", has_markers: bool, request: EngineCoreRequest
+) -> None:
     """Call it once vLLM has set the request's `reasoning_parser_kwargs`, which only chats have."""
     params = request.sampling_params
     if params is None or type((params.extra_args or {}).get(SPEC_KEY)) is not bytes:
         return
-    given = (request.reasoning_parser_kwargs or {}).get("chat_template_kwargs")
-    kwargs = {**vllm_config.additional_config.get("aici_template_kwargs", {}), **(given or {})}
-    if given is None and not kwargs:
-        return
-    chat = ChatFormat(
-        template_kwargs=msgspec.json.encode(kwargs, enc_hook=str),
-        thinks=given is not None
-        and expects_thinking(vllm_config, kwargs, list(request.prompt_token_ids)),
-        grammar_thinks=bool(request.reasoning_ended),
+    given = request.reasoning_parser_kwargs or {IS_CHAT: False}
+    kwargs = vllm_config.additional_config.get("aici_template_kwargs", {})
+    kwargs = {**kwargs, **given.get("chat_template_kwargs", {})}
+    thinks = (
+        has_markers
+        and given.get(IS_CHAT, True)
+        and expects_thinking(vllm_config, kwargs, request.prompt_token_ids)
     )
+    if not (kwargs or thinks):
+        return
+    json = msgspec.json.encode(kwargs, enc_hook=str)
+    chat = ChatFormat(json, thinks, grammar_thinks=bool(request.reasoning_ended))
     spec = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec)
     encoded = msgspec.msgpack.encode(msgspec.structs.replace(spec, chat=chat))
     params.extra_args = {**params.extra_args, SPEC_KEY: encoded}

@@ -8,7 +8,8 @@ import pydantic
 from fastapi import Request
 from jinja2 import TemplateError
 from vllm import __version__ as vllm_version
-from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, TokenizeCompletionRequest
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.serve.tokenize.protocol import TokenizeCompletionRequest
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -17,6 +18,7 @@ from vllm_aici.api.metrics import Metrics
 from vllm_aici.api.service import Description, RunRequest, request_info
 from vllm_aici.api.stream import RunStream
 from vllm_aici.backends.vllm.api_server import frontend
+from vllm_aici.backends.vllm.api_server.chat_format import IS_CHAT
 from vllm_aici.backends.vllm.engine.carriers import SPEC_KEY
 from vllm_aici.backends.vllm.setup import config_of, tokenizer_spec
 from vllm_aici.core.events import RunSpec
@@ -53,15 +55,18 @@ class VllmService:
         return any(await core.call_utility_all_async("aici_answer", run_id, ask_id, json))
 
     async def start_run(self, spec: RunSpec, body: RunRequest, request: Request) -> RunStream:
-        prompt = await self._tokenize(body, request)
+        prompt, rendered = await self._render(body, request)
         run_id, spec = spec.run_id, msgspec.structs.replace(spec, empty_prompt=not prompt)
         outputs = self._engine.generate(
-            # vLLM refuses an empty prompt, even for a request that it never runs.
-            tokens_input(prompt or self._vocabulary.tokenize(" "), cache_salt=body.cache_salt),
+            rendered,
             self._params(body, spec, max(1, len(prompt))),
             run_id,
             lora_request=self._adapter(body),
             priority=body.priority or 0,
+            reasoning_parser_kwargs={
+                "chat_template_kwargs": body.chat_template_kwargs or {},
+                IS_CHAT: body.messages is not None,
+            },
         )
         stream = RunStream(Transcript(run_id, prompt, self._vocabulary), outputs)
         frontend.report_readers[run_id] = stream.put
@@ -84,20 +89,31 @@ class VllmService:
             raise Refusal(f"the model {body.model!r} does not exist", 404)
         return self._models.lora_requests[body.model]
 
-    async def _tokenize(self, body: RunRequest, request: Request) -> list[int]:
-        if body.messages is not None and not (body.messages and all(map(_is_text, body.messages))):
-            raise Refusal("messages must be a list of at least one message, with text alone")
+    async def _render(self, body: RunRequest, request: Request) -> tuple[list[int], Any]:
+        """The prompt's tokens, and the engine's input, which holds its images too."""
+        if body.messages == []:
+            raise Refusal("messages must be a list of at least one message")
         try:
             if body.messages is None:
                 asked = TokenizeCompletionRequest(prompt=body.prompt or "")
+                reply = await self._tokenization.create_tokenize(asked, request)
             else:
-                asked = TokenizeChatRequest(messages=body.messages)
-            reply = await self._tokenization.create_tokenize(asked, request)
+                chat = ChatCompletionRequest(
+                    messages=body.messages,
+                    chat_template_kwargs=body.chat_template_kwargs,
+                    cache_salt=body.cache_salt,
+                )
+                reply = await self._tokenization.online_renderer.render_chat(chat)
         except (pydantic.ValidationError, VLLMClientError, TemplateError, ValueError) as error:
             raise Refusal(f"bad prompt or messages: {error}") from None
         if error_info := getattr(reply, "error", None):
             raise Refusal(error_info.message, error_info.code)
-        return reply.tokens
+        if body.messages is not None:
+            _, (rendered,) = reply
+            return list(map(int, rendered["prompt_token_ids"])), rendered
+        # vLLM refuses an empty prompt, even for a request that it never runs.
+        tokens = reply.tokens or self._vocabulary.tokenize(" ")
+        return reply.tokens, tokens_input(tokens, cache_salt=body.cache_salt)
 
     def _params(self, body: RunRequest, spec: RunSpec, prompt_len: int) -> SamplingParams:
         values = request_info(body, prompt_len, self._engine.model_config.max_model_len)
@@ -112,10 +128,3 @@ class VllmService:
             output_kind=RequestOutputKind.FINAL_ONLY,
             extra_args={SPEC_KEY: msgspec.msgpack.encode(spec)},
         )
-
-
-def _is_text(message: dict[str, Any]) -> bool:
-    content = message.get("content")
-    if not isinstance(content, list):
-        return True
-    return all(isinstance(part, dict) and part.get("type") == "text" for part in content)

@@ -54,6 +54,8 @@ class Carrier:
             spec, refusal = RunSpec(None), Refusal("this front end cannot run controllers")
         else:
             spec, refusal = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec), None
+        if places := [feature.mm_position for feature in request.mm_features]:
+            spec = msgspec.structs.replace(spec, media_end=max(p.offset + p.length for p in places))
         prompt = [] if spec.empty_prompt else list(request.prompt_token_ids)
         # On its own endpoints vLLM has raised any lower temperature to this one by now.
         was_greedy = spec.reply and params.temperature <= MIN_TEMPERATURE

@@ -2,7 +2,7 @@
 
 The synchronous scheduler leaves the device idle from one step's output to the next step's start.
 So there, whatever can wait is done in `masks`, while the model runs. The asynchronous scheduler
-always has a step in flight.
+always has a step in flight, and so does a pipeline.
 """
 
 import time
@@ -57,7 +57,7 @@ class Driver:
         self._steps: deque[Step] = deque()
         self._metrics = MetricsFeed(self.supervisor, scheduler.parallel_config.data_parallel_index)
         self._run_ended = False
-        self._synchronous = not scheduler.scheduler_config.async_scheduling
+        self._synchronous = scheduler.vllm_config.max_concurrent_batches == 1
         self._scheduled_at = 0.0
         self._postponed: list[tuple[SequenceState, EngineCoreOutput, bytes | None]] = []
         self._outputs: list[tuple[int, EngineCoreOutput]] = []
@@ -122,11 +122,13 @@ class Driver:
             if (state := self.sequences.by_segment.get(request_id)) is None:
                 continue
             segment = self._scheduler.requests[request_id]
+            start = segment.num_computed_tokens - num_tokens
             if segment.pin:
+                state.run.recomputed += max(0, segment.num_seen - start)
                 self.sequences.pins.release(segment.pin)
                 segment.pin = None
             if not state.run.usage.steps:
-                self._by_run[state.run].on_scheduled(segment.num_computed_tokens - num_tokens)
+                self._by_run[state.run].on_scheduled(start)
             computed[state.run] += num_tokens
             if not segment.is_prefill_chunk:
                 step.sampling.append(request_id)

@@ -11,27 +11,42 @@ on to the second. Counting them up and down would take a millisecond at 32k toke
 """
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from vllm.utils.math_utils import cdiv
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    SlidingWindowManager,
+)
 from vllm.v1.request import Request, RequestStatus
+
+from vllm_aici.backends.vllm.engine.trails import Trails
 
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.core.sched.scheduler import Scheduler
 
+# Each position has a slot of its own in these. Other caches overwrite or merge old positions.
+_WINDOWED = {SlidingWindowManager, ChunkedLocalAttentionManager}
+_POSITIONAL = {FullAttentionManager, *_WINDOWED}
+
 
 @dataclass(eq=False)
 class Pin:
     request: Request  # for its tokens and block hashes
-    blocks: "list[KVCacheBlock]" = field(default_factory=list)
-    num_tokens: int = 0  # positions that `blocks` hold
+    # For each KV cache group. Where a window has moved on, a table begins with null blocks.
+    tables: "tuple[list[KVCacheBlock], ...]" = ()
+    num_tokens: int = 0  # positions that the tables reach
     holders: int = 1
+
+    def __post_init__(self) -> None:
+        #: The positions that the model has read, whether or not they are still held.
+        self.num_seen = max(self.request.num_computed_tokens, getattr(self.request, "num_seen", 0))
 
     def shared_with(self, tokens: "array[int]") -> int:
         """The length of the prefix that `tokens` have in common with the request's."""
@@ -47,18 +62,21 @@ class Pin:
 class Pins:
     def __init__(self, scheduler: "Scheduler") -> None:
         self._manager = manager = scheduler.kv_cache_manager
-        groups = manager.coordinator.single_type_managers
-        # Other caches forget or overwrite old positions, and a drafter's KV at one position
-        # depends on the token after it.
+        self._groups = groups = manager.coordinator.single_type_managers
+        kinds = {type(group) for group in groups}
         self.enabled = (
             manager.enable_caching
-            and [type(group) for group in groups] == [FullAttentionManager]
+            and kinds <= _POSITIONAL
+            and all(group.prefix_cacheable(group.manager_config) for group in groups)
+            # A drafter's KV at one position depends on the token after it.
             and not scheduler.num_lookahead_tokens
             and not scheduler.num_hash_lookahead_tokens
+            # A connector reads a finished request's blocks, and decides when they are freed.
+            and scheduler.connector is None
         )
-        self._block_size = scheduler.block_size
         self._held: dict[Pin, None] = {}  # those with blocks, oldest first
         self._hit: KVCacheBlocks | None = None  # the latest made from a pin
+        self.trails = Trails(scheduler) if self.enabled and kinds & _WINDOWED else None
         if self.enabled:
             self._allocate = manager.allocate_slots
             manager.allocate_slots = self._allocate_or_drop
@@ -77,15 +95,16 @@ class Pins:
         # vLLM would do this once a step in flight returns, but drops the output of a finished
         # request. The successor counts full blocks as cached already.
         manager.cache_blocks(request, num_tokens)
-        count = cdiv(num_tokens, self._block_size)
+        blocks = manager.get_blocks(request.request_id).blocks
+        tables = self._cut(blocks, num_tokens)
         if ending:
-            blocks = manager.pop_blocks_for_free(request)
-            self._free(blocks[count:])
-            del blocks[count:]
-        else:
-            blocks = manager.get_blocks(request.request_id).blocks[0][:count]
-            manager.block_pool.touch(blocks)
-        pin = Pin(request, blocks, num_tokens)
+            manager.pop_blocks_for_free(request)
+        for table, whole in zip(tables, blocks, strict=True):
+            if ending:
+                self._free(whole[len(table) :])
+            else:
+                manager.block_pool.touch(table)
+        pin = Pin(request, tables, num_tokens)
         self._held[pin] = None
         return pin
 
@@ -104,53 +123,78 @@ class Pins:
         for pin in list(self._held):
             self._drop(pin)
 
+    def usable(self, pin: Pin, num_tokens: int) -> int:
+        """How many of its first `num_tokens` positions a successor can go on from."""
+        num_tokens = min(num_tokens, pin.num_tokens)
+        if self.trails and num_tokens:
+            for group, table in zip(self._groups, pin.tables, strict=True):
+                first = group.get_num_skipped_tokens(num_tokens) // group.block_size
+                if first * group.block_size < num_tokens and table[first].is_null:
+                    return 0
+        return num_tokens
+
     def as_cache_hit(self, pin: Pin, num_tokens: int) -> "KVCacheBlocks":
-        blocks = pin.blocks[: cdiv(num_tokens, self._block_size)]
-        self._hit = self._manager.create_kv_cache_blocks((blocks,))
+        self._hit = self._manager.create_kv_cache_blocks(self._cut(pin.tables, num_tokens))
         return self._hit
+
+    def _cut(self, tables: Any, num_tokens: int) -> "tuple[list[KVCacheBlock], ...]":
+        pairs = zip(self._groups, tables, strict=True)
+        return tuple(table[: cdiv(num_tokens, group.block_size)] for group, table in pairs)
 
     def _drop(self, pin: Pin) -> None:
         self._held.pop(pin, None)
-        self._free(pin.blocks)
-        pin.blocks, pin.num_tokens = [], 0
+        for table in pin.tables:
+            self._free(table)
+        pin.tables, pin.num_tokens = (), 0
 
     def _free(self, blocks: "list[KVCacheBlock]") -> None:
         # Last block first, as vLLM frees them, so that a prefix outlives its continuations.
         self._manager.block_pool.free_blocks(reversed(blocks))
 
     def _allocate_or_drop(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        """`allocate_slots`, which drops pins rather than let vLLM preempt or stall."""
+        """`allocate_slots`, which drops pins and trails rather than let vLLM preempt or stall."""
         own = getattr(request, "pin", None)
         allocate = self._allocate
-        hit = self._hit
-        if own and kwargs.get("new_computed_blocks") is hit and hit is not None:
-            allocate = partial(self._allocate_on_pin, own, hit.blocks[0])
-        while (blocks := allocate(request, *args, **kwargs)) is None and self._held:
-            victim = next((pin for pin in self._held if pin is not own), None)
-            if victim is None:
-                # The arguments name this pin's blocks, so the request must be looked up again.
+        if own and own.tables and request.status != RequestStatus.RUNNING:
+            allocate = partial(self._allocate_successor, own)
+        while (blocks := allocate(request, *args, **kwargs)) is None:
+            if victim := next((pin for pin in self._held if pin is not own), None):
+                self._drop(victim)
+            elif not (self.trails and self.trails.drop_one()):
+                # The arguments may name its own pin's blocks, so it must be looked up again.
                 self.drop_all()
                 break
-            self._drop(victim)
         return blocks
 
-    def _allocate_on_pin(
-        self, pin: Pin, hit: "list[KVCacheBlock]", *args: Any, **kwargs: Any
-    ) -> Any:
-        """`allocate_slots`, less two walks over the blocks of the hit."""
-        pool, (group,) = self._manager.block_pool, self._manager.coordinator.single_type_managers
-        touch = pool.touch
+    def _allocate_successor(self, pin: Pin, segment: Any, *args: Any, **kwargs: Any) -> Any:
+        """`allocate_slots`, less two walks over the blocks of a hit that came from the pin."""
+        pool, hit = self._manager.block_pool, kwargs["new_computed_blocks"]
+        touch, handed_over = pool.touch, []
 
         def hand_over(blocks: "list[KVCacheBlock]") -> None:
-            if blocks is hit and pin.holders == 1:
-                del pin.blocks[: len(hit)]
-                self._drop(pin)
+            # vLLM passes on a whole table of the hit, unless a window has cut it.
+            pairs = zip(pin.tables, hit.blocks, strict=True)
+            table = next((table for table, given in pairs if given is blocks), None)
+            if table is not None and pin.holders == 1:
+                handed_over.append((table, len(blocks)))
             else:
                 touch(blocks)
 
-        pool.touch = hand_over
-        group._get_num_evictable_blocks = lambda blocks: 0  # no pinned block is in the free list
+        if on_pin := hit is self._hit:
+            pool.touch = hand_over
+            for group in self._groups:
+                group._get_num_evictable_blocks = lambda blocks: 0  # no pinned block is free
         try:
-            return self._allocate(*args, **kwargs)
+            blocks = self._allocate(segment, *args, **kwargs)
         finally:
-            del pool.touch, group._get_num_evictable_blocks
+            if on_pin:
+                del pool.touch
+                for group in self._groups:
+                    del group._get_num_evictable_blocks
+        if blocks is not None and self.trails:
+            self.trails.inherit(segment, pin.tables, min(pin.num_tokens, segment.num_shared))
+        for table, count in handed_over:
+            del table[:count]
+        if handed_over:
+            self._drop(pin)
+        return blocks

@@ -80,8 +80,8 @@ class AiciScheduler(Scheduler):
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
         theirs = super().get_grammar_bitmask(scheduler_output)
         masks = self.aici.masks(scheduler_output)
-        # The asynchronous loop may hold outputs here that have to go first.
-        if not self.scheduler_config.async_scheduling:
+        # A loop with steps in flight may hold outputs here that have to go first.
+        if self.vllm_config.max_concurrent_batches == 1:
             self._send_last_outputs()
         if not masks:
             return theirs
@@ -147,18 +147,20 @@ class AiciScheduler(Scheduler):
         if not isinstance(request, Segment) or request.pin is None:
             return super()._get_local_prefix_cache_hit(request, max_cache_hit_length)
         limit = request.get_max_cache_hit_length(max_cache_hit_length)
-        pinned = min(limit, request.num_shared, request.pin.num_tokens)
+        pins = self.aici.sequences.pins
+        pinned = pins.usable(request.pin, min(limit, request.num_shared))
         # The cache holds whole blocks, so it can do better only if it can fill another one.
         index = pinned // self.block_size
         if not pinned or (index < limit // self.block_size and self._may_be_cached(request, index)):
             hit = super()._get_local_prefix_cache_hit(request, max_cache_hit_length)
-            if hit[1] >= pinned:
+            if not pinned or hit[1] > pinned:
                 return hit
-        return self.aici.sequences.pins.as_cache_hit(request.pin, pinned), pinned, 0, False
+        return pins.as_cache_hit(request.pin, pinned), pinned, 0, False
 
     def _may_be_cached(self, request: Request, index: int) -> bool:
         """Ask about one block, where vLLM's lookup would walk the whole context to reach it."""
-        if self.hash_block_size != self.block_size:
+        # Under a window, a hit needs only the blocks at its end, so one block tells nothing.
+        if self.hash_block_size != self.block_size or self.aici.sequences.pins.trails:
             return True
         pool = self.kv_cache_manager.block_pool
         return bool(pool.get_cached_block(request.block_hashes[index], [0]))
@@ -184,6 +186,7 @@ class AiciScheduler(Scheduler):
 
     def _wake(self) -> None:
         self._woken = True
+        self._idle_step = None  # a pipeline would schedule nothing until that step has returned
         self._wake_engine()
 
     def _send_last_outputs(self) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
+from vllm_aici.backends.vllm.compat import SegmentBase
 from vllm_aici.backends.vllm.engine.pins import Pin
 from vllm_aici.backends.vllm.worker.sampler_hook import EXTRAS_KEY, Extras
 from vllm_aici.core.sampling import resolve
@@ -26,10 +27,14 @@ if TYPE_CHECKING:
 SEGMENT_CLIENT = -2
 
 
-class Segment(Request):
+class Segment(SegmentBase):
     options: dict[str, Any]  # what its `sampling_params` were made of
     pin: Pin | None = None  # until the segment is first scheduled
+    sequence: Sequence | None = None  # once it is submitted
+    max_drafts = 0  # in a step
+    keeps_trail = True  # until another request needs the memory
     num_shared: int = 0  # tokens that it has in common with the pin
+    num_seen: int = 0  # of those, how many the model has read before
     continues_run = True  # admitted ahead of new requests, and while the engine drains
     has_extras = False  # the sampler hook has work to do for it
 
@@ -111,6 +116,7 @@ class SegmentFactory:
             pooling_params=None,
             client_index=SEGMENT_CLIENT,
             arrival_time=carrier.arrival_time,
+            mm_features=carrier.mm_features,
             lora_request=carrier.lora_request,
             cache_salt=carrier.cache_salt,
             priority=carrier.priority,
@@ -121,6 +127,8 @@ class SegmentFactory:
 
         # Take over the hashes of the shared prefix, or each edit would hash the whole context.
         segment.pin, segment.num_shared = pin, source.shared_with(tokens)
+        # The last one is computed for its logits in any case.
+        segment.num_seen = min(segment.num_shared, source.num_seen, len(tokens) - 1)
         num_hashes = max(0, segment.num_shared - self._hash_lookahead) // self._hash_block_size
         segment.block_hashes.extend(source.request.block_hashes[:num_hashes])
         segment._block_hasher = carrier._block_hasher

@@ -86,7 +86,9 @@ class SequenceManager:
                 any_runs = True
             else:
                 # `schedule` begins by counting its step, so this skips exactly the next one.
-                segment.next_decode_eligible_step = self._scheduler.current_step + 2
+                # A pipeline may already have put it off for longer.
+                step = max(segment.next_decode_eligible_step, self._scheduler.current_step + 2)
+                segment.next_decode_eligible_step = step
             # Drafts pay only where one mask lasts, and the sampler hook handles one row.
             if segment.has_extras or not state.sequence.leased:
                 segment.spec_token_ids = []

@@ -1,0 +1,39 @@
+"""Everything that differs between the vLLM versions that the plugin supports."""
+
+from typing import TYPE_CHECKING, Any
+
+from vllm import __version_tuple__
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.utils.math_utils import cdiv
+from vllm.v1.request import Request
+
+if TYPE_CHECKING:
+    from vllm.config import LoRAConfig
+
+IS_0_34 = __version_tuple__[:2] == (0, 34)
+
+
+class _StepCountingRequest(Request):
+    """0.34 counts a request's tokens in flight, and not its steps."""
+
+    @property
+    def num_output_placeholder_steps(self) -> int:
+        # Only a lease takes drafts. A wrong count can waste a step, and changes no token.
+        drafts = self.max_drafts if self.sequence and self.sequence.leased else 0
+        return cdiv(self.num_output_placeholders, 1 + drafts)
+
+
+SegmentBase: Any = _StepCountingRequest if IS_0_34 else Request
+
+
+def lora_allows_prompt_logprobs(lora: "LoRAConfig") -> bool:
+    if IS_0_34:  # it has the fault, and not yet the check
+        if lora.target_modules is None:
+            return not lora.enable_embedding_modules
+        return "lm_head" not in " ".join(lora.target_modules)
+    try:
+        lora.validate_prompt_logprobs(SamplingParams(prompt_logprobs=0))
+    except VLLMValidationError:
+        return False
+    return True
