@@ -7,6 +7,7 @@ cache=${VLLM_AICI_CACHE:-~/.cache/vllm-aici}
 venv=$cache/venv
 vllm_version=0.35.0
 model=HuggingFaceTB/SmolLM2-135M-Instruct
+gguf=$cache/${model#*/}.gguf
 
 export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1
 
@@ -33,21 +34,44 @@ device() {
   fi
 }
 
+make_venv() {
+  [[ -x $venv/bin/pip ]] && return
+  local python=${PYTHON:-python3}
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+    die "Python 3.11 or later is needed; name it in PYTHON, as in PYTHON=python3.11"
+  say "Creating $venv"
+  "$python" -m venv "$venv" || die "cannot create a venv; on Debian and Ubuntu, install python3-venv"
+}
+
+# Makes the venv if it is missing, and keeps other scripts out of it until this one exits.
+lock_venv() {
+  mkdir -p "$cache"
+  exec 9>"$cache/setup.lock"
+  # macOS has no flock.
+  ! command -v flock >/dev/null || flock -n 9 || { say "Waiting for another ci/setup to finish" && flock 9; }
+  make_venv
+}
+
 # start_server LOG COMMAND...: serves the test model on a free loopback port with COMMAND, which
-# stands for `vllm`. Returns once it answers, with $url and $server set. Call stop_server on exit.
+# is `aici` or stands for `vllm`. Returns once it answers, with $url and $server set.
+# Call stop_server on exit.
 start_server() {
   local log=$1 port started=$SECONDS shown=0 options
   shift
   port=$("$venv/bin/python" -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
   url=http://127.0.0.1:$port/v1/
-  if [[ $(device) == cpu ]]; then
-    options=(--dtype float32 --block-size 32 --kv-cache-memory-bytes 1500000000)
+  options=("$model" --plugin aici --enforce-eager --max-model-len 2048)
+  if [[ $1 == aici ]]; then
+    options=("$gguf")
+    # Only Linux has the jail. The server listens on the loopback address alone.
+    [[ $(uname -s) == Linux ]] || options+=(--aici-unsafe-no-sandbox)
+  elif [[ $(device) == cpu ]]; then
+    options+=(--dtype float32 --block-size 32 --kv-cache-memory-bytes 1500000000)
   else
-    options=(--gpu-memory-utilization 0.3)
+    options+=(--gpu-memory-utilization 0.3)
   fi
-  say "Starting vllm serve $model --plugin aici (log: $log)"
-  "$@" serve "$model" --plugin aici --host 127.0.0.1 --port "$port" --enforce-eager \
-    --max-model-len 2048 "${options[@]}" >"$log" 2>&1 </dev/null &
+  say "Starting ${1##*/} serve ${options[*]:0:3} (log: $log)"
+  "$@" serve "${options[@]}" --host 127.0.0.1 --port "$port" >"$log" 2>&1 </dev/null &
   server=$!
   until is_healthy "$port"; do
     if ! kill -0 "$server" 2>/dev/null || ((SECONDS - started > 1200)); then

@@ -1,4 +1,4 @@
-# Targets: gpu, cpu and client. Build from the top of the checkout, or with ci/images.
+# Targets: gpu, cpu, llama and client. Build from the top of the checkout, or with ci/images.
 ARG PYTHON_IMAGE=docker.io/library/python:3.11-slim-bookworm
 ARG VLLM_IMAGE=docker.io/vllm/vllm-openai:v0.35.0
 
@@ -45,6 +45,35 @@ USER 10001
 EXPOSE 8000
 HEALTHCHECK --start-period=10m CMD ["python3", "/opt/aici/health.py"]
 ENTRYPOINT ["vllm", "serve", "--plugin=aici", "--block-size=32", "--enforce-eager"]
+
+
+FROM ${PYTHON_IMAGE} AS llama-build
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends g++
+COPY ci/llama.cmake /
+# Not tuned to the machine that builds it: on x86-64 this needs AVX2, and no more.
+ENV CMAKE_ARGS="-DGGML_NATIVE=OFF -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=/llama.cmake"
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    python3 -m venv /opt/aici/venv \
+    && /opt/aici/venv/bin/pip install --no-cache-dir "$(echo /wheel/*.whl)[llama]"
+
+
+FROM ${PYTHON_IMAGE} AS llama
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends libgomp1 \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home aici
+WORKDIR /opt/aici
+COPY --from=llama-build /opt/aici/venv venv
+COPY docker/health.py ./
+COPY examples examples
+ENV PATH=/opt/aici/venv/bin:$PATH HOME=/home/aici HEALTH_PORT=8000
+USER 10001
+EXPOSE 8000
+HEALTHCHECK --start-period=2m CMD ["python3", "/opt/aici/health.py"]
+# Inside a container, the loopback address could not be published.
+ENTRYPOINT ["aici", "serve", "--host=0.0.0.0"]
 
 
 FROM ${VLLM_IMAGE} AS gpu

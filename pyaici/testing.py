@@ -1,4 +1,4 @@
-"""Run a controller with no server and no vLLM, against a scripted model.
+"""Run a controller with no server and no vLLM, against a scripted model or a GGUF file.
 
     result = pyaici.testing.run(source, prompt="2 + 2 =", script=" 4")
     assert result.forks[0].text == " 4"
@@ -10,7 +10,6 @@ import atexit
 import functools
 import keyword
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.run import Run
 from vllm_aici.core.transcript import Transcript
+from vllm_aici.host.backend import Model
 from vllm_aici.host.loop import Host
 from vllm_aici.host.supervisor import Supervisor
 from vllm_aici.protocol import MAX_TEMPERATURE, Entry, Language, Program, ReplyOptions, RequestInfo
@@ -33,7 +33,7 @@ from vllm_aici.registry.formats import reply_format
 from vllm_aici.registry.sources import LANGUAGES
 from vllm_aici.registry.stacks import Item, Resolved, Stacks
 from vllm_aici.sandbox.base import Pool
-from vllm_aici.sandbox.host import open_pool, open_portable_pool
+from vllm_aici.sandbox.host import has_jail, open_pool, open_portable_pool
 from vllm_aici.vocabulary import TokenizerSpec, Vocabulary, byte_spec, load_spec
 
 CONTEXT_LENGTH = 8192
@@ -53,6 +53,7 @@ def run(
     messages: Sequence[Mapping[str, Any]] | None = None,
     tokenizer: str | Path | TokenizerSpec | None = None,
     script: Script = None,
+    model: str | Path | None = None,
     max_tokens: int | None = None,
     temperature: float = 0.0,
     seed: int | None = None,
@@ -71,6 +72,7 @@ def run(
         tokenizer: A Hugging Face name or a path. Without one, each byte is a token.
         script: The text that the model wants after the prompt, forced text included, or a
             function from the tokens so far to the next token's logits.
+        model: A GGUF file, in place of `tokenizer` and `script`. It needs the `llama` extra.
         answer: Answers `ask`. Without it `ask` raises, as it does without a stream.
         openai: Fail a backtrack into settled text or the prompt, as those endpoints do.
         options: The server's options, such as `max_forks`.
@@ -82,13 +84,18 @@ def run(
     if messages is not None and prompt:
         raise ValueError("give prompt or messages, not both")
     config = Config.parse({"spare_sandboxes": 2, **options})
-    config = config.sized_for(max_num_seqs=256, max_model_len=CONTEXT_LENGTH)
-    vocabulary, pool = _sandbox(tokenizer, config)
+    if model is not None and (tokenizer is not None or script is not None):
+        raise ValueError("a model brings its own tokenizer, and takes no script")
+    real, length = _load_gguf(Path(model).resolve()) if model else (None, CONTEXT_LENGTH)
+    config = config.sized_for(max_num_seqs=256, max_model_len=length)
+    vocabulary, pool = _sandbox(_gguf_spec(Path(model).resolve()) if model else tokenizer, config)
     if messages is None:
         tokens = vocabulary.tokenize_prompt(prompt)
     else:
         tokens = render_chat(vocabulary, messages)
-    request = RequestInfo(max_tokens or CONTEXT_LENGTH - len(tokens), temperature, seed=seed)
+    if len(tokens) >= length:
+        raise ValueError(f"a prompt of {len(tokens)} tokens fills the context of {length}")
+    request = RequestInfo(max_tokens or length - len(tokens), temperature, seed=seed)
     if isinstance(program, str | Path | Program):
         program = [{"name": program, "arg": arg}]
     elif arg != "":
@@ -96,17 +103,17 @@ def run(
     entries = [entry for item in program for entry in _load(config, **item)]
     first, arg, stack = Resolved(entries).arranged(ReplyOptions(reply_format(response_format)))
     spec = RunSpec(first, arg, "run-local", reply=openai, can_ask=answer is not None, stack=stack)
-    supervisor = Supervisor(Context(config, vocabulary, CONTEXT_LENGTH), pool, wake=lambda: None)
+    supervisor = Supervisor(Context(config, vocabulary, length), pool, wake=lambda: None)
     local = Run(supervisor.context, spec, tokens, request)
-    model = ScriptedModel(vocabulary, script)
-    host = Host(supervisor, model)
+    backend = real or ScriptedModel(vocabulary, script)
+    host = Host(supervisor, backend)
     transcript = Transcript(spec.run_id, tokens, vocabulary)
     trace, reply = [], []
 
     host.submit(local)
     try:
         while not local.done:
-            host.turn(model)
+            host.turn(backend)
             reply += local.release()
             supervisor.act(local)
             for event in transcript.add(local.report()):
@@ -116,7 +123,7 @@ def run(
                     supervisor.answer(local, event.ask_id, msgspec.json.encode(answer(event.value)))
     finally:
         host.remove(local)
-    result = transcript.result("scripted")
+    result = transcript.result(Path(model).stem if model else "scripted")
     if openai:
         text = vocabulary.detokenize(reply).decode(errors="replace")
     else:
@@ -143,6 +150,24 @@ def _spec(tokenizer: str | Path | None) -> TokenizerSpec:
     return byte_spec() if tokenizer is None else load_spec(str(tokenizer))
 
 
+@functools.lru_cache(maxsize=1)
+def _load_gguf(path: Path) -> tuple[Model, int]:
+    """With its context length. It stays loaded, cache and all, for the next run."""
+    from vllm_aici.backends.llamacpp.model import LlamaModel
+    from vllm_aici.backends.llamacpp.native import Llama
+    from vllm_aici.backends.llamacpp.options import LlamaOptions
+
+    llama = Llama(path, LlamaOptions(ctx_size=CONTEXT_LENGTH))
+    return LlamaModel(llama), llama.max_model_len
+
+
+@functools.cache
+def _gguf_spec(path: Path) -> TokenizerSpec:
+    from vllm_aici.vocabulary.gguf import GgufTokenizer
+
+    return GgufTokenizer(path).spec()
+
+
 _open: dict[bytes, tuple[Vocabulary, Pool]] = {}
 _MAX_OPEN = 4
 
@@ -160,7 +185,7 @@ def _sandbox(
 
 
 def _open_pool(spec: TokenizerSpec, config: Config) -> Pool:
-    if sys.platform == "linux":
+    if has_jail():
         return open_pool(spec, config, lambda: None)
     return open_portable_pool(spec, config)
 

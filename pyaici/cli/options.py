@@ -15,7 +15,11 @@ def add_generation(parser: argparse.ArgumentParser, max_tokens: int | None) -> N
     parser.add_argument("--max-tokens", "-t", type=int, default=max_tokens, metavar="N")
     parser.add_argument("--temperature", type=float, metavar="T", help="0, the default, is greedy")
     parser.add_argument("--seed", type=int, metavar="N")
-    parser.add_argument("--model", metavar="NAME", help="a LoRA adapter that the server has")
+    parser.add_argument(
+        "--model",
+        metavar="NAME",
+        help="a LoRA adapter or preset that the server has; with --local, a GGUF file",
+    )
     # AICI takes it only before the command, and most people type it after.
     parser.add_argument(
         "--log-level", "-l", type=int, default=argparse.SUPPRESS, metavar="N", help="see aici -h"

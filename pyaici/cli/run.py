@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", "-p", default="", metavar="TEXT")
     add_generation(parser, max_tokens=None)
     local = parser.add_argument_group("without a server")
-    local.add_argument("--local", action="store_true", help="run here, against a scripted model")
+    local.add_argument(
+        "--local", action="store_true", help="run here, on --model FILE.gguf or a scripted model"
+    )
     local.add_argument("--tokenizer", metavar="NAME", help="a Hugging Face name, or a path")
     local.add_argument("--script", metavar="TEXT", help="what the scripted model wants to say")
 
@@ -44,8 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not args.local and (args.tokenizer or args.script):
         raise ValueError("--tokenizer and --script need --local")
-    if args.local and (args.url or args.model):
-        raise ValueError("--url and --model need a server, so they cannot go with --local")
+    if args.local and args.url:
+        raise ValueError("--url needs a server, so it cannot go with --local")
     controller, arg, program_arg = _choose(args)
     display = Display(3 if args.log_level is None else args.log_level, args.json)
     if args.local:
@@ -106,6 +108,7 @@ def _run_locally(
         prompt=args.prompt,
         tokenizer=args.tokenizer,
         script=args.script,
+        model=args.model,
         max_tokens=args.max_tokens,
         temperature=args.temperature or 0.0,
         seed=args.seed,

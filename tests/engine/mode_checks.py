@@ -17,6 +17,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 
 import pyaici
+from tests import conformance
 from tests.engine import tiny
 from tests.engine.serving import main_of
 from vllm_aici.backends.vllm.worker import sampler_hook
@@ -108,10 +109,8 @@ def result(output):
 
 
 def edit_at_random(engine, seeds, **options):
-    source = (PROGRAMS / "random_edits.py").read_text()
-    shared = {"ids": engine.ids, "edits": engine.mode.edits}
-    # Runs that track log probabilities take another path through the sampler; half of them do.
-    args = [{**shared, "seed": s, "track": s % 2 == 0, "fork": 2 + s % 2} for s in seeds]
+    source = conformance.SOURCE
+    args = [conformance.argument(seed, engine.ids, engine.mode.edits) for seed in seeds]
     prompts = [engine.prompt(seed, 5 + 13 * (seed % 4)) for seed in seeds]
     if engine.mode.engine.get("scheduling_policy") == "priority":
         options["priority"] = [seed % 3 for seed in seeds]
@@ -143,28 +142,20 @@ def plain_logprobs(engine, samples, cached, **options):
 
 
 def compare_with_plain_requests(engine, runs, **options):
-    samples = [sample for run in runs for fork in run for sample in fork]
-    assert len(samples) >= 2 * len(runs)
+    samples = conformance.samples_of(runs)
     tolerance = engine.mode.tolerance
     # The cached ones go first, so that they read what the runs left there.
     from_cache = plain_logprobs(engine, samples, cached=True, **options)
     fresh = plain_logprobs(engine, samples, cached=False, **options)
     assert not any(hit for _, _, hit in fresh)
-    for (context, _, token, logprob), (best, expected, _), (_, cached, _) in zip(
+    answers = []
+    for (*_, token, _), (best, expected, _), (_, cached, _) in zip(
         samples, fresh, from_cache, strict=True
     ):
-        where = f"after {len(context)} tokens"
-        # Equal, unless rounding decides between two.
-        assert expected[token].logprob == pytest.approx(expected[best].logprob, abs=tolerance), (
-            where
-        )
-        if logprob is not None:
-            assert logprob == pytest.approx(expected[token].logprob, abs=tolerance), where
-        assert cached[token].logprob == pytest.approx(expected[token].logprob, abs=tolerance), where
-    same = sum(sample[2] == best for sample, (best, _, _) in zip(samples, fresh, strict=True))
-    print(f"{same} of {len(samples)} sampled tokens equal a plain request's")
-    if engine.mode.engine.get("dtype", "float32") == "float32":
-        assert same == len(samples)
+        answers.append(conformance.Fresh(best, expected[best].logprob, expected[token].logprob))
+        assert cached[token].logprob == pytest.approx(expected[token].logprob, abs=tolerance)
+    exact = engine.mode.engine.get("dtype", "float32") == "float32"
+    conformance.compare(samples, answers, tolerance, exact)
     return sum(hit for _, _, hit in from_cache)
 
 

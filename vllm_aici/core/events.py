@@ -23,6 +23,7 @@ class RunSpec(Value, frozen=True):
     ignore_eos: bool = True  # without a program only
     patient: bool = False  # waits in a queue of any length, since its caller cannot try again
     chat: ChatFormat = ChatFormat()
+    priority: int = 0  # the lowest goes first; vLLM reads its own request instead
     stack: Stack = Stack()  # `program` is the outermost entry
     media_end: int = 0  # the prompt's tokens up to here stand for images or sound, or lead to them
 

@@ -395,6 +395,7 @@ class Run:
 
         if self.spec.program is None:
             sequence.drawn.clear()
+            sequence.settled = len(sequence)
             if not self.spec.ignore_eos and token in self.context.vocabulary.eos_ids:
                 self._finish(sequence, "eos")
             elif len(sequence) >= self.limit(sequence):

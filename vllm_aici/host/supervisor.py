@@ -71,10 +71,10 @@ class Supervisor:
             run.start()
             self.act(run)
 
-    def abort(self, run: Run) -> None:
+    def abort(self, run: Run, error: str = "") -> None:
         if run in self.queue:
             self.queue.remove(run)
-        run.stop("abort")
+        run.stop("fail" if error else "abort", error)
         self.act(run)
 
     def answer(self, run: Run, ask_id: int, json: bytes | None) -> bool:

@@ -1,7 +1,9 @@
 """The libraries that turn text into ids, behind one interface. None of them starts a thread."""
 
 import json
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
@@ -30,6 +32,8 @@ def build_encoders(spec: TokenizerSpec, greedy: Callable[[bytes], list[int]]) ->
             return _sentencepiece(spec)
         case "tiktoken":
             return _tiktoken(spec)
+        case "gguf":
+            return _gguf(spec)
         case "greedy":
             return Encoders(lambda text: greedy(text.encode()))
 
@@ -68,6 +72,15 @@ def _keeping_spaces(stage: dict[str, Any] | None) -> dict[str, Any] | None:
         case "Replace" if stage["pattern"] == {"Regex": " {2,}"}:
             return None
     return stage
+
+
+def _gguf(spec: TokenizerSpec) -> Encoders:
+    from vllm_aici.vocabulary.gguf import GgufTokenizer
+
+    native = GgufTokenizer(Path(os.fsdecode(spec.model)))
+    return Encoders(
+        native.keeping_spaces().encode, lambda text, add_bos: native.encode(text, add_bos, True)
+    )
 
 
 # The next two libraries come with vLLM, and only Mistral's own formats need them.

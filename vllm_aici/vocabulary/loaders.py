@@ -31,8 +31,12 @@ def byte_spec() -> TokenizerSpec:
 
 
 def load_spec(name_or_path: str | Path) -> TokenizerSpec:
-    """Read a model's folder, its `tokenizer.json`, or a model on the Hugging Face Hub."""
+    """Read a model's folder, its `tokenizer.json`, a GGUF file or a Hugging Face model."""
     path = Path(name_or_path)
+    if path.suffix.lower() == ".gguf":
+        from vllm_aici.vocabulary.gguf import GgufTokenizer
+
+        return GgufTokenizer(path).spec()
 
     def read(filename: str) -> str:
         if path.is_file():

@@ -22,8 +22,8 @@ class TokenizerSpec(Struct, frozen=True, kw_only=True):
     eos_ids: tuple[int, ...]  # the main one first
     tokens: tuple[bytes, ...]  # each id's text; empty for special tokens and unused ids
     special_tokens: tuple[tuple[str, int], ...]  # spelling and id
-    encoder: Literal["greedy", "huggingface", "sentencepiece", "tiktoken"] = "greedy"
-    model: bytes = b""  # for the encoder: tokenizer.json, the model's proto, or the split pattern
+    encoder: Literal["gguf", "greedy", "huggingface", "sentencepiece", "tiktoken"] = "greedy"
+    model: bytes = b""  # for the encoder: tokenizer.json, a proto, a split pattern or a path
     chat_template: str | None = None
     tool_chat_template: str | None = None  # where the model has another one for calls with tools
     template_tokens: tuple[tuple[str, str], ...] = ()  # such as ("bos_token", "<s>")

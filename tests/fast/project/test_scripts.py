@@ -28,7 +28,8 @@ class Checkout:
         (self.root / "vllm_aici.egg-info").mkdir()
         for file in "pyproject.toml", "setup.py":
             shutil.copy(ROOT / file, self.root)
-        write_script(self.root / "ci/build-vllm-cpu", RECORDER)
+        for builder in "build-vllm-cpu", "setup-llama":
+            write_script(self.root / "ci" / builder, RECORDER)
         write_script(folder / "bin/nvidia-smi", 'echo "${GPU:-No devices}"')
         for cache in "cache", "cache/cpu":
             for tool in "python", "pip", "pytest":
@@ -74,8 +75,8 @@ def test_setup_follows_the_checkout_and_its_requirements(checkout, tmp_path):
 def test_a_gpu_gets_the_wheel_and_its_tests_get_the_cpu_build(checkout):
     wheel, install = checkout.run("setup", GPU="GPU 0: H100")
     assert wheel.startswith("python -m pip install vllm==") and install == INSTALL
-    tests = "pytest tests/fast tests/slow tests/engine -x"
-    assert checkout.run("test", "-x") == ["build-vllm-cpu ", INSTALL, tests]
+    tests = "pytest tests/fast tests/slow tests/llama tests/engine -x"
+    assert checkout.run("test", "-x") == ["build-vllm-cpu ", INSTALL, "setup-llama ", tests]
     assert "cache/cpu/venv" in checkout.done.stderr
     assert checkout.run("setup", VLLM_AICI_DEVICE="cpu") == []
     assert "holds vLLM for CUDA" in checkout.done.stderr
@@ -85,14 +86,18 @@ def test_the_fast_tier_needs_no_vllm(checkout):
     assert checkout.run("test", "fast", "-k", "slow") == [INSTALL, "pytest tests/fast -k slow"]
 
 
+def test_the_llama_tier_needs_no_vllm(checkout):
+    assert checkout.run("test", "llama") == [INSTALL, "setup-llama ", "pytest tests/llama"]
+
+
 def test_image_tags():
-    command = [ROOT / "ci/images", "--dry-run", "gpu", "cpu"]
+    command = [ROOT / "ci/images", "--dry-run", "gpu", "cpu", "llama"]
     output = subprocess.check_output(command, text=True, timeout=60, env={"PATH": os.defpath})
     tags = re.findall(r"--tag=vllm-aici:(\S+)", re.sub(r"\d{4}(-\d\d){4}", "DATE", output))
     assert set(tags) >= {
         f"{runtime}{device}-{release}"
         for runtime in ("pyvm", "jsvm")
-        for device in ("", "-cpu")
+        for device in ("", "-cpu", "-llama")
         for release in ("latest", "DATE", vllm_aici.__version__)
     }
 

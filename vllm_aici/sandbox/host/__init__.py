@@ -3,8 +3,11 @@
 Importing this package loads nothing that is specific to Linux.
 """
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+from vllm_aici.config import flag
 
 if TYPE_CHECKING:
     from vllm_aici.config import Config
@@ -39,3 +42,21 @@ def open_portable_pool(spec: "TokenizerSpec", config: "Config") -> "ReplayPool":
     from vllm_aici.sandbox.host.replay import ReplayPool
 
     return ReplayPool(PortablePool(spec, config))
+
+
+def open_pool_for_server(
+    spec: "TokenizerSpec", config: "Config", wake: Callable[[], None]
+) -> "JailedPool | ReplayPool | SharedPool":
+    if has_jail():
+        return open_pool(spec, config, wake)
+    if not config.unsafe_no_sandbox:
+        raise RuntimeError(
+            "controllers can be jailed only on Linux. On this system, anyone who can reach the "
+            "server could run any code as you, and read your files. If you trust every client, "
+            f"pass {flag('unsafe_no_sandbox')}"
+        )
+    return open_portable_pool(spec, config)
+
+
+def has_jail() -> bool:
+    return sys.platform == "linux"
