@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pyaici.client import AsyncClient, Client
-    from pyaici.errors import AiciError, APIError, ControllerFailed, TransportError
+    from pyaici.errors import AiciError, APIError, ControllerFailed, ShippingError, TransportError
     from pyaici.results import result_of
+    from pyaici.typed.program import Program, program
+    from pyaici.typed.tools import Tools
 
 __all__ = [
     "APIError",
@@ -14,10 +16,21 @@ __all__ = [
     "AsyncClient",
     "Client",
     "ControllerFailed",
+    "Program",
+    "ShippingError",
+    "Tools",
     "TransportError",
+    "program",
     "result_of",
 ]
-_HOMES = {"AsyncClient": "client", "Client": "client", "result_of": "results"}
+_HOMES = {
+    "AsyncClient": "client",
+    "Client": "client",
+    "result_of": "results",
+    "Program": "typed.program",
+    "program": "typed.program",
+    "Tools": "typed.tools",
+}
 
 
 # On first use, because controllers import this package inside the jail, where httpx must not load.

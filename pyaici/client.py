@@ -71,6 +71,7 @@ class _Base:
     ) -> None:
         """`timeout` is the longest silence in seconds, not the longest run."""
         self.base_url, url_key = split_url(base_url or default_url())
+        self._settings = base_url or default_url(), api_key, admin_key, timeout
         headers = {}
         if key := api_key or url_key or os.environ.get("AICI_API_KEY"):
             headers["authorization"] = f"Bearer {_header_value(key)}"
@@ -86,6 +87,11 @@ class _Base:
             )
         except httpx.InvalidURL as error:
             raise ValueError(f"bad server URL: {error}") from None
+
+    @classmethod
+    def like(cls, other: "_Base") -> Self:
+        """A client of this kind for the same server, with the same keys."""
+        return cls(*other._settings)
 
     def _open(self, **settings: Any) -> None:
         raise NotImplementedError
@@ -167,14 +173,14 @@ class Client(_Base):
         """Run a controller to its end. `on_ask` gets the value of each `ask` and answers it."""
         if on_ask is None:
             result = self._send(self._run(controller, arg, options, False), RunResult)
-            return _checked(result, check)
+            return checked(result, check)
         transcript = Transcript()
         with closing(self.stream(controller, arg, **options)) as events:
             for event in events:
                 transcript.add(event)
                 if isinstance(event, AskEvent):
                     self.answer(event, on_ask(event.value))
-        return _checked(transcript.result(), check)
+        return checked(transcript.result(), check)
 
     def stream(
         self, controller: Controller, arg: Any = "", **options: Unpack[RunOptions]
@@ -244,7 +250,7 @@ class AsyncClient(_Base):
     ) -> RunResult:
         if on_ask is None:
             result = await self._send(self._run(controller, arg, options, False), RunResult)
-            return _checked(result, check)
+            return checked(result, check)
         transcript = Transcript()
         async with aclosing(self.stream(controller, arg, **options)) as events:
             async for event in events:
@@ -252,7 +258,7 @@ class AsyncClient(_Base):
                 if isinstance(event, AskEvent):
                     value = on_ask(event.value)
                     await self.answer(event, await value if inspect.isawaitable(value) else value)
-        return _checked(transcript.result(), check)
+        return checked(transcript.result(), check)
 
     async def stream(
         self, controller: Controller, arg: Any = "", **options: Unpack[RunOptions]
@@ -328,7 +334,7 @@ def _was_awaited(response: httpx.Response) -> bool:
     return response.is_success
 
 
-def _checked(result: RunResult, check: bool) -> RunResult:
+def checked(result: RunResult, check: bool = True) -> RunResult:
     if check and any(fork.error for fork in result.forks):
         raise ControllerFailed(result)
     return result

@@ -11,6 +11,10 @@ class TransportError(AiciError):
     """The server could not be reached, took too long, or sent a broken reply."""
 
 
+class ShippingError(AiciError):
+    """A program refers to something that cannot be sent to the server."""
+
+
 class APIError(AiciError):
     """The server refused the request."""
 

@@ -71,6 +71,9 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         str, Meta(description="A JSON file of named stacks, which are served as models.")
     ] = ""
     default_preset: Annotated[str, Meta(description="The preset of requests that name none.")] = ""
+    allow_import: Annotated[
+        str, Meta(description="More packages that controllers may import, as in numpy,scipy.")
+    ] = ""
     # Holds `key_digest(key)`, because vLLM logs its arguments and its configuration.
     admin_key: Annotated[str, Meta(description="The key that tagging requires.")] = ""
     tagged_only: Annotated[
@@ -86,6 +89,10 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             return msgspec.convert(options, cls)
         except msgspec.ValidationError as error:
             raise ValueError(f"invalid aici option: {error}") from None
+
+    @property
+    def allowed_imports(self) -> tuple[str, ...]:
+        return tuple(self.allow_import.replace(",", " ").split())
 
     def sized_for(self, max_num_seqs: int, max_model_len: int) -> "Config":
         """Fill in the defaults that depend on the engine."""

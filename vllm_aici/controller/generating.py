@@ -1,5 +1,6 @@
 """Runs the generation machine on the session's sequence."""
 
+import itertools
 from collections.abc import Iterable
 
 import msgspec
@@ -7,7 +8,7 @@ from msgspec import structs
 
 from vllm_aici.controller.delegation import Outcome, Recording, Step, delegate, open_job
 from vllm_aici.controller.link import Channel
-from vllm_aici.controller.session import Session, swap_session
+from vllm_aici.controller.session import Generated, Session, swap_session
 from vllm_aici.generation.checks import Check
 from vllm_aici.generation.constraints import Constraint
 from vllm_aici.generation.instruction import Generate
@@ -32,7 +33,7 @@ def generate(
         structs.replace(scope.ban, before=vocabulary.detokenize(session.tokens[scope.start :]))
         for scope in session.bans
     )
-    lead = vocabulary.detokenize(session.healed)
+    lead, start = vocabulary.detokenize(session.healed), len(session.tokens)
     instruction = structs.replace(instruction, lead=lead, room=session.tokens_left(), bans=bans)
     try:
         recording = None if checks else delegate(session, instruction, sampling)
@@ -41,6 +42,10 @@ def generate(
         _drive(session, generation, sampling)
     finally:
         session.link.repeat()
+    if (source := instruction.source) and source.kind in ("json", "lark"):
+        tracked = itertools.takewhile(lambda entry: entry[0] >= start, reversed(session.logprobs))
+        logprobs = {at - start: logprob for at, logprob in tracked} if sampling.track else None
+        session.last_structured = Generated(source, lead, generation.output.tokens, logprobs)
     return generation
 
 

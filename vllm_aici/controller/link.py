@@ -44,6 +44,7 @@ class Link:
         self.tokens = list(start.prompt)
         self.prompt_len = len(start.prompt)
         self.seq_id = 0
+        self.shipped_files: set[str] = set()  # a typed program's, for tracebacks
         self.may_delegate = start.may_delegate
         self._repeated: deque[HostMessage] = deque()
         self._silent = False

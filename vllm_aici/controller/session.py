@@ -12,14 +12,14 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from types import coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from vllm_aici import protocol
 from vllm_aici.controller import callbacks
 from vllm_aici.controller.link import Link
-from vllm_aici.generation.instruction import Ban
+from vllm_aici.generation.instruction import Ban, Source
 from vllm_aici.generation.stops import Stop
 from vllm_aici.protocol import Lease, Sampled, Sampling, Splice
 
@@ -55,6 +55,15 @@ class BanScope:
             self.on_rewind(self.rewinds)
 
 
+class Generated(NamedTuple):
+    """A generation under a grammar that has fields."""
+
+    source: Source
+    lead: bytes
+    tokens: list[int]
+    logprobs: dict[int, float] | None  # of those that were sampled, by index
+
+
 class Session:
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -71,6 +80,8 @@ class Session:
         self.log_level = 1
         self.fork_group = [link.seq_id]
         self.last_stop: Stop | None = None
+        self.last_structured: Generated | None = None
+        self.result_type: object = None  # a typed program's
         self.bans: list[BanScope] = []
         self.healed: list[int] = []  # removed by `heal`, and not yet spelled again
 

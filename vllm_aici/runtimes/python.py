@@ -23,6 +23,7 @@ LATE_IMPORTS = (
     "encodings.cp437",
     "encodings.utf_8_sig",
     "pyaici.server_native",
+    "pyaici.typed.loader",
 )
 # Given up on failure, so that a program that has used all its memory still gets a traceback.
 RESERVE_BYTES = 2 << 20
@@ -50,4 +51,6 @@ def _run(link: Link, sources: Sources, main: ModuleType) -> None:
     except BaseException as exception:
         reserve.clear()
         if not (isinstance(exception, SystemExit) and exception.code in (None, 0)):
-            raise ControllerError(describe(exception, sources.files)) from None
+            raise ControllerError(
+                describe(exception, link.shipped_files or sources.files)
+            ) from None

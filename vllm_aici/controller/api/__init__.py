@@ -25,7 +25,7 @@ from vllm_aici.controller.api.forks import (
     wait_forks,
 )
 from vllm_aici.controller.api.gen import gen_text, gen_tokens, last_stop
-from vllm_aici.controller.api.labels import Label, backtrack, commit, heal
+from vllm_aici.controller.api.labels import Label, backtrack, commit, heal, replace
 from vllm_aici.controller.api.leases import byte_pattern, sample_until, tokens_completing
 from vllm_aici.controller.api.request import (
     Request,
@@ -47,6 +47,7 @@ from vllm_aici.controller.api.steps import (
     NextToken,
     Noop,
     StopToken,
+    turn,
 )
 from vllm_aici.controller.api.thoughts import reasoning, think, thinking
 from vllm_aici.controller.api.tokens import (
@@ -65,6 +66,8 @@ from vllm_aici.controller.api.tokens import (
     tokenize,
     tokens_repr,
 )
+from vllm_aici.controller.api.typed.fields import Field, last_fields
+from vllm_aici.controller.api.typed.values import Quote, gen
 from vllm_aici.controller.api.variables import (
     append_var,
     check_var,
@@ -86,6 +89,7 @@ __all__ = [
     "ConstrainedToken",
     "Constraint",
     "DynamicLexer",
+    "Field",
     "FixedTokens",
     "GetPrompt",
     "JsonConstraint",
@@ -95,6 +99,7 @@ __all__ = [
     "NextToken",
     "Noop",
     "OneOfConstraint",
+    "Quote",
     "RegexConstraint",
     "Request",
     "SeqId",
@@ -124,6 +129,7 @@ __all__ = [
     "fork",
     "fork_supported",
     "gather",
+    "gen",
     "gen_text",
     "gen_tokens",
     "get_arg",
@@ -135,9 +141,11 @@ __all__ = [
     "heal",
     "is_canonical",
     "is_server_side",
+    "last_fields",
     "last_stop",
     "reasoning",
     "register",
+    "replace",
     "require_private",
     "rest",
     "running_sequences",
@@ -158,6 +166,7 @@ __all__ = [
     "tokens_repr",
     "top_logprobs",
     "track",
+    "turn",
     "wait_forks",
     "wait_vars",
     "warn",

@@ -3,8 +3,8 @@
 import itertools
 import math
 
-from vllm_aici.controller.api.tokens import Token, detokenize
-from vllm_aici.controller.checks import check_count
+from vllm_aici.controller.api.tokens import Token, detokenize, tokenize
+from vllm_aici.controller.checks import as_bytes, check_count
 from vllm_aici.controller.session import Position, current, ready
 
 
@@ -43,6 +43,32 @@ async def backtrack(n: int) -> None:
     session = await ready()
     session.undo_heal()
     session.splice(check_count("n", n), [])
+
+
+async def replace(start: Label, end: Label, text: str | bytes, *, special: bool = False) -> None:
+    """Put `text` in place of what stands between two labels, and keep what follows.
+
+    The model reads what follows again. Labels keep to their text, and those inside go to `end`.
+    """
+    session = await ready()
+    session.undo_heal()
+    if not (isinstance(start, Label) and isinstance(end, Label)):
+        raise TypeError("replace takes two labels, then the text")
+    first, last = start.ptr, end.ptr
+    if not (first, len(start.lead)) <= (last, len(end.lead)) or last > len(session.tokens):
+        raise ValueError("`start` must not lie after `end`, nor `end` past the sequence's end")
+    new, kept = tokenize(start.lead + as_bytes("text", text), special), session.tokens[last:]
+    if end.lead:  # it lies inside a token
+        size = next(n for n in itertools.count() if len(detokenize(kept[:n])) >= len(end.lead))
+        kept[:size] = tokenize(detokenize(kept[:size])[len(end.lead) :], special=False)
+    growth = first + len(new) + len(kept) - len(session.tokens)
+    session.splice(len(session.tokens) - first, new + kept)
+    for label in set(session.live_labels()) - {start}:
+        if label is end or first < label.ptr <= last:
+            label.ptr, label.lead = first + len(new), b""
+        elif label.ptr > last:
+            label.ptr += growth
+        session.add_label(label)
 
 
 def commit(keep: int = 0) -> None:

@@ -1,6 +1,6 @@
 """Awaitables that take one step each."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 from vllm_aici import protocol
@@ -10,6 +10,7 @@ from vllm_aici.controller.api.labels import Label
 from vllm_aici.controller.api.tokens import (
     Token,
     all_tokens,
+    chat,
     tokenize,
     tokens_repr,
 )
@@ -133,6 +134,19 @@ class FixedTokens(NextToken):
             print("BACKTRACK", backtrack)
         lead = tokenize(self.following.lead, special=False) if self.following.lead else []
         return MidProcessResult.splice(backtrack, lead + self.fixed_tokens)
+
+
+async def turn(
+    *messages: str | Mapping[str, Any], tools: Sequence[Mapping[str, Any]] | None = None
+) -> None:
+    """Add chat messages, and open the assistant's turn. A string is a user's message.
+
+    It begins a conversation if the sequence is empty, and otherwise closes the reply so far.
+    """
+    session = await ready()
+    session.undo_heal()
+    given = [{"role": "user", "content": m} if isinstance(m, str) else m for m in messages]
+    await FixedTokens(chat(given, tools=tools, append=bool(session.tokens)))
 
 
 class StopToken(NextToken):

@@ -12,10 +12,16 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
+from vllm_aici.config import flag
+
 # What controllers may import besides the standard library.
-LIBRARIES = ("jinja2", "markupsafe", "pyaici", "regex")
+LIBRARIES = (
+    *("jinja2", "markupsafe", "pyaici", "regex"),
+    *("annotated_types", "pydantic", "pydantic_core", "typing_extensions", "typing_inspection"),
+)
 OWN_PACKAGES = ("llguidance", "msgspec", "vllm_aici", "wasmtime")
 
 # Of no use without files, sockets or a screen, or large, or doing something when imported.
@@ -56,9 +62,9 @@ class Archive:
                 importlib.import_module(name)
         sys.meta_path[:] = [BuiltinImporter, FrozenImporter, self]  # type: ignore[list-item]
 
-    def public_names(self) -> list[str]:
+    def public_names(self, allowed: Iterable[str] = ()) -> list[str]:
         names = {*self._modules, *sys.modules, *sys.builtin_module_names}
-        offered = {*sys.stdlib_module_names, *LIBRARIES}
+        offered = {*sys.stdlib_module_names, *LIBRARIES, *allowed}
         return sorted(name for name in names & offered if not name.startswith("_"))
 
     def find_spec(
@@ -83,6 +89,22 @@ class Archive:
             with warnings.catch_warnings(action="ignore"):
                 code = compile(data, path, "exec", dont_inherit=True)
         exec(code, module.__dict__)
+
+
+def preload(package: str) -> None:
+    """Import a package that the operator allows, and all of its shared libraries."""
+    try:
+        module = importlib.import_module(package)
+    except Exception as error:
+        raise RuntimeError(f"{flag('allow_import')}: cannot import {package}: {error}") from None
+    for folder in getattr(module, "__path__", ()):
+        for path in Path(folder).rglob("*.so"):
+            parts = [*path.parent.relative_to(folder).parts, path.name.partition(".")[0]]
+            if not any("test" in part for part in parts):
+                with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                    importlib.import_module(".".join([package, *parts]))
+    if len(os.listdir("/proc/self/task")) > 1:
+        raise RuntimeError(f"{flag('allow_import')}: {package} starts threads as it is imported")
 
 
 def _walk(folder: str, prefix: str) -> Iterator[tuple[str, str]]:

@@ -27,13 +27,18 @@ def main() -> None:
     os.dup2(2, 1)
     os.chdir("/")
     os.environ.clear()
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # threads do not survive a fork
+    # Threads do not survive a fork, and Pydantic would look for plugins among files.
+    os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
     try:
         setup = msgspec.msgpack.decode(os.pread(0, os.fstat(0).st_size, 0), type=Setup)
         layers = jail.usable_layers(setup.config)
         vocabulary = Vocabulary(setup.spec)
+        allowed = setup.config.allowed_imports
+        for package in allowed:
+            modules.preload(package)
         runtimes.preload(vocabulary)
-        archive = modules.Archive(modules.LIBRARIES + modules.OWN_PACKAGES)
+        archive = modules.Archive(modules.LIBRARIES + modules.OWN_PACKAGES + allowed)
         archive.install()
         if problem := warm_up(vocabulary):
             print(f"Sandboxes will start slowly; their warm-up failed: {problem}", flush=True)
@@ -43,7 +48,7 @@ def main() -> None:
         return
     if jail.SECCOMP in layers:
         seccomp.allow_list(jail.FORK_GRANTS in layers)  # assemble it once for all guests
-    names = archive.public_names()
+    names = archive.public_names(allowed)
     heap.settle()
     sizes = syscalls.read_sizes("/proc/self/status")
     control.send(msgspec.msgpack.encode(Ready(layers, names, sizes["RssAnon"])))

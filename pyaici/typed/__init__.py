@@ -1,0 +1,1 @@
+"""Ordinary Python functions as controllers, and batches of runs."""

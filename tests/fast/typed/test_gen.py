@@ -1,0 +1,211 @@
+"""`gen(Type)`, `last_fields`, `replace` and `turn`, through typed programs."""
+
+import enum
+import math
+from dataclasses import dataclass
+from datetime import date
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+
+import pyaici
+import pyaici.server as aici
+from vllm_aici.vocabulary import Vocabulary, byte_spec
+
+VOCABULARY = Vocabulary(byte_spec())
+
+
+def choosing(weights):
+    """A model that writes one of these texts, each with its weight."""
+
+    def logits(tokens):
+        said = VOCABULARY.detokenize(tokens)
+        mass = [1e-12] * VOCABULARY.size
+        for text, weight in weights.items():
+            if text.encode().startswith(said):
+                rest = text.encode()[len(said) :]
+                mass[rest[0] if rest else VOCABULARY.eos_ids[0]] += weight
+        return [math.log(each) for each in mass]
+
+    return logits
+
+
+class Size(enum.Enum):
+    SMALL = "small"
+    LARGE = "large"
+
+
+@dataclass
+class Item:
+    size: Size
+    count: int
+
+
+class Order(pydantic.BaseModel):
+    customer: str
+    due: date
+    items: list[Item]
+    paid: Literal["yes", "no"] | None
+
+
+@pytest.mark.parametrize(
+    ("kind", "script", "expected"),
+    [
+        (int, "12", 12),
+        (Size, '"large"', Size.LARGE),
+        (Literal["a", "b"], '"b"', "b"),
+        (tuple[bool, float], "[true, 1.5]", (True, 1.5)),
+        (dict[str, list[int]], '{"é": [1]}', {"é": [1]}),
+        (
+            Order,
+            '{"customer": "Ann", "due": "2026-02-28", "items": [{"size": "small", "count": 2}], '
+            '"paid": null}',
+            Order(customer="Ann", due=date(2026, 2, 28), items=[Item(Size.SMALL, 2)], paid=None),
+        ),
+    ],
+)
+def test_any_type(kind, script, expected):
+    @pyaici.program
+    async def write() -> kind:
+        return await aici.gen(kind)
+
+    assert write.test(script=script) == expected
+
+
+def test_no_key_that_the_model_lacks():
+    @pyaici.program
+    async def write() -> str:
+        await aici.gen(Item)
+        return aici.last_fields()[""].text
+
+    assert "more" not in write.test(script='{"size": "small", "count": 2, "more": 1}')
+
+
+class Account(pydantic.BaseModel):
+    note: str
+    name: str
+    age: int
+
+    @pydantic.field_validator("name")
+    @classmethod
+    def is_not_reserved(cls, name):
+        if name in ("admin", "root"):
+            raise ValueError("that name is reserved")
+        return name
+
+    @pydantic.model_validator(mode="after")
+    def is_adult(self):
+        assert self.age >= 18
+        return self
+
+
+@pyaici.program
+async def open_account(max_retries: int = 8) -> tuple[Account, str]:
+    start = aici.Label()
+    return await aici.gen(Account, max_retries=max_retries), start.text_since()
+
+
+def account(name, age=30):
+    return f'{{"note": "kept", "name": "{name}", "age": {age}}}'
+
+
+def test_a_validator_rewinds_only_its_field():
+    seen = []
+    model = choosing({account("admin"): 5, account("root"): 3, account("eve"): 1})
+
+    def script(tokens):
+        seen.append(VOCABULARY.detokenize(tokens))
+        return model(tokens)
+
+    value, text = open_account.test(script=script)
+    assert (value.name, text) == ("eve", account("eve"))
+    assert seen.count(b'{"note": "k') == 1
+    assert not [said for said in seen if b'"admin", ' in said]
+
+
+def test_a_validator_of_the_whole_rewinds_a_field_of_it():
+    script = choosing({account("eve", 12): 5, account("eve", 40): 1})
+    assert open_account.test(script=script)[0].age == 40
+
+
+def test_a_field_that_keeps_failing_is_named():
+    script = choosing({account("admin"): 5, account("root"): 3})
+    with pytest.raises(pyaici.ControllerFailed, match=r"1 retries; /name: .* is reserved"):
+        open_account.test(1, script=script)
+
+
+def test_a_member_of_a_union_is_not_blamed_while_another_may_fit():
+    class Cat(pydantic.BaseModel):
+        lives: Annotated[int, pydantic.AfterValidator(abs), pydantic.Field(le=9)]
+
+    class Game(pydantic.BaseModel):
+        lives: int
+        title: str
+
+    @pyaici.program
+    async def write() -> list[Cat | Game]:
+        return await aici.gen(list[Cat | Game])
+
+    assert write.test(script='[{"lives": 30, "title": "x"}]') == [Game(lives=30, title="x")]
+
+
+def test_a_value_that_is_cut_short_raises():
+    @pyaici.program
+    async def write() -> str:
+        return await aici.gen(str, max_tokens=3)
+
+    with pytest.raises(pyaici.ControllerFailed, match="max_tokens=3"):
+        write.test(script='"abcdef"')
+
+
+def test_a_fields_probability_leaves_out_its_punctuation():
+    class Pair(pydantic.BaseModel):
+        name: str
+        age: int
+
+    @pyaici.program
+    async def write() -> dict[str, tuple[str, float]]:
+        await aici.gen(Pair)
+        return {path: (f.text, f.probability) for path, f in aici.last_fields().items()}
+
+    weights = {
+        '{"name": "Ann", "age": 7}': 0.3,
+        '{"name": "Ann", "age": 8}': 0.1,
+        '{"name": "Anna", "age": 7}': 0.35,
+        '{"name": "Bob", "age": 7}': 0.25,
+    }
+    fields = write.test(script=choosing(weights))
+    assert fields["/name"] == ('"Ann"', pytest.approx(0.75, abs=1e-4))
+    assert fields["/age"] == ("7", pytest.approx(0.75, abs=1e-4))
+    assert fields[""][1] == pytest.approx(0.75**2, abs=1e-4)
+
+
+def test_replace_keeps_what_follows_and_moves_its_labels():
+    @pyaici.program
+    async def prune() -> list[str]:
+        await aici.FixedTokens("a ")
+        start = aici.Label()
+        await aici.FixedTokens("long output")
+        end = aici.Label()
+        await aici.FixedTokens(" b ")
+        later = aici.Label()
+        await aici.FixedTokens("c")
+        await aici.replace(start, end, "…")
+        texts = [label.text_since() for label in (start, end, later)]
+        return [aici.detokenize(aici.get_tokens()).decode(), *texts, await aici.gen_text()]
+
+    assert prune.test(script="a … b c d") == ["a … b c", "… b c", " b c", "c", " d"]
+
+
+def test_turns_build_the_conversation_that_the_template_gives():
+    @pyaici.program
+    async def talk() -> bool:
+        await aici.turn({"role": "system", "content": "Be brief."}, "Hi")
+        await aici.FixedTokens("Hello")
+        await aici.turn("Bye")
+        texts = {"system": "Be brief.", "user": "Hi", "assistant": "Hello"}
+        messages = [{"role": role, "content": text} for role, text in texts.items()]
+        return aici.get_tokens() == aici.chat([*messages, {"role": "user", "content": "Bye"}])
+
+    assert talk.test(tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,0 +1,1 @@
+"""Values of a given type, and what is known of their fields."""

@@ -1,0 +1,77 @@
+"""The fields of the last structured generation, and how sure the model was of each."""
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate
+
+from msgspec import Struct
+
+from vllm_aici.controller.session import Generated, current
+from vllm_aici.generation import constraints
+from vllm_aici.generation.schema.scanner import values
+from vllm_aici.vocabulary import Vocabulary
+
+
+class Field(Struct, frozen=True):
+    text: str  # as it was written: a string keeps its quotes and escapes
+    logprob: float | None  # `None` if its tokens were not tracked
+    probability: float | None
+
+
+def last_fields() -> dict[str, Field]:
+    """For the last JSON, each value by its JSON Pointer. For Lark, the named captures.
+
+    The log probability is the sum over the tokens that the model chose for the field's content.
+    Tokens that were forced, or that only open or close it, do not count.
+    """
+    session = current()
+    last, vocabulary = session.last_structured, session.vocabulary
+    if last is None:
+        raise RuntimeError("last_fields needs a generation under JSON or a Lark grammar before it")
+    text = vocabulary.detokenize(last.tokens)[len(last.lead) :]
+    sizes = (len(vocabulary.token_bytes(token)) for token in last.tokens)
+    starts = list(accumulate(sizes, initial=-len(last.lead)))
+
+    def field(start: int, end: int, contents: list[tuple[int, int]]) -> Field:
+        shown = text[start:end].decode(errors="replace")
+        if last.logprobs is None:
+            return Field(shown, None, None)
+        logprob = math.fsum(
+            logprob
+            for index, logprob in last.logprobs.items()
+            if any(starts[index] < high and starts[index + 1] > low for low, high in contents)
+        )
+        return Field(shown, logprob, math.exp(logprob))
+
+    if last.source.kind != "json":
+        return {name: field(*span, [span]) for name, span in _captures(last, vocabulary, text)}
+    found = values(text)
+    # An empty string, array or object has nothing else to show that it was chosen.
+    contents = [
+        (v.start + quoted, v.end - quoted)
+        for v in found
+        if text[v.start] not in b"[{" or v.end - v.start == 2
+        for quoted in [text[v.start] == ord('"') and v.end - v.start > 2]
+    ]
+    return {
+        v.pointer: field(v.start, v.end, [c for c in contents if v.start <= c[0] < v.end])
+        for v in sorted(found, key=lambda value: value.start)
+    }
+
+
+def _captures(
+    last: Generated, vocabulary: Vocabulary, text: bytes
+) -> Iterator[tuple[str, tuple[int, int]]]:
+    """A capture comes with no offset, so the tokens are replayed to see where each appears."""
+    constraint = last.source.make(vocabulary, last.lead)
+    assert isinstance(constraint, constraints.LarkConstraint)
+    seen, length = 0, -len(last.lead)
+    for token in last.tokens:
+        constraint.append_token(token)
+        length += len(vocabulary.token_bytes(token))
+        constraint.eos_allowed()
+        captures = constraint.captures()
+        for name, data in captures[seen:]:
+            start = text.rfind(data, 0, length)
+            yield name, (start, start + len(data))
+        seen = len(captures)

@@ -1,0 +1,170 @@
+"""`gen(Type)`: a value of any type that Pydantic can describe, written under one grammar."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from msgspec import structs
+
+from vllm_aici.controller.api.sampling import check_sampling
+from vllm_aici.controller.api.thoughts import think
+from vllm_aici.controller.api.variables import set_var
+from vllm_aici.controller.checks import check_count
+from vllm_aici.controller.generating import generate
+from vllm_aici.controller.session import ready
+from vllm_aici.generation.checks import Fault
+from vllm_aici.generation.instruction import Generate, Source
+from vllm_aici.generation.schema.scanner import Path, Scanner, Value, pointer
+
+if TYPE_CHECKING:
+    import pydantic
+
+T = TypeVar("T")
+#: In a typed program, the variable that says at which byte of fork 0's text the result begins.
+RESULT_OFFSET = "pyaici.result_offset"
+_QUOTE = "x-quote"
+
+
+@dataclass(frozen=True)
+class Quote:
+    """In `Annotated[str, Quote()]`: a verbatim span of `gen`'s `source`."""
+
+    def __get_pydantic_json_schema__(self, core_schema: Any, handler: Any) -> Any:
+        return {**handler(core_schema), _QUOTE: True}
+
+
+@overload
+async def gen(kind: type[T], source: str | None = None, **options: Any) -> T: ...
+@overload
+async def gen(kind: object, source: str | None = None, **options: Any) -> Any: ...
+async def gen(
+    kind: Any,
+    source: str | None = None,
+    *,
+    max_tokens: int | None = None,
+    max_retries: int = 8,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    **unknown: Any,
+) -> Any:
+    """Have the model write a value as JSON, and return it validated.
+
+    A field that fails a validator is written again, at most `max_retries` times.
+    """
+    import pydantic  # most controllers do without it
+
+    session = await ready()
+    if unknown:
+        raise TypeError(f"gen() got an unexpected keyword argument {min(unknown)!r}")
+    if max_tokens is not None:
+        check_count("max_tokens", max_tokens)
+    overrides = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+    overrides = check_sampling({name: v for name, v in overrides.items() if v is not None})
+    adapter = pydantic.TypeAdapter(kind)
+    schema = _for_generation(adapter.json_schema(), source)
+    validators = _Validators(adapter, check_count("max_retries", max_retries))
+    await think()
+    if kind == session.result_type and session.link.seq_id == 0:
+        before = session.tokens[len(session.prompt) :] + session.healed
+        set_var(RESULT_OFFSET, str(len(session.vocabulary.detokenize(before))))
+    instruction = Generate(Source("json", (schema,)), max_tokens=max_tokens)
+    sampling = structs.replace(session.sampling, **overrides, track=True)
+    session.last_stop = stop = generate(session, instruction, sampling, checks=[validators]).stop
+    if not (stop and stop.complete):
+        raise RuntimeError(f"the value was not finished within max_tokens={max_tokens}")
+    return validators.value
+
+
+def summarize(error: "pydantic.ValidationError") -> str:
+    details = error.errors(include_url=False)
+    return "; ".join(f"{pointer(e['loc']) or 'the value'}: {e['msg']}" for e in details[:5])
+
+
+def _for_generation(schema: Any, source: str | None) -> Any:
+    """Fill in the quotes' source, and leave no room for keys that Pydantic would throw away."""
+    if not isinstance(schema, dict):
+        return schema
+    done = dict(schema)
+    for key, part in schema.items():
+        if key in ("properties", "patternProperties", "$defs"):
+            done[key] = {name: _for_generation(each, source) for name, each in part.items()}
+        elif key in ("anyOf", "oneOf", "allOf", "prefixItems"):
+            done[key] = [_for_generation(each, source) for each in part]
+        elif key in ("items", "additionalProperties", "propertyNames"):
+            done[key] = _for_generation(part, source)
+    if "properties" in done:
+        done.setdefault("additionalProperties", False)
+    if done.get(_QUOTE) is True:
+        if not source:
+            raise ValueError("a Quote() field needs text to quote: gen(..., source=text)")
+        done[_QUOTE] = source
+    return done
+
+
+class _Validators:
+    """A `Check`. As each value closes, it validates the text so far, with its brackets closed."""
+
+    pending_from = 0
+
+    def __init__(self, adapter: "pydantic.TypeAdapter[Any]", max_retries: int) -> None:
+        self.value: Any = None
+        self._adapter = adapter
+        self._max_retries = max_retries
+        self._scanner = Scanner()
+        self._closed: dict[Path, Value] = {}
+        self._retries: Counter[Path] = Counter()
+
+    def inspect(self, text: bytes, final: bool) -> Fault | None:
+        closed = [value for value in self._scanner.scan(text, final) if not value.is_key]
+        self._closed.update((value.path, value) for value in closed)
+        if not (closed or final):
+            return None
+        end = len(text) if final else closed[-1].end
+        around = [container for container in self._scanner.open if container.start < end]
+        brackets = bytes(b"]}"[container.is_object] for container in reversed(around))
+        try:
+            self.value = self._adapter.validate_json(text[:end] + brackets)
+        except Exception as error:
+            if hasattr(error, "error_count"):
+                return self._fault(error.errors(include_url=False), text, final)  # type: ignore[attr-defined]
+            if not brackets:  # else a validator was not written for an unfinished value
+                raise
+        return None
+
+    def rewind(self, length: int) -> None:
+        self._scanner.rewind(length)
+        # A number is not closed until the byte after it.
+        kept = (v for v in self._closed.values() if v.end <= self._scanner.position)
+        self._closed = {value.path: value for value in kept}
+
+    def _fault(self, errors: list[Any], text: bytes, final: bool) -> Fault | None:
+        for error in errors:
+            if value := self._closed.get(self._path_of(error["loc"], errors)):
+                break
+        else:
+            return None
+        reason = f"{value.pointer or 'the value'}: {error['msg']}"
+        if self._retries[value.path] == self._max_retries:
+            raise RuntimeError(f"no valid value after {self._max_retries} retries; {reason}")
+        # Where several fields fail together, try each in turn, from the last.
+        inside = (v for v in self._closed.values() if value.start <= v.start < value.end)
+        fields = [v for v in inside if text[v.start] not in b"[{"] or [value]
+        field = fields[-1 - self._retries[value.path] // 2 % len(fields)]
+        self._retries[value.path] += 1
+        # Another opening quote would only be another way to spell the same string.
+        start = field.start + (text[field.start] in b'"[{')
+        return Fault(start, len(text) + final, reason, avoid=True)
+
+    def _path_of(self, place: Path, errors: list[Any]) -> Path:
+        """The JSON path of an error's place, which also names the members of unions."""
+        path: Path = ()
+        begun = {container.path for container in self._scanner.open}
+        for depth, step in enumerate(place):
+            if (*path, step) in self._closed or (*path, step) in begun:
+                path = (*path, step)
+                continue
+            others = (e["loc"] for e in errors if e["loc"][:depth] == place[:depth])
+            if any(other[depth : depth + 1] != (step,) for other in others):
+                break  # every member of a union fails, so no one of them says where
+        return path
