@@ -16,8 +16,10 @@ from vllm_aici.errors import Refusal
 _COMMANDS = {
     "run": ("pyaici.cli.run", "run a controller"),
     "infer": ("pyaici.cli.infer", "complete a prompt without a controller"),
+    "map": ("pyaici.cli.map", "run a controller on each line of a file"),
     "upload": ("pyaici.cli.upload", "store a controller on the server"),
     "build": ("pyaici.cli.build", "build a Rust controller with Cargo and store it"),
+    "tag": ("pyaici.cli.tag", "point tags at a stored controller, as to roll back"),
     "tags": ("pyaici.cli.tags", "list the controllers that can be called by name"),
     "describe": ("pyaici.cli.describe", "show a controller's help and its argument's fields"),
     "jsinit": ("pyaici.cli.jsinit", "start a JavaScript controller in this folder"),

@@ -18,12 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     with Client(args.url) as client:
-        tags = client.tags()
-    if args.json:
+        show_tags(client.tags(), args.json)
+    return 0
+
+
+def show_tags(tags: list[Tag], as_json: bool) -> None:
+    if as_json:
         print(json.dumps({"tags": msgspec.to_builtins(tags)}))
     else:
         print_tags(tags)
-    return 0
 
 
 def print_tags(tags: list[Tag]) -> None:

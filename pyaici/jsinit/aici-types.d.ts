@@ -156,6 +156,20 @@ declare module "aici" {
     options: { phrases?: string[]; regexes?: (string | RegExp)[]; ignoreCase?: boolean },
     body: () => Promise<T>,
   ): Promise<T>;
+  /** Put `text` in place of what stands between two labels, and keep what follows. */
+  export function replace(
+    start: Label,
+    end: Label,
+    text: string,
+    options?: { special?: boolean },
+  ): Promise<void>;
+  /** Add chat messages, and open the assistant's turn. A string is a user's message. */
+  export function turn(...messages: (string | { role: string; content: unknown })[]): Promise<void>;
+  /** Each value of the last JSON by its JSON Pointer, or a Lark grammar's named captures. */
+  export function lastFields(): Record<
+    string,
+    { text: string; logprob: number | null; probability: number | null }
+  >;
   export function lastStop(): {
     reason: string;
     complete: boolean;

@@ -18,7 +18,6 @@ import linecache
 import pickle
 import sys
 import typing
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -68,7 +67,7 @@ def serve(entry: int, steps: list[tuple[Any, ...]]) -> None:
     aici.start(_run(values[entry]))
 
 
-async def _run(function: Callable[..., Any]) -> None:
+async def _run(function: Any) -> None:
     await aici.GetPrompt()
     kind = typing.get_type_hints(function, include_extras=True).get("return", Any)
     current().result_type = kind

@@ -1,7 +1,6 @@
 """Python functions as the tools that answer a controller's `ask`."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import pydantic
@@ -16,7 +15,7 @@ class Tools:
     A call that does not fit is answered with `{"error": ...}`, so that the model can try again.
     """
 
-    def __init__(self, *functions: Callable[..., Any]) -> None:
+    def __init__(self, *functions: Any) -> None:
         self._functions = {function.__name__: function for function in functions}
         if len(self._functions) < len(functions):
             raise ValueError("two tools have the same name")
@@ -46,7 +45,7 @@ class Tools:
         return pydantic_core.to_jsonable_python(value)
 
 
-def _parser(function: Callable[..., Any]) -> pydantic_core.SchemaValidator:
+def _parser(function: Any) -> pydantic_core.SchemaValidator:
     """Validates the arguments without the call, so that a tool's own errors stay its own."""
     schema: Any = pydantic.TypeAdapter(function).core_schema
     if schema["type"] == "definitions":

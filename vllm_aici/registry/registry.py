@@ -18,6 +18,7 @@ from vllm_aici.registry.sources import read_path
 from vllm_aici.registry.store import Module, Store, Tag, default_folder
 
 MAX_TAGS_AT_ONCE = 64
+MIN_PREFIX_CHARS = 4
 
 
 class Registry:
@@ -91,14 +92,12 @@ class Registry:
         return self._add(data, filename, metered=True)
 
     def tag(self, module_id: str, tags: Sequence[str], *, admin: bool = False) -> list[Tag]:
-        """Point tags at a module. This blocks."""
+        """Point tags at a module, given its id, a unique prefix of that, or a tag. This blocks."""
         if self.config.admin_key and not admin:
             raise Refusal(f"tagging needs the admin key ({flag('admin_key')})", 403)
         # Or anybody could tag a stored module, and then run it.
         self._require_admin_if_tagged_only("tagging", admin)
-        if not names.is_module_id(module_id):
-            raise Refusal(f"bad module_id {module_id[:80]!r}: it must be 64 hex digits")
-        return self._tag(module_id.lower(), tags, "admin" if admin else "anonymous")
+        return self._tag(self._module_named(module_id), tags, "admin" if admin else "anonymous")
 
     def tags(self) -> list[Tag]:
         """Stored tags, newest first, and then the built-in ones."""
@@ -151,6 +150,20 @@ class Registry:
         else:
             path = self._store.code_path(module_id)
         return Program(module.language, module.filename, path=str(path))
+
+    def _module_named(self, name: str) -> str:
+        if names.is_module_id(name):
+            return name.lower()
+        if tagged := [tag.module_id for tag in self.tags() if tag.tag == name]:
+            return tagged[0]
+        known = {*self._store.module_ids(), *self._builtins.programs}
+        found = [i for i in known if len(name) >= MIN_PREFIX_CHARS and i.startswith(name.lower())]
+        if len(found) != 1:
+            raise Refusal(
+                f"bad module_id {name[:80]!r}, which {len(found)} modules have: give a tag, 64 hex "
+                f"digits, or enough of them to be unique, at least {MIN_PREFIX_CHARS}"
+            )
+        return found[0]
 
     def _stored_tag(self, name: str) -> Tag:
         try:

@@ -74,6 +74,10 @@ class Store:
         data = self._read(path)
         return None if data is None else self._decode(data, Module, path)
 
+    def module_ids(self) -> list[str]:
+        with self._reporting():
+            return [path.name for path in self._modules.glob("*")]
+
     def use_compiled(self, module_id: str, key: str) -> Path | None:
         path = self._modules / module_id / f"{key}.compiled"
         _touch(path)

@@ -173,6 +173,8 @@ def test_the_module_has_what_python_has_and_what_the_types_declare():
         "AiciCallbacks",
         "register",
         "byte_pattern",
+        "Field",
+        "Quote",
         "require_private",
         "is_server_side",
         "Request",

@@ -11,6 +11,8 @@ import pytest
 
 import pyaici
 import pyaici.server as aici
+from pyaici import testing
+from vllm_aici.protocol import Program
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
 VOCABULARY = Vocabulary(byte_spec())
@@ -137,7 +139,7 @@ def test_a_field_that_keeps_failing_is_named():
 
 def test_a_member_of_a_union_is_not_blamed_while_another_may_fit():
     class Cat(pydantic.BaseModel):
-        lives: Annotated[int, pydantic.AfterValidator(abs), pydantic.Field(le=9)]
+        lives: Annotated[int, pydantic.AfterValidator(lambda lives: range(10).index(lives))]
 
     class Game(pydantic.BaseModel):
         lives: int
@@ -209,3 +211,20 @@ def test_turns_build_the_conversation_that_the_template_gives():
         return aici.get_tokens() == aici.chat([*messages, {"role": "user", "content": "Bye"}])
 
     assert talk.test(tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def test_javascript_replaces_and_reads_fields():
+    source = b"""
+        import * as aici from "aici";
+        start(async () => {
+          const first = new aici.Label();
+          await fixed("old");
+          const last = new aici.Label();
+          await gen({ json: { const: { a_b: 1 } } });
+          await aici.replace(first, last, "new");
+          aici.setResult(aici.lastFields()["/a_b"]);
+        });
+    """
+    result = testing.run(Program("javascript", "main.js", source))
+    assert result.forks[0].text.replace(" ", "") == 'new{"a_b":1}'
+    assert result.result == {"text": "1", "logprob": None, "probability": None}

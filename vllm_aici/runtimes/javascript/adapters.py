@@ -122,6 +122,7 @@ ADAPTERS: dict[str, Hook] = {
     "vocab_size": lambda: current().vocabulary.size,
     "fork_group": lambda: current().fork_group,
     "set_log_level": lambda level: setattr(current(), "log_level", level),
+    "last_fields": lambda: list(aici.last_fields().items()),
     "step": _step,
     "fork": _fork,
     "get_prompt": _get_prompt,

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
 
 from msgspec import Struct
 
 from vllm_aici.controller.session import Generated, current
-from vllm_aici.generation import constraints
 from vllm_aici.generation.schema.scanner import values
 from vllm_aici.vocabulary import Vocabulary
 
@@ -63,8 +63,7 @@ def _captures(
     last: Generated, vocabulary: Vocabulary, text: bytes
 ) -> Iterator[tuple[str, tuple[int, int]]]:
     """A capture comes with no offset, so the tokens are replayed to see where each appears."""
-    constraint = last.source.make(vocabulary, last.lead)
-    assert isinstance(constraint, constraints.LarkConstraint)
+    constraint: Any = last.source.make(vocabulary, last.lead)
     seen, length = 0, -len(last.lead)
     for token in last.tokens:
         constraint.append_token(token)

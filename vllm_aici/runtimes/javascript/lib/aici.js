@@ -87,6 +87,10 @@ export async function ban(options, body) {
 export const lastStop = () => call("last_stop");
 export const backtrack = (count) => callAsync("backtrack", [count]);
 export const commit = (keep = 0) => void call("commit", [keep]);
+export const replace = (start, end, text, options) =>
+  callAsync("replace", [start, end, text], options);
+export const turn = (...messages) => callAsync("turn", messages);
+export const lastFields = () => Object.fromEntries(call("last_fields"));
 export const heal = () => callAsync("heal");
 export const think = (options) => callAsync("think", [], options);
 export const thinking = () => call("thinking");

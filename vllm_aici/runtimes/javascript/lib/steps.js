@@ -144,6 +144,10 @@ export class ConstrainedToken extends NextToken {
 export class Label {
   #label = call("Label");
 
+  get [WIRE]() {
+    return this.#label[WIRE];
+  }
+
   get ptr() {
     return call("get", [this.#label, "ptr"]);
   }
