@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from aici_bench import latency, machine, overhead
+from aici_bench import latency, machine, overhead, schemas
 from aici_bench.backend import Backend, BenchError
 from aici_bench.formats import FORMATS, Report, printable
 from aici_bench.live import Live
@@ -65,10 +65,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", "-o", metavar="FILE", help="default: standard output")
     parser.add_argument("--label", default="", help="a note, such as the server's hardware")
     parser.add_argument("--quiet", "-q", action="store_true", help="show no progress")
+    schemas.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     """A missed goal is a result. Only a workload that fails makes the status 1."""
+    if args.schemas:
+        print(schemas.report(args.schemas, args.system or list(schemas.SYSTEMS), args.failures))
+        return 0
     if args.repeats < 1:
         raise ValueError(f"--repeats must be at least 1, not {args.repeats}")
     if not 0 < args.timeout <= 1e6:

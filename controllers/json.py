@@ -3,32 +3,39 @@
     {"schema": {"type": "object", "properties": {"tags": {"type": "array"}}},
      "checks": {"/tags/*": "(?!misc$)[a-z]+"}}
 
-`checks` is for what a schema cannot enforce, such as look-around and back-references. It maps a
-field's path, with `*` for any item of an array, to a Python regex. A string there must match it in
-full, and so must the JSON text of a number, a boolean or null. The result is
-`{"value": ..., "retries": {path: count}}`.
+All of JSON Schema is enforced. `checks` adds rules of your own: it maps a field's path, with `*`
+for any item of an array, to a Python regex. A string there must match it in full, and so must the
+JSON text of a number, a boolean or null. The result is `{"value": ..., "retries": {path: count}}`.
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 import pyaici.server as aici
 
-LEXEME = re.compile(rb'(?P<text>"(?:[^"\\]|\\.)*("|\\?$))(?P<key>:)?|[-+.\w]+|[][{}]')
 OPEN_ENDED = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "prefixItems"}
 
 
 class Arg(Struct, forbid_unknown_fields=True):
-    schema: dict[str, Any] | bool
-    checks: dict[Annotated[str, Meta(pattern="^/")], str] = {}
-    max_retries: Annotated[int, Meta(ge=0)] = 4  # for each field; after that the run fails
-    retry_temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
-    prefill: str = ""  # forced ahead of the JSON
+    schema: Annotated[dict[str, Any] | bool, Meta(description="A JSON Schema, of any draft")]
+    checks: Annotated[
+        dict[Annotated[str, Meta(pattern="^/")], str],
+        Meta(description="For a field's path, a Python regex that it must match"),
+    ] = {}
+    max_retries: Annotated[
+        int, Meta(ge=0, description="For each field in `checks`; after that the run fails")
+    ] = 4
+    retry_temperature: Annotated[
+        float, Meta(ge=0, le=2, description="For a value that is written again")
+    ] = 1.0
+    whitespace: Annotated[
+        Literal["spaced", "flexible", "compact"],
+        Meta(description="An optional space after commas and colons, any whitespace, or none"),
+    ] = "spaced"
+    prefill: Annotated[str, Meta(description="Forced ahead of the JSON")] = ""
 
     def __post_init__(self) -> None:
         for path, pattern in self.checks.items():
@@ -57,62 +64,16 @@ def may_hold(schema: Any, path: str) -> bool:
     )
 
 
-def finished_fields(document: bytes) -> Iterator[tuple[str, int, str]]:
-    """The path, offset and text of each scalar in a JSON document that may be unfinished."""
-    path: list[str] = []
-    for lexeme in LEXEME.finditer(document):
-        if lexeme[0] in (b"{", b"["):
-            path.append("/*")
-        elif lexeme[0] in (b"}", b"]"):
-            path.pop()
-        elif lexeme["key"]:
-            path[-1] = "/" + msgspec.json.decode(lexeme["text"])
-        elif lexeme.end() < len(document):
-            text = msgspec.json.decode(lexeme[0]) if lexeme["text"] else lexeme[0].decode()
-            yield "".join(path), lexeme.start(), text
-
-
-async def write_checked(arg: Arg, retries: Counter[str]) -> str:
-    start = aici.Label()
-    constraint = aici.JsonConstraint(arg.schema)
-    failures: Counter[int] = Counter()  # by the field's offset
-    temperature = None
-    while True:
-        await aici.gen_tokens(
-            constraint=constraint, stop_at=[",", "]", "}"], max_tokens=None, temperature=temperature
-        )
-        tokens = start.tokens_since()
-        offset = -1
-        for path, offset, text in finished_fields(aici.detokenize(tokens)):
-            if path in arg.checks and not re.fullmatch(arg.checks[path], text):
-                failures[offset] += 1
-                if failures[offset] > arg.max_retries:
-                    raise ValueError(f"{path} still fails its check: {text!r}")
-                retries[path] += 1
-                break
-        else:
-            if constraint.eos_allowed():
-                return start.text_since()
-            if offset >= max(failures, default=0):
-                temperature = None
-            continue
-
-        # Go back to the token in which the field starts. What stands before it is kept.
-        while len(aici.detokenize(tokens)) > offset:
-            tokens.pop()
-        await aici.backtrack(len(start.tokens_since()) - len(tokens))
-        constraint = aici.JsonConstraint(arg.schema)
-        for token in tokens:
-            constraint.append_token(token)
-        temperature = arg.retry_temperature
-
-
 async def main() -> None:
     arg = aici.get_arg(Arg)
     await aici.FixedTokens(arg.prefill, special=False)
-    retries: Counter[str] = Counter()
-    text = await (write_checked(arg, retries) if arg.checks else aici.gen_text(json=arg.schema))
-    aici.set_result({"value": msgspec.json.decode(text), "retries": retries})
+    constraint = aici.JsonConstraint(
+        arg.schema, whitespace=arg.whitespace, patterns=arg.checks, max_retries=arg.max_retries
+    )
+    text = await aici.gen_text(
+        constraint=constraint, max_tokens=None, retry_temperature=arg.retry_temperature
+    )
+    aici.set_result({"value": msgspec.json.decode(text), "retries": constraint.retries})
 
 
 aici.log_level = 0

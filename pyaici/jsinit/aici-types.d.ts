@@ -9,6 +9,12 @@ interface GenOptions {
   regex?: string | RegExp;
   yacc?: string;
   lark?: string;
+  /** A grammar in llama.cpp's notation. */
+  gbnf?: string;
+  /** For `json`. */
+  whitespace?: "spaced" | "flexible" | "compact";
+  /** For text that is written again after it failed a check. */
+  retryTemperature?: number;
   /** A JSON Schema. */
   json?: object | boolean | string;
   /** One of these, in its own tokenization. */
@@ -29,7 +35,7 @@ interface GenOptions {
   keepStop?: boolean;
   /** End when the model picks this text. */
   followedBy?: string;
-  /** 20 by default, except with `json` and `lark`. Null lifts the limit. */
+  /** 20 by default, except with `json`, `lark` and `gbnf`. Null lifts the limit. */
   maxTokens?: number | null;
   maxBytes?: number;
   maxWords?: number;
@@ -320,6 +326,7 @@ declare module "aici" {
   }
 
   export function larkConstraint(grammar: string): Constraint;
+  export function gbnfConstraint(grammar: string): Constraint;
   export function jsonConstraint(schema: object | boolean | string): Constraint;
   export function oneOfConstraint(options: (string | Buffer)[]): Constraint;
 

@@ -39,6 +39,7 @@ class Outcome(Struct, frozen=True, array_like=True):
     steps: list[Step]
     tokens: list[int]
     stop: Stop
+    warnings: list[str]
 
 
 class Recording:
@@ -48,6 +49,7 @@ class Recording:
 
     def __init__(self, vocabulary: Vocabulary, instruction: Generate, outcome: Outcome) -> None:
         self.stop = outcome.stop
+        self.warnings = outcome.warnings
         self.output = Output(vocabulary, instruction.lead)
         for token in outcome.tokens:
             self.output.append(token)
@@ -82,6 +84,8 @@ def delegate(session: Session, instruction: Generate, sampling: Sampling) -> Rec
     source, link = instruction.source, session.link
     # A lease and a list of options need no grammar. A ban counts its rewinds as they happen.
     if not link.may_delegate or source is None or source.kind == "options" or instruction.bans:
+        return None
+    if instruction.retry_temperature is not None:  # a recording does not say where it applied
         return None
     job = Job(instruction, sampling, session.sent_sampling, len(link.tokens), session.held_from())
     try:

@@ -56,7 +56,8 @@ def do_job(channel: Channel, vocabulary: Vocabulary, data: bytes) -> bytes:
     generation = Generation(vocabulary, job.instruction)
     steps = _drive(session, generation, job.sampling)
     assert generation.stop is not None
-    return msgspec.msgpack.encode(Outcome(steps, generation.output.tokens, generation.stop))
+    outcome = Outcome(steps, generation.output.tokens, generation.stop, generation.warnings)
+    return msgspec.msgpack.encode(outcome)
 
 
 def _drive(session: Session, generation: Generation | Recording, sampling: Sampling) -> list[Step]:
@@ -71,9 +72,10 @@ def _drive(session: Session, generation: Generation | Recording, sampling: Sampl
         if isinstance(action, Splice):
             session.splice(action.backtrack, action.ff_tokens)
         else:
+            heat = action.temperature
             sampled = session.sample(
                 None if action.mask is vocabulary.valid_mask else action.mask,
-                sampling=sampling,
+                sampling=sampling if heat is None else structs.replace(sampling, temperature=heat),
                 lease=action.lease,
                 hold=None if action.hold is None else start + action.hold,
                 edit_likely=action.edit_likely,

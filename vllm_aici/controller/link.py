@@ -69,6 +69,10 @@ class Link:
         if not (self._repeated or self._silent):
             self.channel.send(notice)
 
+    def warn(self, text: str) -> None:
+        if not self.private:
+            self.notify(protocol.Warn(text[:1000].encode(errors="backslashreplace").decode()))
+
     def call(self, call: Call, reply_type: type[Reply]) -> Reply:
         if self._repeated:
             reply = self._repeated.popleft()

@@ -25,3 +25,23 @@ class Check(Protocol):
 
     def rewind(self, length: int) -> None:
         """The text was cut to `length`."""
+
+
+class Resumed:
+    """`check`, for a generation that goes on from the text `before`."""
+
+    def __init__(self, check: Check, before: bytes) -> None:
+        self._check = check
+        self._before = before
+        check.inspect(before, final=False)
+
+    @property
+    def pending_from(self) -> int:
+        return max(0, self._check.pending_from - len(self._before))
+
+    def inspect(self, text: bytes, final: bool) -> Fault | None:
+        fault, shift = self._check.inspect(self._before + text, final), len(self._before)
+        return fault and fault._replace(start=max(0, fault.start - shift), end=fault.end - shift)
+
+    def rewind(self, length: int) -> None:
+        self._check.rewind(len(self._before) + length)

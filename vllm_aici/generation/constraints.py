@@ -8,17 +8,27 @@ llguidance's limits, and appending a token that is not allowed. Every EOS id of 
 as EOS, and appending one changes nothing.
 """
 
-import importlib
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from typing import Any
 
-from vllm_aici.generation import schema as json_schema
 from vllm_aici.generation import yacc
-from vllm_aici.generation.checks import Check
-from vllm_aici.generation.matcher import BYTE_MODE, Matcher, escape, regex_terminal, token_trie
+from vllm_aici.generation.checks import Check, Resumed
+from vllm_aici.generation.grammars import gbnf, greedy
+from vllm_aici.generation.matcher import (
+    BYTE_MODE,
+    BYTES,
+    Matcher,
+    escape,
+    regex_terminal,
+    token_trie,
+)
+from vllm_aici.generation.regexes import compile_regex
+from vllm_aici.generation.schema import compile_schema
+from vllm_aici.generation.schema.fields import FieldCheck
 from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.vocabulary import Vocabulary
 
@@ -26,9 +36,8 @@ from vllm_aici.vocabulary import Vocabulary
 def preload(vocabulary: Vocabulary) -> None:
     """Build what all constraints share. The zygote calls this once, so that no run pays for it."""
     token_trie(vocabulary)
-    token_trie(yacc.BYTES)
+    token_trie(BYTES)
     vocabulary.tokens_containing(b" ")
-    importlib.import_module("vllm_aici.generation.grammars")
 
 
 class Constraint:
@@ -175,6 +184,23 @@ class MatcherConstraint(Constraint):
     ) -> None:
         super().__init__(vocabulary, prefix=prefix)
         self._matcher = Matcher(vocabulary, what, grammar, prefix, is_users)
+        self._own_checks: list[Check] | None = None  # none are left once a generation runs them
+        self._text = bytearray()  # with the prefix
+
+    def checks(self) -> list[Check]:
+        self._own_checks = []
+        before = bytes(self._text[len(self._first_prefix) :])
+        return [Resumed(check, before) if before else check for check in self._make_checks()]
+
+    def append_token(self, token: int) -> None:
+        """Outside a generation, which could go back, failing a check raises `RuntimeError`."""
+        super().append_token(token)
+        if self._own_checks is None:
+            self._own_checks = self._make_checks()
+        for check in self._own_checks:
+            text = bytes(self._text[len(self._first_prefix) :])
+            if fault := check.inspect(text, final=token in self.vocabulary.eos_ids):
+                raise RuntimeError(f"the text breaks its constraint: {fault.reason}")
 
     def eos_allowed(self) -> bool:
         return self._matcher.is_complete()
@@ -208,17 +234,27 @@ class MatcherConstraint(Constraint):
 
     def _advance(self, token: int) -> None:
         self._matcher.consume(token)
+        self._text += self.vocabulary.tokens[token]
 
     def _restart(self, tokens: list[int]) -> None:
         self._matcher.restart(tokens)
+        self._text[:] = self.vocabulary.detokenize(tokens)
+        self._own_checks = None if self._own_checks else self._own_checks
+
+    def _make_checks(self) -> list[Check]:
+        return []
 
 
 class RegexConstraint(MatcherConstraint):
-    """A whole match of `pattern`: Rust's syntax over bytes, Unicode off unless it has `(?u)`."""
+    """A whole match of `pattern`, in Python's syntax or Rust's. `\\d` and `\\w` are ASCII."""
 
     def __init__(self, vocabulary: Vocabulary, pattern: str, *, prefix: bytes = b"") -> None:
-        grammar = f"{BYTE_MODE}start: {regex_terminal(_text('a regex', pattern))}"
-        super().__init__(vocabulary, "regex", grammar, prefix)
+        self._pattern = _text("a regex", pattern)
+        self._compiled = compile_regex(pattern)
+        super().__init__(vocabulary, "regex", self._compiled.lark, prefix)
+
+    def _make_checks(self) -> list[Check]:
+        return [*self._compiled.checks(self._pattern)]
 
 
 class OneOfConstraint(MatcherConstraint):
@@ -286,37 +322,51 @@ class LarkConstraint(MatcherConstraint):
     """A sentence of a grammar in llguidance's dialect of Lark, which may name special tokens."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, *, prefix: bytes = b"") -> None:
-        lark = _text("a grammar", grammar)
+        lark = greedy.mend(_text("a grammar", grammar).removeprefix("\ufeff"))
         super().__init__(vocabulary, "Lark grammar", lark, prefix, is_users=True)
+
+    def captures(self) -> list[tuple[str, bytes]]:
+        """The name and the text of each finished rule that is marked `[capture]`, in order."""
+        return self._matcher.captures()
+
+
+class GbnfConstraint(MatcherConstraint):
+    """A sentence of a grammar in llama.cpp's notation."""
+
+    def __init__(self, vocabulary: Vocabulary, grammar: str, *, prefix: bytes = b"") -> None:
+        lark = greedy.mend(gbnf.to_lark(_text("a grammar", grammar)))
+        super().__init__(vocabulary, "GBNF grammar", lark, prefix)
 
 
 class JsonConstraint(MatcherConstraint):
     """JSON that is valid under `schema`: a dict, a bool, or JSON text.
 
-    The only whitespace is an optional space after each comma and colon.
+    `whitespace` is "spaced" (an optional space after each comma and colon), "flexible" or
+    "compact". `patterns` maps paths to regexes that the fields there must match; a field is written
+    again up to `max_retries` times, as `retries` counts.
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, schema: Mapping[str, Any] | bool | str, *, prefix: bytes = b""
+        self,
+        vocabulary: Vocabulary,
+        schema: Mapping[str, Any] | bool | str,
+        whitespace: str = "spaced",
+        patterns: Mapping[str, str] | None = None,
+        max_retries: int = 4,
+        *,
+        prefix: bytes = b"",
     ) -> None:
-        grammar = {"json_schema": json_schema.prepare(schema)}
-        super().__init__(vocabulary, "JSON Schema", grammar, prefix)
-        self._escapes = Matcher(vocabulary, "JSON Schema", json_schema.PLAIN_ESCAPES, prefix)
+        self._compiled = compile_schema(schema, whitespace)
+        self._patterns = patterns
+        self._max_retries = max_retries
+        self.warnings = self._compiled.warnings
+        self.retries: Counter[str] = Counter()
+        super().__init__(vocabulary, "JSON Schema", self._compiled.lark, prefix)
 
-    def allow_tokens(self, ts: TokenSet) -> None:
-        super().allow_tokens(ts)
-        ts.keep_mask(self._escapes.mask())
-
-    def _fits(self, token: int) -> bool:
-        return super()._fits(token) and self._escapes.accepts(token)
-
-    def _advance(self, token: int) -> None:
-        super()._advance(token)
-        self._escapes.consume(token)
-
-    def _restart(self, tokens: list[int]) -> None:
-        super()._restart(tokens)
-        self._escapes.restart(tokens)
+    def _make_checks(self) -> list[Check]:
+        if not self._patterns:
+            return [self._compiled.check()]
+        return [self._compiled.check(), FieldCheck(self._patterns, self._max_retries, self.retries)]
 
 
 class DynamicLexer(Constraint):

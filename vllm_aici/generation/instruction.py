@@ -15,6 +15,7 @@ KINDS: dict[str, Callable[..., constraints.Constraint]] = {
     "options": constraints.ChooseConstraint,
     "json": constraints.JsonConstraint,
     "lark": constraints.LarkConstraint,
+    "gbnf": constraints.GbnfConstraint,
     "one_of": constraints.OneOfConstraint,
 }
 
@@ -55,3 +56,4 @@ class Generate(Struct, frozen=True):
     room: int = 1 << 30  # the tokens that the request has left. The host ends the fork there
 
     bans: tuple[Ban, ...] = ()
+    retry_temperature: float | None = None  # for as long as the text retraces one that failed

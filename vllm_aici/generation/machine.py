@@ -31,6 +31,7 @@ class Draw(NamedTuple):
     lease: Lease | None
     hold: int | None  # the generation's tokens from this one on may yet be removed
     edit_likely: bool
+    temperature: float | None = None  # in place of the generation's own
 
 
 class Generation:
@@ -45,6 +46,7 @@ class Generation:
         if generate.source is not None:
             constraint = generate.source.make(vocabulary, generate.lead)
         self.constraint = constraint
+        self.warnings: list[str] = getattr(constraint, "warnings", [])
         self.output = Output(vocabulary, generate.lead)
         self.bans = [BanCheck(ban) for ban in generate.bans]
         self.stop: Stop | None = None
@@ -142,7 +144,8 @@ class Generation:
                 self._leave_dead_end()
                 return None
             # This way may prove to be a dead end too, so nothing more is let go.
-            return Draw(allowed.to_bytes(len(mask), "little"), None, self._settled, edit_likely)
+            mask = allowed.to_bytes(len(mask), "little")
+            return Draw(mask, None, self._settled, edit_likely, generate.retry_temperature)
         return Draw(mask, lease, self._hold(), edit_likely)
 
     def _hold(self) -> int | None:

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 
 from vllm_aici import isolation
 from vllm_aici.protocol import mask_bytes
-from vllm_aici.vocabulary import Vocabulary
+from vllm_aici.vocabulary import Vocabulary, byte_spec
 
 # Makes a Lark grammar's regexes match bytes, with Unicode off, as AICI's do.
 BYTE_MODE = '%llguidance {"allow_invalid_utf8": true}\n'
@@ -26,6 +26,12 @@ LIMITS = LLParserLimits(
     step_max_items=500_000,
     verbose_errors=False,
 )
+
+_PROBE_LIMITS = LLParserLimits(
+    initial_lexer_fuel=500_000, precompute_large_lexemes=False, verbose_errors=False
+)
+
+BYTES = Vocabulary(byte_spec())
 
 # llguidance puts this byte, which UTF-8 never uses, in front of a special token's spelling.
 _MARKER = b"\xff"
@@ -183,6 +189,12 @@ class Matcher:
         probe.consume_tokens(tokens)
         return self._allowed_by(probe)
 
+    def captures(self) -> list[tuple[str, bytes]]:
+        probe = self._matcher.deep_copy()
+        if probe.is_accepting():
+            probe.consume_token(self._vocabulary.eos_ids[0])  # which closes the last terminal
+        return probe.get_captures()
+
     def forced_bytes(self) -> bytes:
         # Asking commits a matcher to those bytes, after which it finds no forced special token.
         matcher = self._matcher.deep_copy() if self._named else self._matcher
@@ -205,6 +217,22 @@ class Matcher:
             cause = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| (?s:.*)", "", cause)
         cause = re.sub(r"(?m)^(.{150}).{10,}(.{150})$", r"\1 … \2", cause)
         raise RuntimeError(f"{lead} {self._what}: {cause.strip()}")
+
+
+def which_match_something(terminals: list[str], definitions: str = "") -> list[bool | None]:
+    """For each Lark terminal, whether any text matches it; None if that is too hard to tell.
+
+    Each stands behind a byte of its own, so that one mask answers for many.
+    """
+    answers: list[bool | None] = []
+    for first in range(0, len(terminals), 127):
+        batch = terminals[first : first + 127]
+        options = "".join(f" | /\\x{n:02x}/ ({terminal})" for n, terminal in enumerate(batch))
+        lark = f"{_NO_FORCING}start: PROBE-\nPROBE-: /\\x7f/{options}\n{definitions}"
+        matcher = LLMatcher(token_trie(BYTES), lark, log_level=0, limits=_PROBE_LIMITS)
+        mask = _number(matcher.compute_bitmask())
+        answers += [None if matcher.is_error() else bool(mask >> n & 1) for n in range(len(batch))]
+    return answers
 
 
 def _named_specials(vocabulary: Vocabulary, lark: str) -> int:

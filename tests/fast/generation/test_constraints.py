@@ -40,7 +40,9 @@ OK = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": [
         (r"\d+", ["12"], ["٣", ""]),
         (r"\w\s", ["a "], ["é ", "a\xa0"]),
         (r"(?u)\w", ["é"], ["-"]),
-        (r"..", ["é", b"\x80\x81"], ["éa", "a\n"]),
+        (r"..", ["éa"], ["é", b"\x80\x81", "a\n"]),
+        (r"[\x80-\xfe]{2}", ["é", b"\x80\x81"], ["éé"]),
+        (r"(?-u)..", ["é"], ["éa"]),
         (r"[^a]+", ["é"], ["a"]),
         (r"^a|b$", ["a", "b"], ["ab"]),
         (r"(|kg)", ["", "kg"], ["k"]),
@@ -196,9 +198,9 @@ def test_a_forced_json_value_is_plain_text(value):
     assert matches(constraint, WORDS.detokenize(constraint.forced_tokens()))
 
 
-def test_json_bounds_beyond_doubles_are_tightened():
+def test_json_bounds_beyond_doubles_are_exact():
     schema = {"type": "integer", "minimum": 0, "maximum": 2**63 - 1}
-    assert matches(JsonConstraint(WORDS, schema), "12")
+    assert matches(JsonConstraint(WORDS, schema), str(2**63 - 1))
     assert not matches(JsonConstraint(WORDS, schema), str(2**63))
 
 
@@ -213,7 +215,6 @@ def nested(depth):
     ("kind", "source", "cause"),
     [
         (RegexConstraint, "[z-a", "invalid character class range"),
-        (RegexConstraint, "a(?=b)", "look-around"),
         (RegexConstraint, "a\\", "lone backslash"),
         (RegexConstraint, "(" * 2000 + ")" * 2000, "nested"),
         (OneOfConstraint, [], "empty"),
@@ -221,14 +222,6 @@ def nested(depth):
         (LarkConstraint, "start: missing", 'unknown name: "missing"'),
         (LarkConstraint, "start: " + "(" * 2000 + '"a"' + ")" * 2000, "too deep"),
         (JsonConstraint, "{", "not JSON"),
-        (JsonConstraint, {"items": {"uniqueItems": True}}, "'uniqueItems' at #/items"),
-        (JsonConstraint, {"maxlength": 3}, "'maxlength'"),
-        (JsonConstraint, {"x-guidance": {"lenient": True}}, "'x-guidance'"),
-        (JsonConstraint, {"type": "string", "format": "colour"}, "colour"),
-        (JsonConstraint, {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
-        (JsonConstraint, {"minProperties": 2}, "'minProperties'"),
-        (JsonConstraint, {"enum": [2**53 + 1]}, "'enum'"),
-        (JsonConstraint, {"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
         (JsonConstraint, nested(100), "limit of 100"),
         (JsonConstraint, nested(2000), "limit of 100"),
     ],

@@ -40,7 +40,7 @@ class OneOfConstraint(constraints.OneOfConstraint):
 
 
 class RegexConstraint(constraints.RegexConstraint):
-    """A whole match of a pattern in Rust's syntax, over bytes."""
+    """A whole match of a pattern in Python's syntax or Rust's."""
 
     def __init__(self, pattern: str) -> None:
         super().__init__(current().vocabulary, pattern)
@@ -67,11 +67,25 @@ class LarkConstraint(constraints.LarkConstraint):
         super().__init__(current().vocabulary, grammar)
 
 
-class JsonConstraint(constraints.JsonConstraint):
-    """JSON that is valid under a JSON Schema."""
+class GbnfConstraint(constraints.GbnfConstraint):
+    """A sentence of a grammar in llama.cpp's notation."""
 
-    def __init__(self, schema: Mapping[str, Any] | bool | str) -> None:
-        super().__init__(current().vocabulary, schema)
+    def __init__(self, grammar: str) -> None:
+        super().__init__(current().vocabulary, grammar)
+
+
+class JsonConstraint(constraints.JsonConstraint):
+    """JSON that is valid under a JSON Schema, and whose fields match `patterns`, by path."""
+
+    def __init__(
+        self,
+        schema: Mapping[str, Any] | bool | str,
+        *,
+        whitespace: str = "spaced",
+        patterns: Mapping[str, str] | None = None,
+        max_retries: int = 4,
+    ) -> None:
+        super().__init__(current().vocabulary, schema, whitespace, patterns, max_retries)
 
 
 class DynamicLexer(constraints.DynamicLexer):

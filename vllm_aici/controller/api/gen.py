@@ -20,6 +20,7 @@ DEFAULT_MAX_TOKENS = 20
 
 StopAt = str | bytes | Token | Sequence[str | bytes | Token]
 Split = Literal["word", "char", "sentence"]
+Whitespace = Literal["spaced", "flexible", "compact"]
 Schema = Mapping[str, Any] | bool | str
 
 
@@ -48,11 +49,15 @@ async def gen_tokens(
     top_p: float | None = None,
     top_k: int | None = None,
     special: bool = False,
+    gbnf: str | None = None,
+    whitespace: Whitespace = "spaced",
+    retry_temperature: float | None = None,
 ) -> list[Token]:
     """Generate under at most one constraint, and return the tokens.
 
     It ends at EOS (which is kept), when the constraint allows nothing more, at a stop, or at a
-    limit; `last_stop` tells which. `max_tokens` is 20 by default, except with `json` and `lark`.
+    limit; `last_stop` tells which. `max_tokens` is 20 by default, but not with `json`, `lark` or
+    `gbnf`. Text that failed a check is written again at `retry_temperature`, if that is given.
     With `special`, a generation under no constraint can write special tokens too.
     """
     session = await ready()
@@ -61,8 +66,9 @@ async def gen_tokens(
         "yacc": (yacc,),
         "substring": (substring, substring_end, substring_split),
         "options": (options,),
-        "json": (json,),
+        "json": (json, whitespace),
         "lark": (lark,),
+        "gbnf": (gbnf,),
         "one_of": (one_of,),
     }
     given = [kind for kind, arguments in sources.items() if arguments[0] is not None]
@@ -73,8 +79,13 @@ async def gen_tokens(
         raise ValueError(f"give at most one constraint, not {' and '.join(given)}")
     if store_var is not None:
         check_name(store_var)
+    if whitespace != "spaced" and json is None:
+        raise ValueError("`whitespace` is only for `json`")
+    if retry_temperature is not None:
+        check_sampling({"temperature": retry_temperature})
+    has_own_limit = max_tokens is not UNSET
     if max_tokens is UNSET:
-        max_tokens = DEFAULT_MAX_TOKENS if json is None and lark is None else None
+        max_tokens = None if {"json", "lark", "gbnf"} & {*given} else DEFAULT_MAX_TOKENS
     limits = {"max_tokens": max_tokens, "max_bytes": max_bytes, "max_words": max_words}
     for name, limit in limits.items():
         if limit is not None:
@@ -98,10 +109,15 @@ async def gen_tokens(
         max_tokens=max_tokens,
         max_bytes=max_bytes,
         max_words=max_words,
+        retry_temperature=retry_temperature,
     )
     sampling = structs.replace(session.sampling, **overrides)
     generation = generate(session, instruction, sampling, constraint)
-    session.last_stop = generation.stop
+    session.last_stop = stop = generation.stop
+    for warning in generation.warnings:
+        session.link.warn(warning)
+    if given and not has_own_limit and stop and stop.reason == "max_tokens" and not stop.complete:
+        session.link.warn(f"`{given[0]}` was cut short by the default of max_tokens={max_tokens}")
     tokens = generation.output.result()
     if store_var is not None:
         set_var(store_var, bytes(generation.output.text))
@@ -136,6 +152,9 @@ class GenOptions(TypedDict, total=False):
     top_p: float | None
     top_k: int | None
     special: bool
+    gbnf: str | None
+    whitespace: Whitespace
+    retry_temperature: float | None
 
 
 async def gen_text(**options: Unpack[GenOptions]) -> str:

@@ -31,9 +31,15 @@ def why_unfit(link: Link, tokens: list[int]) -> str:
     """How these tokens break the request's format, if they do."""
     assert link.stack.options.format is not None
     constraint = format_constraint(link.vocabulary, link.stack.options.format)
-    for count, token in enumerate(tokens):
-        if not constraint.token_allowed(token):
-            text = link.vocabulary.detokenize(tokens[: count + 1]).decode(errors="replace")
-            return f"it goes wrong at the end of {text[-60:]!r}"
-        constraint.append_token(token)
-    return "" if constraint.eos_allowed() else "it is unfinished"
+    try:
+        for count, token in enumerate(tokens):
+            if not constraint.token_allowed(token):
+                text = link.vocabulary.detokenize(tokens[: count + 1]).decode(errors="replace")
+                return f"it goes wrong at the end of {text[-60:]!r}"
+            constraint.append_token(token)
+        if not constraint.eos_allowed():
+            return "it is unfinished"
+        constraint.append_token(link.vocabulary.eos_ids[0])
+    except RuntimeError as failed_check:
+        return str(failed_check)
+    return ""

@@ -61,9 +61,7 @@ def set_result(value: Any) -> None:
 
 def warn(text: str) -> None:
     """Tell the client of something that did not fail the run: in `warnings`, and in the logs."""
-    link = current().link
-    if not link.private:
-        link.notify(protocol.Warn(str(text)[:1000].encode(errors="backslashreplace").decode()))
+    current().link.warn(str(text))
 
 
 async def ask(value: Any) -> Any:

@@ -22,7 +22,7 @@ LIBRARIES = (
     *("jinja2", "markupsafe", "pyaici", "regex"),
     *("annotated_types", "pydantic", "pydantic_core", "typing_extensions", "typing_inspection"),
 )
-OWN_PACKAGES = ("llguidance", "msgspec", "vllm_aici", "wasmtime")
+OWN_PACKAGES = ("jsonschema_rs", "llguidance", "msgspec", "vllm_aici", "wasmtime")
 
 # Of no use without files, sockets or a screen, or large, or doing something when imported.
 _LEFT_OUT = frozenset(

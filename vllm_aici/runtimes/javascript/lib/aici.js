@@ -12,7 +12,7 @@ export * from "./native.js";
 export * from "./steps.js";
 export { AssertionError, TimeoutError } from "./bridge.js";
 export { ChooseConstraint, DynamicLexer } from "./constraints.js";
-export { jsonConstraint, larkConstraint, oneOfConstraint } from "./constraints.js";
+export { gbnfConstraint, jsonConstraint, larkConstraint, oneOfConstraint } from "./constraints.js";
 export { inspect, log } from "./text.js";
 export { allTokens } from "./tokenset.js";
 

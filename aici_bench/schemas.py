@@ -1,0 +1,149 @@
+"""How many of a file's JSON Schemas are enforced, by us and by the libraries that vLLM uses.
+
+Each line of the file is `{"name", "schema", "tests": [{"valid", "data"}]}`. A case passes if every
+valid example can be written, byte by byte, and no invalid one can.
+"""
+
+import argparse
+import importlib.util
+import json
+import re
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from llguidance import LLMatcher
+
+from vllm_aici.generation.constraints import JsonConstraint
+from vllm_aici.generation.matcher import BYTES, LIMITS, token_trie
+
+Accepts = Callable[[bytes], bool]
+
+OUTCOMES = (
+    "passed",
+    "refused",
+    "refused, with no valid example",
+    "valid blocked",
+    "invalid accepted",
+)
+_DRAFTS = {
+    "draft4": "http://json-schema.org/draft-04/schema#",
+    "draft6": "http://json-schema.org/draft-06/schema#",
+    "draft7": "http://json-schema.org/draft-07/schema#",
+}
+
+
+class Example(msgspec.Struct):
+    valid: bool
+    data: Any
+
+
+class Case(msgspec.Struct):
+    name: str
+    schema: dict[str, Any] | bool
+    tests: list[Example] = []
+
+
+def ours(schema: Any) -> Accepts:
+    JsonConstraint(BYTES, schema)
+
+    def accepts(text: bytes) -> bool:
+        constraint = JsonConstraint(BYTES, schema)
+        try:
+            for token in (*text, BYTES.eos_ids[0]):
+                constraint.append_token(token)
+        except RuntimeError:
+            return False
+        return True
+
+    return accepts
+
+
+def llguidance(schema: Any) -> Accepts:
+    grammar = LLMatcher.grammar_from_json_schema(json.dumps({} if schema is True else schema))
+    start = LLMatcher(token_trie(BYTES), grammar, log_level=0, limits=LIMITS)
+    if start.is_error():
+        raise RuntimeError(start.get_error())
+
+    def accepts(text: bytes) -> bool:
+        matcher = start.deep_copy()
+        return matcher.consume_tokens(list(text)) and matcher.is_accepting()
+
+    return accepts
+
+
+def xgrammar(schema: Any) -> Accepts:
+    import xgrammar as xgr
+
+    # With no tokens there are no masks to prepare, which is most of its time.
+    compiler = xgr.GrammarCompiler(xgr.TokenizerInfo([]), max_threads=1, cache_enabled=False)
+    grammar = compiler.compile_json_schema(json.dumps(schema), strict_mode=False)
+
+    def accepts(text: bytes) -> bool:
+        matcher = xgr.GrammarMatcher(grammar, terminate_without_stop_token=True)
+        return matcher.accept_string(text) and matcher.is_terminated()
+
+    return accepts
+
+
+SYSTEMS = {"vllm-aici": ours, "llguidance": llguidance, "xgrammar": xgrammar}
+
+
+def judge(system: Callable[[Any], Accepts], case: Case) -> tuple[str, str]:
+    """One of `OUTCOMES`, and the error or the example that led to it."""
+    schema = case.schema
+    if isinstance(schema, dict) and (draft := _DRAFTS.get(re.split("[/:]", case.name)[0])):
+        schema = {"$schema": draft} | schema
+    try:
+        accepts = system(schema)
+    except (RuntimeError, ValueError) as error:
+        return OUTCOMES[1 if any(test.valid for test in case.tests) or not case.tests else 2], str(
+            error
+        )
+    for test in sorted(case.tests, key=lambda test: test.valid):
+        text = json.dumps(test.data, ensure_ascii=False)
+        if accepts(text.encode()) != test.valid:
+            return "valid blocked" if test.valid else "invalid accepted", text
+    return "passed", ""
+
+
+def read_cases(path: str) -> Iterator[Case]:
+    with Path(path).open(encoding="utf-8-sig") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    yield msgspec.json.decode(line, type=Case)
+            except msgspec.DecodeError as error:
+                raise ValueError(f"{path}, line {number}: {error}") from None
+
+
+def report(path: str, names: list[str], verbose: bool) -> str:
+    cases = list(read_cases(path))
+    if not cases:
+        raise ValueError(f"{path} has no cases")
+    rows = [f"| {len(cases)} cases | {' | '.join(OUTCOMES)} | CPU s |", "|---" * 7 + "|"]
+    for name in names:
+        if name == "xgrammar" and importlib.util.find_spec(name) is None:
+            rows.append(f"| {name} | not installed |")
+            continue
+        counts: Counter[str] = Counter()
+        start = time.process_time()
+        for case in cases:
+            outcome, detail = judge(SYSTEMS[name], case)
+            counts[outcome] += 1
+            if verbose and outcome != "passed":
+                print(f"{name}: {case.name!r}: {outcome}: {detail[:200]!r}", file=sys.stderr)
+        cells = [name, *(str(counts[outcome]) for outcome in OUTCOMES)]
+        rows.append(f"| {' | '.join(cells)} | {time.process_time() - start:.0f} |")
+    return "\n".join(rows)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("JSON Schema coverage, in place of the workloads")
+    group.add_argument("--schemas", metavar="FILE", help="schemas with examples, one a line")
+    group.add_argument("--system", choices=SYSTEMS, action="append", help="default: all")
+    group.add_argument("--failures", action="store_true", help="list the cases that do not pass")

@@ -1,0 +1,315 @@
+r"""Parsing a regex: the syntax of Python and of Rust together, or JSON Schema's ECMAScript.
+
+`\d` and `\w` are ASCII unless the flag `u` is set. Flags are applied here, so the tree has none.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NoReturn
+
+import regex
+
+from vllm_aici.generation.regexes.charsets import ANY, Chars, unicode_class
+
+MAX_DEPTH = 100
+
+
+@dataclass(frozen=True)
+class Sequence:
+    parts: tuple["Node", ...] = ()
+
+
+@dataclass(frozen=True)
+class Choice:
+    parts: tuple["Node", ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    body: "Node"
+    least: int
+    most: int | None
+    is_lazy: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    body: "Node"
+    is_atomic: bool = False  # and otherwise it captures
+
+
+@dataclass(frozen=True)
+class Look:
+    body: "Node"
+    is_behind: bool
+    is_negative: bool
+
+
+@dataclass(frozen=True)
+class Boundary:
+    is_negative: bool
+
+
+@dataclass(frozen=True)
+class Reference:
+    number: int
+    body: "Node"  # of the group
+    ignores_case: bool
+
+
+Node = Chars | Sequence | Choice | Repeat | Group | Look | Boundary | Reference
+
+START = Look(ANY, is_behind=True, is_negative=True)
+END = Look(ANY, is_behind=False, is_negative=True)
+
+_IN_LINE = ~Chars.of("\n")
+_ECMA_IN_LINE = ~Chars.of("\n\r\u2028\u2029")
+_ECMA_SPACE = Chars.of("\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff")
+_SHORTHANDS = {"d": Chars.of("0-9"), "w": Chars.of("0-9A-Za-z_"), "s": Chars.of("\t-\r ")}
+_CONTROLS = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
+_LOOKS = {"?=": (False, False), "?!": (False, True), "?<=": (True, False), "?<!": (True, True)}
+_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+
+
+def parse(pattern: str, ecma: bool = False) -> Node:
+    """Raises `ValueError` with the cause and its position."""
+    try:
+        return _Parser(pattern, ecma, nests_classes=not ecma).whole()
+    except ValueError:
+        # To Python a `[` within a class is a character, while Rust opens another class.
+        return _Parser(pattern, ecma, nests_classes=False).whole()
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    match node:
+        case Sequence(parts) | Choice(parts):
+            for part in parts:
+                yield from walk(part)
+        case Repeat(body) | Group(body) | Look(body):
+            yield from walk(body)
+
+
+class _Parser:
+    def __init__(self, pattern: str, ecma: bool, nests_classes: bool) -> None:
+        self._pattern = pattern
+        self._ecma = ecma
+        self._nests_classes = nests_classes
+        self._at = 0
+        self._depth = 0
+        self._flags: set[str] = set()
+        self._groups: list[Node | None] = []  # None while one is open
+        self._names: dict[str, int] = {}
+
+    def whole(self) -> Node:
+        node = self._choice()
+        if self._peek():
+            self._fail("unopened group")
+        return node
+
+    def _choice(self) -> Node:
+        options = [self._sequence()]
+        while self._skip("|"):
+            options.append(self._sequence())
+        return Choice(tuple(options)) if len(options) > 1 else options[0]
+
+    def _sequence(self) -> Node:
+        parts: list[Node] = []
+        stacked = 0
+        while True:
+            if "x" in self._flags:
+                self._take(r"(?:\s|#.*)*")
+            if self._peek() in ("", "|", ")"):
+                return parts[0] if len(parts) == 1 else Sequence(tuple(parts))
+            if bounds := self._quantifier():
+                stacked += 1
+                if not parts or stacked > 2:
+                    self._fail("nothing to repeat")
+                parts[-1] = Repeat(parts[-1], *bounds, is_lazy=self._skip("?"))
+            elif (atom := self._atom()) is not None:
+                parts.append(atom)
+                stacked = 0
+
+    def _quantifier(self) -> tuple[int, int | None] | None:
+        if self._peek() in _QUANTIFIERS:
+            return _QUANTIFIERS[self._next()]
+        if self._peek() != "{" or not (m := self._take(r"\{ *(\d+|(?=, *\d)) *(?:(,) *(\d*) *)?}")):
+            return None
+        least = int(m[1] or 0)
+        most = (int(m[3]) if m[3] else None) if m[2] else least
+        if max(least, most or 0) >= 2**32 - 1 or (most is not None and most < least):
+            self._fail("invalid repetition count range")
+        return least, most
+
+    def _atom(self) -> Node | None:
+        match char := self._next():
+            case "(":
+                return self._group()
+            case "[":
+                return self._class()
+            case "\\":
+                return self._escape()
+            case ".":
+                return ANY if "s" in self._flags else _ECMA_IN_LINE if self._ecma else _IN_LINE
+            case "^" | "$":
+                return Look(_IN_LINE if "m" in self._flags else ANY, char == "^", is_negative=True)
+        return self._cased(self._single(ord(char)))
+
+    def _group(self) -> Node | None:
+        if self._take(r"\?#[^)]*\)"):
+            return None
+        if named := self._take(r"\?P=(\w+)\)"):
+            return self._reference(self._names.get(named[1], 0))
+        outer = self._flags
+        if flags := self._take(r"\?([aimsuxRU]*)(?:-([imsuxRU]+))?([:)])"):
+            self._flags = (outer | set(flags[1])) - set(flags[2] or "")
+            return self._body(outer) if flags[3] == ":" else None
+        if look := self._take(r"\?<?[=!]"):
+            return Look(self._body(outer), *_LOOKS[look[0]])
+        if self._skip("?>"):
+            return Group(self._body(outer), is_atomic=True)
+        self._groups.append(None)
+        number = len(self._groups)
+        if named := self._take(r"\?P?<([^>]+)>"):
+            self._names[named[1]] = number
+        elif self._peek() == "?":
+            self._fail("unsupported kind of group")
+        body = self._groups[number - 1] = self._body(outer)
+        return Group(body)
+
+    def _body(self, outer_flags: set[str]) -> Node:
+        self._descend()
+        body = self._choice()
+        if not self._skip(")"):
+            self._fail("unclosed group")
+        self._depth -= 1
+        self._flags = outer_flags
+        return body
+
+    def _escape(self) -> Node:
+        if number := self._take(r"(?![0-7]{3})[1-9]\d?"):
+            return self._reference(int(number[0]))
+        if named := self._take(r"k<(\w+)>"):
+            return self._reference(self._names.get(named[1], 0))
+        if edge := self._take(r"[AZzbB]"):
+            return {"A": START, "Z": END, "z": END}.get(edge[0]) or Boundary(edge[0] == "B")
+        escaped = self._escaped()
+        return escaped if isinstance(escaped, Chars) else self._cased(self._single(escaped))
+
+    def _reference(self, number: int) -> Node:
+        if not 0 < number <= len(self._groups) or (body := self._groups[number - 1]) is None:
+            self._fail("a back-reference to a group that has not closed")
+        return Reference(number, body, "i" in self._flags)
+
+    def _escaped(self) -> Chars | int:
+        """What follows a backslash, in a class or outside one."""
+        if pair := self._take(r"(?i)u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})"):
+            return ord(bytes.fromhex(pair[1] + pair[2]).decode("utf-16-be"))
+        digit = "[0-9A-Fa-f]"
+        if code := self._take(rf"x{digit}{{2}}|u{digit}{{4}}|U{digit}{{8}}|[xuU]\{{{digit}+}}"):
+            if (value := int(code[0][1:].strip("{}"), 16)) > 0x10FFFF:
+                self._fail("no such character")
+            return value
+        if octal := self._take(r"[0-7]{1,3}"):
+            return int(octal[0], 8)
+        if control := self._take(r"c([A-Za-z])"):
+            return ord(control[1]) % 32
+        try:
+            if name := self._take(r"N\{([^}]*)}"):
+                return ord(unicodedata.lookup(name[1]))
+            if name := self._take(r"[pP](\{[^}]*}|[A-Za-z])"):
+                return unicode_class("\\" + name[0])
+        except (KeyError, TypeError, regex.error):
+            self._fail("unknown Unicode name or property")
+        if not (char := self._next()):
+            self._fail("the pattern ends in a lone backslash")
+        if (kind := char.lower()) in _SHORTHANDS:
+            chars = _ECMA_SPACE if self._ecma and kind == "s" else _SHORTHANDS[kind]
+            chars = unicode_class("\\" + kind) if "u" in self._flags else chars
+            return chars if char == kind else ~chars
+        if char.isascii() and char.isalnum() and char not in _CONTROLS and not self._ecma:
+            self._fail(f"unknown escape \\{char}")
+        return ord(_CONTROLS.get(char, char))
+
+    def _class(self) -> Chars:
+        self._descend()
+        is_negated = self._skip("^")
+        chars = self._members(is_first=True)
+        while self._nests_classes and (operator := self._take("&&|--|~~")):
+            other = self._members(is_first=False)
+            if operator[0] == "~~":
+                chars = (chars - other) | (other - chars)
+            else:
+                chars = chars & other if operator[0] == "&&" else chars - other
+        self._next()
+        self._depth -= 1
+        return ~chars if is_negated else chars & ANY
+
+    def _members(self, is_first: bool) -> Chars:
+        ranges: list[tuple[int, int]] = []
+        sets = Chars()
+        while self._peek() != "]" or (is_first and not self._ecma):
+            if self._nests_classes and not is_first and self._sees(r"(&&|--|~~)(?!])"):
+                break
+            is_first = False
+            low = high = self._member()
+            if isinstance(low, Chars):
+                sets |= low
+                continue
+            if self._take(r"-(?!]|\\[dswDSWpP]" + ("|-(?!]))" if self._nests_classes else ")")):
+                high = self._member()
+            if isinstance(high, Chars) or high < low:
+                self._fail("invalid character class range")
+            ranges.append((low, high))
+        return self._cased(Chars.spanning(ranges)) | sets
+
+    def _member(self) -> Chars | int:
+        if posix := self._take(r"\[:(\^?)([a-z]+):]"):
+            try:
+                name = regex.compile(f"(?a)[[:{posix[2]}:]]")
+            except regex.error:
+                self._fail("unknown POSIX class")
+            chars = self._cased(Chars.spanning((c, c) for c in range(128) if name.match(chr(c))))
+            return ~chars if posix[1] else chars
+        if not (char := self._next()):
+            self._fail("unclosed character class")
+        if char == "[" and self._nests_classes:
+            return self._class()
+        return self._escaped() if char == "\\" else ord(char)
+
+    def _single(self, code: int) -> Chars:
+        return Chars() if 0xD800 <= code <= 0xDFFF else Chars(((code, code),))
+
+    def _cased(self, chars: Chars) -> Chars:
+        return chars.in_any_case() if "i" in self._flags else chars
+
+    def _descend(self) -> None:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            self._fail(f"it is nested deeper than the limit of {MAX_DEPTH}")
+
+    def _peek(self) -> str:
+        return self._pattern[self._at : self._at + 1]
+
+    def _next(self) -> str:
+        char = self._peek()
+        self._at += len(char)
+        return char
+
+    def _skip(self, text: str) -> bool:
+        found = self._pattern.startswith(text, self._at)
+        self._at += len(text) * found
+        return found
+
+    def _sees(self, expected: str) -> re.Match[str] | None:
+        return re.compile(expected).match(self._pattern, self._at)
+
+    def _take(self, expected: str) -> re.Match[str] | None:
+        if found := self._sees(expected):
+            self._at = found.end()
+        return found
+
+    def _fail(self, cause: str) -> NoReturn:
+        raise ValueError(f"{cause}, at position {self._at}")

@@ -1,0 +1,258 @@
+"""Multiplying a schema's logic out: from `allOf`, `anyOf`, `not`, `if` and the like, to branches.
+
+A branch is a list of schemas whose own keywords must all hold. Together the branches allow all that
+the schema does. They allow more where a keyword has no such form or there would be too many, and
+are then marked as not exact.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from vllm_aici.generation.schema.dialects import TYPES, Document, Schema
+
+# Each branch that is alive costs time in every mask. One `anyOf` may have any number of them.
+_MAX_UNION_BRANCHES = 256
+_MAX_CONDITION_BRANCHES = 24
+
+_IN_PLACE = {"allOf", "anyOf", "oneOf", "$ref", "if", "then", "else", "dependentSchemas"}
+# A bound's type, its opposite, and what to add to its value.
+_OPPOSITES = {
+    "minimum": ("number", "exclusiveMaximum", 0),
+    "maximum": ("number", "exclusiveMinimum", 0),
+    "exclusiveMinimum": ("number", "maximum", 0),
+    "exclusiveMaximum": ("number", "minimum", 0),
+    "minLength": ("string", "maxLength", -1),
+    "maxLength": ("string", "minLength", 1),
+    "minItems": ("array", "maxItems", -1),
+    "maxItems": ("array", "minItems", 1),
+}
+
+Branch = list[dict[str, Any]]
+
+
+class Implied(dict[str, Schema]):
+    """`properties` that were made here, and so say nothing about the order of keys."""
+
+
+class Branches(NamedTuple):
+    options: list[Branch]
+    is_exact: bool
+
+
+def types_of(branch: Branch) -> set[str]:
+    """`integer` is in it wherever `number` is."""
+    types = set(TYPES)
+    for schema in branch:
+        if (named := schema.get("type")) is not None:
+            types &= {*named, "integer"} if "number" in named else set(named)
+    return types
+
+
+def listed_values(schema: dict[str, Any]) -> list[Any] | None:
+    return [schema["const"]] if "const" in schema else schema.get("enum")
+
+
+def excluded(schema: dict[str, Any]) -> dict[str, Any] | None:
+    """The schema under `not`, if it is one that a string's terminal can leave out by itself."""
+    inner = schema.get("not")
+    is_simple = isinstance(inner, dict) and len(inner) == 1
+    return inner if is_simple and inner.keys() & {"enum", "const", "pattern"} else None  # type: ignore[union-attr]
+
+
+class Expander:
+    """Schemas are told apart by identity, so those that are made here are made once."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._negations: dict[int, tuple[Schema, Schema]] = {}
+        self._expanded: dict[int, tuple[Schema, Branches]] = {}
+        self._open: set[int] = set()
+
+    def expand(self, schemas: Sequence[Schema]) -> Branches:
+        result = Branches([[]], True)
+        for schema in schemas:
+            result = _both(result, self._expand(schema), _MAX_UNION_BRANCHES)
+        return result
+
+    def _expand(self, schema: Schema | None) -> Branches:
+        if isinstance(schema, bool):
+            return Branches([[]] * schema, True)
+        if schema is None or id(schema) in self._open:
+            return Branches([[]], False)
+        if id(schema) not in self._expanded:
+            self._open.add(id(schema))
+            self._expanded[id(schema)] = schema, self._multiply(schema)
+            self._open.remove(id(schema))
+        return self._expanded[id(schema)][1]
+
+    def _multiply(self, schema: dict[str, Any]) -> Branches:
+        own = Branches([[schema]], True)
+        result = Branches([[]], True) if "properties" in schema else own
+        # In the schema's order, which is the order of the keys.
+        for keyword, value in schema.items():
+            if keyword == "properties":
+                factor = own
+            elif keyword == "$ref":
+                factor = self._expand(self._document.target(value))
+            elif keyword == "allOf":
+                factor = self.expand(value)
+            elif keyword == "anyOf":
+                factor = _either([self._expand(option) for option in value])
+            elif keyword == "oneOf":
+                factor = self._exactly_one(value)
+            else:
+                continue
+            result = _both(result, factor, _MAX_UNION_BRANCHES)
+        for condition in self._conditions(schema):
+            result = _both(result, condition, _MAX_CONDITION_BRANCHES)
+        return result
+
+    def _conditions(self, schema: dict[str, Any]) -> Iterator[Branches]:
+        if "not" in schema and not excluded(schema):
+            yield self._expand(self._opposite(schema["not"]))
+        if "if" in schema and schema.keys() & {"then", "else"}:
+            then = self.expand([schema["if"], schema.get("then", True)])
+            yield _either([then, self.expand([self._not(schema["if"]), schema.get("else", True)])])
+        needs = [
+            (k, {"required": names}) for k, names in schema.get("dependentRequired", {}).items()
+        ]
+        for key, need in [*needs, *schema.get("dependentSchemas", {}).items()]:
+            present = self.expand([{"type": ["object"], "required": [key]}, need])
+            yield _either([self._expand({"properties": Implied({key: False})}), present])
+        for keyword, keeper in _UNEVALUATED.items():
+            if keyword in schema:
+                yield self._unevaluated(schema, keyword, *keeper)
+
+    def _exactly_one(self, options: list[Schema]) -> Branches:
+        expanded = [self._expand(option) for option in options]
+        tags = [[self._tags(branch) for branch in option.options] for option in expanded]
+        pairs = combinations(tags, 2)
+        if all(_are_apart(a, b) for ours, theirs in pairs for a in ours for b in theirs):
+            return _either(expanded)
+        # Options that only ask for keys are told apart by masks. The check does the others.
+        for n, option in enumerate(options):
+            if isinstance(option, dict) and option.keys() == {"required"}:
+                without = self._expand(self._not(option))
+                for other in {*range(len(options))} - {n}:
+                    expanded[other] = _both(expanded[other], without, 4)
+        return Branches(_either(expanded).options, False)
+
+    def _tags(self, branch: Branch) -> "_Tags":
+        required = {name for schema in branch for name in schema.get("required", ())}
+        values: dict[str | None, list[Any]] = {}
+        for schema in branch:
+            if (listed := listed_values(schema)) is not None:
+                values[None] = listed
+            for name in required & schema.get("properties", {}).keys():
+                options = self._expand(schema["properties"][name]).options
+                for part in options[0] if len(options) == 1 else ():
+                    if (listed := listed_values(part)) is not None:
+                        values[name] = listed
+        return _Tags(types_of(branch), values)
+
+    def _unevaluated(
+        self, schema: dict[str, Any], keyword: str, named: str, rest: str, other: str
+    ) -> Branches:
+        """Give `keyword` the keys or items that nothing near it could have evaluated."""
+        near = list(self._in_place(schema, set()))
+        if any(part is None or part.keys() & {rest, other} for part in near) or any(
+            keyword in part for part in near[1:] if part
+        ):
+            return Branches([[]], rest in schema)
+        lists = [part[named] for part in near if part and named in part]
+        if named == "properties":
+            skipped: Any = Implied({name: True for names in lists for name in names})
+        else:
+            skipped = [True] * max(map(len, lists), default=0)
+        is_certain = not any(part.keys() & _IN_PLACE - {"allOf", "$ref"} for part in near if part)
+        bound = {rest: schema[keyword]} | ({named: skipped} if skipped else {})
+        return Branches([[bound]], is_certain)
+
+    def _in_place(self, schema: Schema | None, seen: set[int]) -> Iterator[dict[str, Any] | None]:
+        if isinstance(schema, bool) or id(schema) in seen:
+            return
+        seen.add(id(schema))
+        yield schema
+        for keyword, value in (schema or {}).items():
+            if keyword in _IN_PLACE:
+                if keyword == "$ref":
+                    value = self._document.target(value)
+                elif keyword == "dependentSchemas":
+                    value = list(value.values())
+                for part in value if isinstance(value, list) else [value]:
+                    yield from self._in_place(part, seen)
+
+    def _not(self, schema: Schema) -> Schema:
+        return self._negations.setdefault(id(schema), (schema, {"not": schema}))[1]
+
+    def _opposite(self, schema: Schema) -> Schema | None:
+        """The ways to fail `schema`, or None if one of them cannot be said."""
+        if isinstance(schema, bool):
+            return not schema
+        ways: list[Schema] = []
+        for keyword, value in schema.items():
+            if keyword in _OPPOSITES:
+                kind, opposite, shift = _OPPOSITES[keyword]
+                if not shift or value + shift >= 0:
+                    ways.append({"type": [kind], opposite: value + shift})
+            elif keyword in ("enum", "const", "pattern"):
+                ways.append({"not": {keyword: value}})
+            elif keyword == "type" and ("integer" not in value or "number" in value):
+                others = [kind for kind in TYPES if kind not in types_of([schema])]
+                ways.append(bool(others) and {"type": others})
+            elif keyword == "required":
+                ways += [
+                    {"type": ["object"], "properties": Implied({name: False})} for name in value
+                ]
+            elif keyword == "properties":
+                ways += [
+                    {"type": ["object"], "required": [name], "properties": {name: self._not(part)}}
+                    for name, part in value.items()
+                ]
+            elif keyword == "allOf":
+                ways += map(self._not, value)
+            elif keyword == "anyOf":
+                ways.append({"allOf": list(map(self._not, value))})
+            elif keyword == "not":
+                ways.append(value)
+            elif keyword == "$ref" and (target := self._document.target(value)) is not None:
+                ways.append(self._not(target))
+            else:
+                return None
+        return bool(ways) and {"anyOf": ways}
+
+
+# For each: the keyword that names some keys or items, the one for the rest, and one more that may
+# evaluate any of them.
+_UNEVALUATED = {
+    "unevaluatedProperties": ("properties", "additionalProperties", "patternProperties"),
+    "unevaluatedItems": ("prefixItems", "items", "contains"),
+}
+
+
+class _Tags(NamedTuple):
+    types: set[str]
+    values: dict[str | None, list[Any]]  # that required keys are limited to, or the value itself
+
+
+def _are_apart(a: _Tags, b: _Tags) -> bool:
+    """Whether it is plain that no value fits both."""
+    shared = a.types & b.types
+    return not shared or any(
+        not any(value in b.values[key] for value in a.values[key])
+        for key in a.values.keys() & b.values.keys()
+        if key is None or shared == {"object"}
+    )
+
+
+def _either(parts: list[Branches]) -> Branches:
+    options = {tuple(map(id, branch)): branch for part in parts for branch in part.options}
+    return Branches(list(options.values()), all(part.is_exact for part in parts))
+
+
+def _both(a: Branches, b: Branches, limit: int) -> Branches:
+    if len(a.options) * len(b.options) > max(limit, len(a.options), len(b.options)):
+        return Branches(a.options, False)
+    joined = (list({id(s): s for s in x + y}.values()) for x in a.options for y in b.options)
+    return Branches([branch for branch in joined if types_of(branch)], a.is_exact and b.is_exact)

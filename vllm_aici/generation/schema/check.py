@@ -1,0 +1,150 @@
+"""Validating JSON while it is written, in the places where its grammar allows too much."""
+
+import json
+from collections import Counter
+from typing import Any
+
+import jsonschema_rs
+
+from vllm_aici.generation.checks import Fault
+from vllm_aici.generation.schema.compiler import Shape
+from vllm_aici.generation.schema.scanner import Container, Path, Scanner, Value, pointer, values
+
+MAX_RETRIES_AT_A_PLACE = 32
+MAX_RETRIES = 256
+
+# More members or items can mend these, so only the closing bracket is at fault.
+_TOO_FEW = {"required", "contains", "minContains", "minProperties", "minItems"}
+
+
+def fault_in(
+    value: Value, text: bytes, reason: str, earlier: int, start: int | None = None
+) -> Fault:
+    """Write `value` again, or what follows `start`. It has failed `earlier` times before.
+
+    The first fault rules out that text alone, and so loses no valid value. A model that fails
+    again is stuck on one idea, and is made to begin in another way.
+    """
+    start = value.start if start is None else start
+    is_delimited = text[value.end - 1] in b'"]}'
+    inside = start + (text[start] in b'"[{')
+    return Fault(inside if earlier else start, value.end + (not is_delimited), reason, earlier > 0)
+
+
+class SchemaCheck:
+    """A `Check`. Whatever else it does, it validates the whole document at the end."""
+
+    def __init__(
+        self, root: Shape, validator: jsonschema_rs.Validator, has_free_keys: bool
+    ) -> None:
+        self._root = root
+        self._validator = validator
+        self._scanner = Scanner() if root.is_checked or has_free_keys else None
+        self._length = 0
+        self._seen: dict[tuple[Path, Any], int] = {}  # where each key or unique item first stood
+        self._retries: Counter[int] = Counter()  # by offset
+
+    @property
+    def pending_from(self) -> int:
+        if (scanner := self._scanner) is None:
+            return self._length
+        shape: Shape | None = self._root if self._root.is_checked else None
+        for container in scanner.open if shape else ():
+            if container.path and shape:
+                shape = shape.child(container.path[-1])
+            if shape is None or not shape.is_checked:
+                break
+            if shape.is_loose:
+                return container.start
+            if not container.is_object and _has_unique_items(shape):
+                return _last_end(container)
+        if scanner.open and scanner.open[-1].wants_key:
+            return _last_end(scanner.open[-1])
+        shape = self._shape_at(scanner.next_path())
+        # A value that has not begun holds the token that ends at it, which may have left no way on.
+        return min(scanner.position, self._length) if shape and shape.is_loose else self._length
+
+    def inspect(self, text: bytes, final: bool) -> Fault | None:
+        self._length = len(text)
+        for value in self._scanner.scan(text, final) if self._scanner else ():
+            if fault := self._repeated(value, text) or self._invalid(value, text):
+                return fault
+        if final and not self._validator.is_valid(document := json.loads(text)):
+            error = next(self._validator.iter_errors(document))
+            raise RuntimeError(f"the finished JSON is not valid: {_describe(error, ())}")
+        return None
+
+    def rewind(self, length: int) -> None:
+        self._length = length
+        self._seen = {entry: start for entry, start in self._seen.items() if start < length}
+        if self._scanner:
+            self._scanner.rewind(length)
+
+    def _shape_at(self, path: Path) -> Shape | None:
+        """None if nothing there needs a check of its own."""
+        shape: Shape | None = self._root
+        for step in path:
+            if shape is None or not shape.is_checked:
+                return None
+            shape = shape.child(step)
+        return shape
+
+    def _repeated(self, value: Value, text: bytes) -> Fault | None:
+        if not value.path:
+            return None
+        holder, step = value.path[:-1], value.path[-1]
+        if value.is_key:
+            identity, reason = step, f"the key {value.pointer} is written twice"
+        elif isinstance(step, int) and _has_unique_items(self._shape_at(holder)):
+            identity = _canonical(json.loads(text[value.start : value.end]))
+            reason = f"{value.pointer} fails 'uniqueItems': it repeats an earlier item"
+        else:
+            return None
+        first = self._seen.setdefault((holder, identity), value.end - 1)
+        return self._fault(value, text, reason) if first < value.start else None
+
+    def _invalid(self, value: Value, text: bytes) -> Fault | None:
+        if value.is_key or not (shape := self._shape_at(value.path)) or not shape.is_loose:
+            return None
+        own = text[value.start : value.end]
+        if shape.validator.is_valid(instance := json.loads(own)):
+            return None
+        error = next(shape.validator.iter_errors(instance))
+        culprit = next(part for part in values(own) if _is_at(part, error))
+        start = culprit.end - 1 if error.kind.name in _TOO_FEW else culprit.start
+        return self._fault(value, text, _describe(error, value.path), value.start + start)
+
+    def _fault(self, value: Value, text: bytes, reason: str, start: int | None = None) -> Fault:
+        earlier = self._retries[value.start]
+        if earlier == MAX_RETRIES_AT_A_PLACE or self._retries.total() == MAX_RETRIES:
+            raise RuntimeError(f"no valid JSON after {self._retries.total()} retries: {reason}")
+        self._retries[value.start] += 1
+        return fault_in(value, text, reason, earlier, start)
+
+
+def _has_unique_items(shape: Shape | None) -> bool:
+    parts = shape.parts(is_object=False) if shape else None
+    return parts is not None and parts.are_unique
+
+
+def _last_end(container: Container) -> int:
+    """Before the comma, which is at fault if nothing can follow it."""
+    return container.children[-1].end if container.children else container.start
+
+
+def _is_at(value: Value, error: jsonschema_rs.ValidationError) -> bool:
+    return value.pointer == pointer(error.instance_path)
+
+
+def _describe(error: jsonschema_rs.ValidationError, path: Path) -> str:
+    where = pointer([*path, *error.instance_path]) or "the document"
+    return f"{where} fails {error.kind.name!r}: {error.message[:200]}"
+
+
+def _canonical(value: Any) -> Any:
+    """Equal for the values that JSON Schema calls equal: `1` and `1.0`, but not `true`."""
+    if isinstance(value, dict):
+        return frozenset((key, _canonical(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_canonical, value))
+    return (bool, value) if isinstance(value, bool) else value

@@ -1,0 +1,413 @@
+"""From a schema to a Lark grammar, and to the shapes that tell a check what the grammar leaves.
+
+llguidance has a compiler for schemas too. This one exists because that one refuses what it cannot
+say, where we want the nearest grammar, and because it lets some invalid numbers and keys through.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jsonschema_rs
+
+from vllm_aici.generation.regexes.terminals import Terminal
+from vllm_aici.generation.schema import scalars, strings
+from vllm_aici.generation.schema.branches import (
+    Branch,
+    Expander,
+    Implied,
+    excluded,
+    listed_values,
+    types_of,
+)
+from vllm_aici.generation.schema.dialects import Document, Schema, bad_schema
+from vllm_aici.generation.schema.rules import Alternative, Repeated, Rules
+from vllm_aici.generation.schema.scanner import pointer
+
+MAX_RULES = 40_000
+# Counting the keys of an object takes a rule for each key and each count.
+_MAX_COUNTING_RULES = 2000
+# Keys that are named but not in `properties` have no order, if they are no more than this.
+_MAX_UNORDERED = 5
+
+_SPACE = r"[ \t\r\n]*"
+# What may stand before `,`, `:`, `]` and `}`; after `,` and `:`; and after `[` and `{`.
+LAYOUTS = {"spaced": ("", " ?", ""), "flexible": (_SPACE,) * 3, "compact": ("",) * 3}
+
+Member = tuple[str, bool]  # the rule for a key and its value, and whether it is required
+
+_LOGIC = {"allOf", "anyOf", "oneOf", "$ref", "if", "then", "else"}
+
+
+@dataclass
+class Parts:
+    """What one branch asks of the values in an object or an array."""
+
+    named: dict[str | int, "Shape"] = field(default_factory=dict)  # by key or by index
+    others: list["Shape"] = field(default_factory=list)  # any other value has one of these
+    required: list[str | int] = field(default_factory=list)
+    are_unique: bool = False
+
+
+@dataclass(eq=False)
+class Shape:
+    """The values that fit all of `schemas`."""
+
+    document: Document
+    schemas: Sequence[Schema]
+    rule: str
+    objects: list[Parts] = field(default_factory=list)
+    arrays: list[Parts] = field(default_factory=list)
+    is_loose: bool = False  # the grammar allows more, and it shows only when the value closes
+    is_checked: bool = False  # it is loose, or has something within that needs a check
+
+    @cached_property
+    def validator(self) -> jsonschema_rs.Validator:
+        return self.document.validator({"allOf": [True, *self.schemas]})
+
+    def parts(self, is_object: bool) -> Parts | None:
+        """None where that depends on the branch."""
+        branches = self.objects if is_object else self.arrays
+        return branches[0] if len(branches) == 1 else None
+
+    def child(self, step: str | int) -> "Shape | None":
+        if (parts := self.parts(isinstance(step, str))) is None:
+            return None
+        return parts.named.get(step, parts.others[0] if len(parts.others) == 1 else None)
+
+
+class Compiler:
+    def __init__(self, document: Document, layout: str) -> None:
+        self._document = document
+        self._expander = Expander(document)
+        self._rules = Rules()
+        self._shapes: dict[object, Shape] = {}
+        self._waiting: list[tuple[Shape, list[Branch]]] = []
+        before, after, inside = LAYOUTS[layout]
+        self._comma, self._colon = (self._rules.leaf(f"/{before}{c}{after}/") for c in ",:")
+        self._open = {c: self._rules.leaf(f"/\\{c}{inside}/") for c in "[{"}
+        self._close = {c: self._rules.leaf(f"/{before}\\{c}/") for c in "]}"}
+        self.has_free_keys = False
+
+        self.root = self._shape([document.root])
+        for shape, branches in self._waiting:
+            self._fill(shape, branches)
+            if len(self._rules) > MAX_RULES:
+                raise bad_schema(f"its grammar has more than the limit of {MAX_RULES} rules")
+        productive = self._rules.productive()
+        if self.root.rule not in productive:
+            raise bad_schema(self._why_unsatisfiable(productive))
+        self.lark = self._rules.lark(self.root.rule, productive)
+        self._mark_checks()
+
+    def _shape(self, schemas: Sequence[Schema]) -> Shape:
+        schemas = list({id(s): s for s in schemas if s is not True}.values())
+        options, is_exact = self._expander.expand(schemas)
+        branches = [[s for s in branch if not s.keys() <= _LOGIC] for branch in options]
+        identity = tuple(tuple(map(id, branch)) for branch in branches)
+        key = identity if is_exact else (None, *map(id, schemas))
+        if key not in self._shapes:
+            shape = Shape(self._document, schemas, self._rules.add(), is_loose=not is_exact)
+            self._shapes[key] = shape
+            self._waiting.append((shape, branches))
+        return self._shapes[key]
+
+    def _fill(self, shape: Shape, branches: list[Branch]) -> None:
+        texts: list[str] = []
+        for branch in branches:
+            listed = next((v for v in map(listed_values, branch) if v is not None), None)
+            if listed is None:
+                types = self._add_open_ended(shape, branch)
+                listed = [None] * ("null" in types) + [True, False] * ("boolean" in types)
+            for value in listed and scalars.fitting(self._document, branch, listed):
+                if isinstance(value, dict | list):
+                    self._rules.extend(shape.rule, self._literal(value))
+                    (shape.objects if isinstance(value, dict) else shape.arrays).append(Parts())
+                else:
+                    texts += scalars.spellings(value)
+        if texts:
+            self._rules.extend(shape.rule, [self._texts(texts)])
+
+    def _add_open_ended(self, shape: Shape, branch: Branch) -> set[str]:
+        """Add the strings, numbers, arrays and objects. Return all of the branch's types."""
+        types = types_of(branch)
+        for unwanted in filter(None, map(excluded, branch)):
+            if "pattern" in unwanted:
+                types &= {"string"}
+            elif types - {"string", "boolean", "null"}:
+                values = listed_values(unwanted) or ()
+                shape.is_loose |= not all(isinstance(v, str | bool | None) for v in values)
+        if "string" in types and (string := scalars.string(self._document, branch)):
+            self._rules.extend(shape.rule, [self._string(shape, string)])
+        if "integer" in types and (number := scalars.number(branch, "number" not in types)):
+            shape.is_loose |= not number.is_exact
+            self._rules.extend(shape.rule, [self._rules.leaf(number.lark)])
+        if "array" in types:
+            self._rules.extend(shape.rule, *self._array(shape, branch))
+        if "object" in types:
+            self._rules.extend(shape.rule, *self._object(shape, branch))
+        return types
+
+    def _string(self, shape: Shape, inside: Terminal) -> str:
+        shape.is_loose |= not inside.is_exact
+        return self._rules.leaf(f'"\\"" ({inside.lark}) "\\""')
+
+    def _texts(self, texts: list[str]) -> str:
+        return self._rules.leaf(" | ".join(map(json.dumps, dict.fromkeys(texts))))
+
+    def _literal(self, value: Any) -> Alternative:
+        if isinstance(value, dict):
+            ends = "{}"
+            items = [[*self._key(key), *self._literal(item)] for key, item in value.items()]
+        elif isinstance(value, list):
+            ends, items = "[]", list(map(self._literal, value))
+        else:
+            return [self._texts(scalars.spellings(value))]
+        inside = [symbol for item in items for symbol in (self._comma, *item)][1:]
+        return [self._open[ends[0]], *inside, self._close[ends[1]]]
+
+    def _key(self, key: str) -> Alternative:
+        return [self._texts([strings.quoted(key)]), self._colon]
+
+    def _more(self, item: str, least: int = 0, most: int | None = None) -> Repeated:
+        return Repeated(self._rules.add([self._comma, item]), least, most)
+
+    # Arrays.
+
+    def _array(self, shape: Shape, branch: Branch) -> Iterator[Alternative]:
+        least, most = scalars.counts(branch, "Items")
+        containers = [schema for schema in branch if "contains" in schema]
+        least = max([least, *(schema.get("minContains", 1) for schema in containers)])
+        if most is not None and most < least:
+            return
+        length = max((len(schema.get("prefixItems", ())) for schema in branch), default=0)
+        items = [self._shape([_item(schema, n) for schema in branch]) for n in range(length + 1)]
+        are_unique = any(schema.get("uniqueItems") for schema in branch)
+        named: dict[str | int, Shape] = dict(enumerate(items[:-1]))
+        shape.arrays.append(Parts(named, items[-1:], [0] * bool(least), are_unique))
+        opener, closer, rest = self._open["["], self._close["]"], items[-1].rule
+
+        if len(containers) == 1 and most is None and not length:
+            wanted = containers[0]
+            if least == wanted.get("minContains", 1) > 0 and "maxContains" not in wanted:
+                hit = self._shape([*items[0].schemas, wanted["contains"]])
+                shape.arrays[-1].others.append(hit)
+                first = self._rules.add([Repeated(self._rules.add([rest, self._comma])), hit.rule])
+                yield [
+                    opener,
+                    first,
+                    self._more(first, least - 1, least - 1),
+                    self._more(rest),
+                    closer,
+                ]
+                return
+        shape.is_loose |= bool(containers)
+
+        if not least:
+            yield [opener, closer]
+        tail = self._run(rest, least - length, None if most is None else most - length)
+        for n in reversed(range(length if most is None else min(length, most))):
+            ending: list[Alternative] = [[items[n].rule]] if n + 1 >= least else []
+            tail = self._rules.add(*ending, [items[n].rule, self._comma, tail])
+        yield [opener, tail, closer]
+
+    def _run(self, item: str, least: int, most: int | None) -> str:
+        """One or more of `item`, between commas."""
+        if most is not None and most < 1:
+            return self._rules.add()
+        more = self._more(item, max(0, least - 1), None if most is None else most - 1)
+        return self._rules.add([item, more])
+
+    # Objects.
+
+    def _object(self, shape: Shape, branch: Branch) -> Iterator[Alternative]:
+        required = dict.fromkeys(name for schema in branch for name in schema.get("required", ()))
+        maps = [schema["properties"] for schema in branch if "properties" in schema]
+        ordered = {name: None for names in maps if not isinstance(names, Implied) for name in names}
+        names = list(ordered | required | {name: None for names in maps for name in names})
+        name_rules = [schema["propertyNames"] for schema in branch if "propertyNames" in schema]
+        if name_rules:
+            names = list(filter(self._document.validator({"allOf": name_rules}).is_valid, names))
+        least, most = scalars.counts(branch, "Properties")
+        if required.keys() - names or (most is not None and most < max(least, len(required))):
+            return
+        parts = Parts(required=list(required))
+        shape.objects.append(parts)
+        members = []
+        for name in names:
+            value = parts.named[name] = self._shape([*self._schemas_for(branch, name)])
+            members.append((self._rules.add([*self._key(name), value.rule]), name in required))
+        free = self._rules.add()
+        for key, value in self._free_members(shape, branch, names, name_rules):
+            self._rules.extend(free, [self._string(shape, key), self._colon, value.rule])
+            parts.others.append(value)
+            self.has_free_keys = True
+
+        if not least and not required:
+            yield [self._open["{"], self._close["}"]]
+        if least <= max(1, len(required)):
+            least = 0
+        if most is not None and most >= len(names) and not parts.others:
+            most = None
+        if len(names) * min(len(names), most or least) > _MAX_COUNTING_RULES:
+            least, most, shape.is_loose = 0, None, True
+        count = sum(name in ordered for name in names)
+        if least or most is not None or not 0 < len(names) - count <= _MAX_UNORDERED:
+            inside = self._counted(members, free, least, most)
+        else:
+            inside = self._unordered(members[count:], free)
+            may_end = not any(is_required for _, is_required in members[count:])
+            inside = self._ordered(members[:count], [inside], may_end, 0, None)
+        yield [self._open["{"], inside, self._close["}"]]
+
+    def _counted(self, members: list[Member], free: str, least: int, most: int | None) -> str:
+        """One or more members: the named ones in their order, and then any that are free."""
+        counts = range(min(len(members), least if most is None else most) + 1)
+        rests = [self._run(free, least - n, None if most is None else most - n) for n in counts]
+        return self._ordered(members, rests, True, least, most)
+
+    def _unordered(self, members: list[Member], free: str) -> str:
+        """One or more members, named or free, in any order. There is a rule for each subset."""
+        rules = [self._rules.add() for _ in range(1 << len(members))]
+        needed = sum(is_required << n for n, (_, is_required) in enumerate(members))
+        for written, rule in enumerate(rules):
+            steps = [(member, written | 1 << n) for n, (member, _) in enumerate(members)]
+            for member, after in [(free, written), *(s for s in steps if s[1] != written)]:
+                self._rules.extend(rule, [member, self._comma, rules[after]])
+                if after & needed == needed:
+                    self._rules.extend(rule, [member])
+        return rules[0]
+
+    def _ordered(
+        self, members: list[Member], rests: list[str], may_end: bool, least: int, most: int | None
+    ) -> str:
+        """`members` and then `rests[n]`, where `n` members have been written, or at least `n`."""
+        top = len(rests) - 1
+        for member, is_required in reversed(members):
+            later, rests = rests, []
+            for count in range(top + 1):
+                options: list[Alternative] = [] if is_required else [[later[count]]]
+                if count != most:
+                    options.append([member, self._comma, later[min(count + 1, top)]])
+                    options += [[member]] if may_end and count + 1 >= least else []
+                rests.append(self._rules.add(*options))
+            may_end &= not is_required
+        return rests[0]
+
+    def _schemas_for(self, branch: Branch, name: str) -> Iterator[Schema]:
+        for schema in branch:
+            found = [
+                value
+                for pattern, value in schema.get("patternProperties", {}).items()
+                if self._document.search(pattern, name)
+            ]
+            if name in schema.get("properties", ()):
+                found.append(schema["properties"][name])
+            yield from found or [schema.get("additionalProperties", True)]
+
+    def _free_members(
+        self, shape: Shape, branch: Branch, names: list[str], name_rules: list[Schema]
+    ) -> Iterator[tuple[Terminal, Shape]]:
+        """The keys that are not in `names`: for each pattern, and then for none."""
+        patterns = list(dict.fromkeys(p for s in branch for p in s.get("patternProperties", ())))
+        keys = {p: strings.of_pattern(self._document.patterns[p]) for p in patterns}
+        # A key may match several patterns, and is then held to one of them only.
+        shape.is_loose |= len(patterns) > 1 or not all(key.is_exact for key in keys.values())
+        limits = [Terminal(f"~{strings.one_of(names)}", True)] if names else []
+        if name_rules:
+            if (allowed := self._names(name_rules)) is None:
+                return
+            limits.insert(0, allowed)
+
+        for pattern in (*patterns, None):
+            values = [_member(schema, pattern) for schema in branch]
+            if any(value is False for value in values):
+                continue
+            parts = (
+                [Terminal(strings.of_length(0, None), True)] if pattern is None else [keys[pattern]]
+            )
+            parts += limits
+            if pattern is None:
+                parts += [Terminal(f"~({k.lark})", True) for k in keys.values() if k.is_exact]
+            if not patterns and not name_rules:
+                yield Terminal(" & ".join(part.lark for part in parts), True), self._shape(values)
+            elif key := scalars.intersection(parts):
+                shape.is_loose |= not key.is_exact
+                yield key, self._shape(values)
+
+    def _names(self, name_rules: list[Schema]) -> Terminal | None:
+        branches, is_exact = self._expander.expand([*name_rules, _A_STRING])
+        options = []
+        for branch in branches:
+            if (
+                listed := next((v for v in map(listed_values, branch) if v is not None), None)
+            ) is None:
+                options.append(scalars.string(self._document, branch))
+            elif texts := scalars.fitting(self._document, branch, listed):
+                options.append(Terminal(strings.one_of(texts), True))
+        if not (found := list(filter(None, options))):
+            return None
+        lark = " | ".join(f"({option.lark})" for option in found)
+        return Terminal(lark, is_exact and all(option.is_exact for option in found))
+
+    # When all shapes are known.
+
+    def _mark_checks(self) -> None:
+        """A value whose shape depends on a branch is checked with the one around it."""
+        holders = defaultdict(list)
+        for shape in self._shapes.values():
+            for branches in shape.objects, shape.arrays:
+                for parts in branches:
+                    shape.is_loose |= parts.are_unique and len(branches) > 1
+                    shape.is_checked |= parts.are_unique
+                    for child in parts.named.values():
+                        holders[child].append((shape, len(branches) > 1))
+                    for child in parts.others:
+                        holders[child].append((shape, len(branches) > 1 or len(parts.others) > 1))
+        checked = [shape for shape in self._shapes.values() if shape.is_loose or shape.is_checked]
+        seen = set(checked)
+        for shape in checked:
+            shape.is_checked = True
+            for holder, is_uncertain in holders[shape]:
+                holder.is_loose |= is_uncertain
+                if holder not in seen:
+                    seen.add(holder)
+                    checked.append(holder)
+
+    def _why_unsatisfiable(self, productive: set[str]) -> str:
+        shape, seen = self.root, set()
+        path: list[str | int] = []
+        while shape not in seen:
+            seen.add(shape)
+            for parts in (*shape.objects, *shape.arrays)[:1]:
+                for step in parts.required:
+                    child = parts.named.get(step) or parts.others[0]
+                    if child.rule not in productive:
+                        if child in seen:
+                            return f"unsatisfiable: {pointer([*path, step])} must nest without end"
+                        shape = child
+                        path.append(step)
+                        break
+        branch = next(iter(self._expander.expand(shape.schemas).options), shape.schemas)
+        keywords = dict.fromkeys(k for schema in branch if isinstance(schema, dict) for k in schema)
+        where = f" at {pointer(path)}" if path else ""
+        return f"unsatisfiable: no value{where} is valid under {', '.join(keywords) or '`false`'}"
+
+
+_A_STRING = {"type": ["string"]}
+
+
+def _item(schema: dict[str, Any], index: int) -> Schema:
+    prefix = schema.get("prefixItems", ())
+    return prefix[index] if index < len(prefix) else schema.get("items", True)
+
+
+def _member(schema: dict[str, Any], pattern: str | None) -> Schema:
+    """What `schema` is sure to ask of the value of a free key that matches `pattern`, or none."""
+    own = schema.get("patternProperties")
+    if pattern is not None and own:
+        return own.get(pattern, True)
+    return schema.get("additionalProperties", True)

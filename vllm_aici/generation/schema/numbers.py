@@ -1,0 +1,187 @@
+"""Terminals for JSON numbers. Each number that one matches is finite and within its bounds, also
+after it has been rounded to a double.
+"""
+
+import math
+import re
+import sys
+from collections.abc import Iterable
+from decimal import Decimal, localcontext
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+# Multiples are listed where there are no more than this.
+_MAX_LISTED = 2000
+
+_WHOLE = "(?:0|[1-9][0-9]{0,199})"
+_FRACTION = r"(?:\.[0-9]+)?"
+_MANTISSA = f"[1-9]{_FRACTION}"
+_LARGEST = Fraction(repr(sys.float_info.max))
+_TINY = Fraction("1e-323")
+
+
+class Range(NamedTuple):
+    """The multiples of `step` from `low` to `high`, inclusive."""
+
+    low: Fraction | None
+    high: Fraction | None
+    step: Fraction | None
+    is_integer: bool
+
+
+def range_of(schemas: Iterable[dict[str, Any]], is_integer: bool) -> Range:
+    schemas = list(schemas)
+    step = Fraction(1) if is_integer else None
+    for more in (Fraction(repr(s["multipleOf"])) for s in schemas if "multipleOf" in s):
+        both = step or more
+        step = Fraction(
+            math.lcm(both.numerator, more.numerator), math.gcd(both.denominator, more.denominator)
+        )
+    low = _bound(schemas, "minimum", "exclusiveMinimum", 1, step)
+    high = _bound(schemas, "maximum", "exclusiveMaximum", -1, step)
+    return Range(low, high, step, is_integer)
+
+
+def _bound(
+    schemas: list[dict[str, Any]], closed: str, opened: str, inward: int, step: Fraction | None
+) -> Fraction | None:
+    """The tightest bound on one side. It is found on the lower side, by mirroring the upper."""
+    bounds = []
+    for schema in schemas:
+        for keyword in schema.keys() & {closed, opened}:
+            value = schema[keyword] * inward
+            bound = Fraction(repr(value))
+            if step:
+                count = math.floor(bound / step) + 1 if keyword == opened else -(-bound // step)
+                bound = count * step
+            elif keyword == opened:
+                is_double = abs(bound) < _LARGEST
+                bound = Fraction(repr(math.nextafter(value, math.inf))) if is_double else bound + 1
+            bounds.append(bound)
+    return max(bounds) * inward if bounds else None
+
+
+def terminal(numbers: Range) -> str | None:
+    """None if there is no such number. The multiples of a step that is not `is_said` are fewer."""
+    low, high, step, is_integer = numbers
+    if low is not None and high is not None and low > high:
+        return None
+    if low is None and high is None and step is None:
+        huge = _exponents(_MANTISSA, 100, 307) + " | " + _sized(Fraction(1), _LARGEST / 10**308)
+        common = f"/{_WHOLE}{_FRACTION}(?:[eE](?:-[0-9]{{1,3}}|\\+?0?[0-9]{{1,2}}))?/"
+        return f'"-"? ({common} | {huge} /[eE]\\+?308/)'
+    signs = []
+    if high is None or high >= 0:
+        signs.append(_unsigned(max(low or Fraction(0), Fraction(0)), high, step, is_integer))
+    if low is None or low < 0:
+        least = max(-high if high else Fraction(0), step or Fraction(0))
+        signs.append(f'"-" ({_unsigned(least, None if low is None else -low, step, is_integer)})')
+    return " | ".join(signs)
+
+
+def is_said(numbers: Range) -> bool:
+    """Whether `terminal` enforces the step."""
+    low, high, step, _ = numbers
+    if step is None or _endings(step) is not None:
+        return True
+    return low is not None and high is not None and (high - low) / step <= _MAX_LISTED
+
+
+def _unsigned(low: Fraction, high: Fraction | None, step: Fraction | None, is_integer: bool) -> str:
+    if step is None:
+        return " | ".join([_sized(low, high), *_scientific(low, high)])
+    if (endings := _endings(step)) is None:
+        if high is not None and (high - low) / step <= _MAX_LISTED:
+            listed = (low + n * step for n in range((high - low) // step + 1))
+            return f"/{'|'.join(_exactly(number, is_integer) for number in listed)}/"
+        endings = _endings(Fraction(1, 10 ** len(_digits(step)[1])))
+    shape = f"/{_WHOLE}/" if is_integer else f"/{_WHOLE}{_FRACTION}/"
+    return _sized(low, high, shape if is_integer and step == 1 else f"{shape} & /{endings}/")
+
+
+def _endings(step: Fraction) -> str | None:
+    """A regex for the multiples of `step`, if their last few digits tell them."""
+    whole, fraction = _digits(step)
+    if not whole.strip("0") and fraction.strip("0") == "1":
+        return rf"[0-9]+(?:\.[0-9]{{1,{len(fraction)}}}0*)?"
+    for places in range(len(whole) + 4):
+        count = 10**places / step
+        if count.denominator == 1 and count <= _MAX_LISTED:
+            multiples = [_exactly(n * step, False) for n in range(count.numerator)]
+            if places == 0:
+                return f"[0-9]+(?:{'|'.join(multiple[1:] for multiple in multiples)})"
+            zeros = (places - len(_digits(n * step)[0]) for n in range(count.numerator))
+            padded = ("0" * n + multiple for n, multiple in zip(zeros, multiples, strict=True))
+            return f"{'|'.join(multiples)}|[0-9]+(?:{'|'.join(padded)})"
+    return None
+
+
+def _sized(low: Fraction, high: Fraction | None, shape: str = f"/{_WHOLE}{_FRACTION}/") -> str:
+    """The plain decimals of `shape` from `low` to `high`, which are not negative."""
+    parts = [shape]
+    if low:
+        parts.append(f"/{_at_least(low)}/")
+    if high is not None:
+        parts.append(f"(~/{_at_least(high)}/ | /{_exactly(high, False)}/)")
+    return f"({' & '.join(parts)})"
+
+
+def _at_least(bound: Fraction) -> str:
+    """Among plain decimals, those that are not less than `bound`."""
+    whole, fraction = _digits(bound)
+    options = [f"[0-9]{{{len(whole) + 1}}}"]
+    significant = whole if fraction else whole.rstrip("0")
+    for n, digit in enumerate(significant):
+        if digit != "9":
+            options.append(f"{whole[:n]}[{int(digit) + 1}-9][0-9]{{{len(whole) - n - 1}}}")
+    if fraction:
+        rest = fraction.lstrip("0")
+        lead = rf"{whole}\.0{{{len(fraction) - len(rest)}}}"
+        if rest != fraction:
+            options.append(rf"{whole}\.0{{0,{len(fraction) - len(rest) - 1}}}[1-9]")
+        options += [f"{lead}{rest[:n]}[{int(d) + 1}-9]" for n, d in enumerate(rest) if d != "9"]
+        options.append(lead + rest)
+    else:
+        options.append(f"{significant}[0-9]{{{len(whole) - len(significant)}}}")
+    return f"(?:{'|'.join(options)})[0-9.]*"
+
+
+def _scientific(low: Fraction, high: Fraction | None) -> list[str]:
+    """Numbers with an exponent, from the decades that lie wholly within the bounds.
+
+    The mantissa is within them too. Otherwise a model that begins 85, where 0.85 is the most,
+    would be led on to 8.5e-7.
+    """
+    high = _LARGEST if high is None else min(high, _LARGEST)
+    if low >= 10 or high < 1:
+        return []
+    first, last = _decimal(max(low, _TINY)).adjusted(), _decimal(high).adjusted() - 1
+    first += Fraction(10) ** first < low
+    return [_exponents(_sized(low, high, f"/{_MANTISSA}/"), first, last)] if first <= last else []
+
+
+def _exponents(mantissa: str, first: int, last: int) -> str:
+    def digits(low: int, high: int) -> str:
+        return '"0"? ' + _sized(Fraction(low), Fraction(high), f"/{_WHOLE}/")
+
+    signs = [f'"-" {digits(max(1, -last), -first)}'] if first < 0 else []
+    signs += [f'"+"? {digits(max(0, first), last)}'] if last >= 0 else []
+    mantissa = mantissa if mantissa.startswith("(") else f"/{mantissa}/"
+    return f"{mantissa} /[eE]/ ({' | '.join(signs)})"
+
+
+def _exactly(number: Fraction, is_integer: bool) -> str:
+    whole, fraction = _digits(number)
+    if fraction:
+        return re.escape(f"{whole}.{fraction}") + "0*"
+    return whole if is_integer else whole + r"(?:\.0+)?"
+
+
+def _digits(number: Fraction) -> tuple[str, str]:
+    whole, _, fraction = f"{_decimal(number):f}".partition(".")
+    return whole, fraction.rstrip("0")
+
+
+def _decimal(number: Fraction) -> Decimal:
+    with localcontext(prec=1000):
+        return Decimal(number.numerator) / number.denominator

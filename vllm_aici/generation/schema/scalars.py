@@ -1,0 +1,104 @@
+"""The terminals for the strings, numbers and listed values that a branch allows."""
+
+import json
+from typing import Any
+
+from vllm_aici.generation.matcher import which_match_something
+from vllm_aici.generation.regexes.terminals import Terminal
+from vllm_aici.generation.schema import numbers, strings
+from vllm_aici.generation.schema.branches import Branch, excluded, listed_values
+from vllm_aici.generation.schema.dialects import QUOTE, Document
+
+_KEYWORDS = {
+    *("type", "enum", "const", "minLength", "maxLength", "pattern", "format", "multipleOf"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+}
+# llguidance holds bounds as doubles, and steps in 32 bits.
+_LARGEST_EXACT = 2**53
+_LARGEST_STEP = 2**20
+
+
+def counts(branch: Branch, of: str) -> tuple[int, int | None]:
+    """The least and the most `Length`, `Items` or `Properties`."""
+    least = max((schema.get(f"min{of}", 0) for schema in branch), default=0)
+    return least, min((s[f"max{of}"] for s in branch if f"max{of}" in s), default=None)
+
+
+def fitting(document: Document, branch: Branch, values: list[Any]) -> list[Any]:
+    """Those of `values` that `branch` allows."""
+    if any(isinstance(value, dict | list) for value in values):
+        return list(filter(document.validator({"allOf": [True, *branch]}).is_valid, values))
+    own = [
+        {
+            key: schema[key]
+            for key in schema
+            if key in _KEYWORDS or (key == "not" and excluded(schema))
+        }
+        for schema in branch
+    ]
+    sources = [schema[QUOTE] for schema in branch if QUOTE in schema]
+    values = [v for v in values if not isinstance(v, str) or all(v and v in s for s in sources)]
+    return list(filter(document.validator({"allOf": [True, *own]}).is_valid, values))
+
+
+def spellings(value: Any) -> list[str]:
+    """The JSON of a scalar. `2.0` may also be written `2`, as an integer must."""
+    texts = [json.dumps(value, ensure_ascii=False)]
+    if isinstance(value, float) and value.is_integer() and abs(value) < _LARGEST_EXACT:
+        texts.append(str(int(value)))
+    return texts
+
+
+def string(document: Document, branch: Branch) -> Terminal | None:
+    """Without the quotation marks. None if there is no such string."""
+    parts, is_exact = [], True
+    for schema in branch:
+        if QUOTE in schema:
+            parts.append(Terminal(strings.span_of(schema[QUOTE]), True))
+        if "pattern" in schema:
+            parts.append(strings.of_pattern(document.patterns[schema["pattern"]]))
+        if "format" in schema:
+            parts.append(strings.of_format(schema["format"]))
+    least, most = counts(branch, "Length")
+    if most is not None and most < least:
+        return None
+    if least or most is not None or not parts:
+        parts.append(Terminal(strings.of_length(least, most), True))
+    for unwanted in filter(None, map(excluded, branch)):
+        if "pattern" in unwanted:
+            pattern = strings.of_pattern(document.patterns[unwanted["pattern"]])
+            parts += [Terminal(f"~({pattern.lark})", True)] * pattern.is_exact
+            is_exact &= pattern.is_exact
+        elif texts := [value for value in listed_values(unwanted) or () if isinstance(value, str)]:
+            parts.append(Terminal(f"~{strings.one_of(texts)}", True))
+    both = intersection(parts)
+    return both and Terminal(both.lark, both.is_exact and is_exact)
+
+
+def intersection(parts: list[Terminal]) -> Terminal | None:
+    """None if it is empty. Parts are dropped from the end while llguidance cannot tell."""
+    is_exact = all(part.is_exact for part in parts)
+    for count in range(len(parts), 0, -1):
+        lark = " & ".join(f"({part.lark})" for part in parts[:count])
+        may_be_empty = "&" in lark or r"[^\s\S]" in lark
+        found = which_match_something([lark])[0] if may_be_empty else True
+        if found is not None:
+            return Terminal(lark, is_exact and count == len(parts)) if found else None
+    return Terminal(strings.of_length(0, None), False)
+
+
+def number(branch: Branch, is_integer: bool) -> Terminal | None:
+    allowed = numbers.range_of(branch, is_integer)
+    if (lark := numbers.terminal(allowed)) is None:
+        return None
+    is_said = numbers.is_said(allowed)
+    low, high, step, _ = allowed
+    if not is_said and step and step.denominator == 1 and step < _LARGEST_STEP:
+        # Only llguidance's own compiler can ask its lexer for a remainder.
+        ends = {"minimum": low, "maximum": high}
+        bounds = {name: int(bound) for name, bound in ends.items() if bound is not None}
+        if all(abs(bound) <= _LARGEST_EXACT for bound in bounds.values()):
+            schema = {"type": "integer", "multipleOf": int(step), **bounds}
+            layout = {"x-guidance": {"whitespace_flexible": False}}
+            return Terminal(f"%json {json.dumps(schema | layout)}", True)
+    return Terminal(lark, is_said)

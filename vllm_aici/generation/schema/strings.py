@@ -1,0 +1,123 @@
+"""Terminals for JSON strings, without their quotation marks.
+
+A string has one spelling, that of `json.dumps` with `ensure_ascii=False`. So terminals can be
+intersected and complemented like the strings themselves, and no key can pass for another.
+"""
+
+import json
+from collections.abc import Iterable
+from functools import cache, lru_cache
+
+from vllm_aici.generation.regexes import syntax
+from vllm_aici.generation.regexes.charsets import ANY, Chars
+from vllm_aici.generation.regexes.terminals import Terminal, terminal
+
+_ESCAPED = '"\\' + "".join(map(chr, range(0x20)))
+_ESCAPED_SET = Chars.of(_ESCAPED)
+# A longer string is out of any model's reach, and llguidance counts in 32 bits.
+_LONGEST = 10**9
+
+_DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_FOURTH = r"(0[48]|[2468][048]|[13579][26])"
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_DATE = rf"({_YEAR}-({_DAY})|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?([Zz]|[+-]{_CLOCK})"
+_SPAN = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
+_HEX = "[0-9A-Fa-f]"
+_HEXTET = _HEX + "{1,4}"
+_IPV6 = "|".join(
+    [
+        f"({_HEXTET}:){{6}}({_HEXTET}:{_HEXTET}|{_IPV4})",
+        *(
+            (f"({_HEXTET}:){{{before}}}:" if before else "::")
+            + (f"(({_HEXTET}:){{0,{6 - before}}}{_HEXTET}" if before < 7 else "(")
+            + (f"|({_HEXTET}:){{0,{5 - before}}}{_IPV4})?" if before < 6 else ")?")
+            for before in range(8)
+        ),
+    ]
+)
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_HOST = rf"{_LABEL}(\.{_LABEL})*"
+_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
+_POINTER = "(/([^~/]|~[01])*)*"
+
+
+def _reference(letters: str, scheme: str) -> str:
+    def some(more: str) -> str:
+        return rf"([\w.~!$&'()*+,;={letters}{more}-]|%{_HEX}{{2}})"
+
+    authority = rf"({some(':')}*@)?(\[[\w:.]+\]|{some('')}*)(:\d*)?"
+    path = f"(//{authority}(/{some(':@/')}*)?|/?({some(':@')}{some(':@/')}*)?)"
+    return rf"([A-Za-z][A-Za-z0-9+.-]*:){scheme}{path}(\?{some(':@/?')}*)?(#{some(':@/?')}*)?"
+
+
+# Everything that these match is valid.
+_EXACT_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}[Tt]{_TIME}",
+    "duration": rf"P(\d+W|{_SPAN}|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_SPAN})?)",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "ipv4": _IPV4,
+    "ipv6": _IPV6,
+    "json-pointer": _POINTER,
+    "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
+}
+# These lead the model most of the way, and the validator judges the rest.
+_ROUGH_FORMATS = {
+    "email": rf"{_ATOM}(\.{_ATOM})*@({_HOST}|\[{_IPV4}\])",
+    "idn-email": r"[^@\s]+@[^@\s]+",
+    "hostname": _HOST,
+    "idn-hostname": r"[A-Za-z0-9.\xa1-\U0010ffff-]+",
+    "uri": _reference("", ""),
+    "uri-reference": _reference("", "?"),
+    "iri": _reference(r"\xa0-\U0010ffff", ""),
+    "iri-reference": _reference(r"\xa0-\U0010ffff", "?"),
+}
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+@lru_cache(maxsize=1024)
+def spell(chars: Chars) -> str:
+    """A regex for one of `chars`, as it is written in a JSON string."""
+    escapes = [quoted(char)[2:-1] for char in _ESCAPED if char in chars]
+    if not escapes:
+        return str(chars)
+    short = Chars.spanning((ord(escape), ord(escape)) for escape in escapes if len(escape) == 1)
+    options = [str(short)] if short.ranges else []
+    for lead in ("u000", "u001"):
+        if last := "".join(escape[-1] for escape in escapes if escape.startswith(lead)):
+            options.append(f"{lead}[{last}]")
+    plain = chars - _ESCAPED_SET
+    return f"(?:{f'{plain}|' if plain.ranges else ''}\\x5c(?:{'|'.join(options)}))"
+
+
+def of_length(least: int, most: int | None) -> str:
+    bounded = most is not None and most < _LONGEST
+    return f"/{spell(ANY)}{{{min(least, _LONGEST)},{most if bounded else ''}}}/"
+
+
+def of_pattern(tree: syntax.Node) -> Terminal:
+    return terminal(tree, spell, anywhere=True)
+
+
+@cache
+def of_format(name: str) -> Terminal:
+    pattern = _EXACT_FORMATS.get(name) or _ROUGH_FORMATS.get(name, "(?s).*")
+    return Terminal(terminal(syntax.parse(pattern), spell).lark, name in _EXACT_FORMATS)
+
+
+def one_of(texts: Iterable[str]) -> str:
+    return f"({' | '.join(json.dumps(quoted(text)[1:-1]) for text in texts)})"
+
+
+def span_of(source: str) -> str:
+    """Any characters that stand together in `source`, and at least one."""
+    chunks = [quoted(char)[1:-1] for char in source]
+    return f"(%regex {json.dumps({'substring_chunks': chunks})} & {of_length(1, None)})"
