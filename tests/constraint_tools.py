@@ -4,6 +4,9 @@ from functools import cache
 from importlib.resources import files
 from types import SimpleNamespace
 
+from vllm_aici.generation.instruction import Generate
+from vllm_aici.generation.machine import Draw, Generation
+from vllm_aici.generation.stops import Stop
 from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.vocabulary import Vocabulary, byte_spec, load_spec, spec_from_tokenizer
 
@@ -84,3 +87,55 @@ def walk(constraint, rng, favoured='"]},', patience=10, max_tokens=300):
             constraint.append_token(token)
         tokens += step
     return None
+
+
+def passes(constraint, text):
+    """Whether `text` gets through the masks and the checks."""
+    try:
+        for token in (*constraint.vocabulary.tokenize(text, special=False), BYTES.eos_ids[0]):
+            constraint.append_token(token)
+    except RuntimeError:
+        return False
+    return True
+
+
+def generate(constraint, choose, max_tokens=300):
+    """Run the generation machine, with `choose(text, allowed ids)` for a model.
+
+    Return the text, or None if it runs too long, and each text that could have been streamed.
+    """
+    vocabulary = constraint.vocabulary
+    generation = Generation(vocabulary, Generate(max_tokens=max_tokens), constraint)
+    streamed, allowed = [], TokenSet(vocabulary.size)
+    while not isinstance(action := generation.next(), Stop):
+        if isinstance(action, Draw):
+            streamed.append(generation.output.spelled(action.hold))
+            allowed.bits[:] = action.mask
+            generation.take([choose(bytes(generation.output.text), list(allowed.ids()))])
+    text = bytes(generation.output.text)
+    assert all(map(text.startswith, streamed)), "streamed text was taken back"
+    return text.decode() if action.complete else None, streamed
+
+
+def at_random(rng, favoured, patience=12):
+    """A model of bytes that likes `favoured`, and in time the first of them that it may write."""
+
+    def choose(text, allowed):
+        liked = [token for token in (BYTES.eos_ids[0], *favoured.encode()) if token in allowed]
+        if liked and len(text) > patience and rng.random() < 0.5:
+            return liked[0]
+        return rng.choice(liked if liked and rng.random() < 0.9 else allowed)
+
+    return choose
+
+
+def wanting(*texts):
+    """A model of bytes that writes the first of `texts` that is still open to it."""
+
+    def choose(text, allowed):
+        for wanted in ([*wanted.encode(), BYTES.eos_ids[0]] for wanted in texts):
+            if wanted[: len(text)] == [*text] and wanted[len(text)] in allowed:
+                return wanted[len(text)]
+        return next((token for token in b'"]}' if token in allowed), allowed[-1])
+
+    return choose

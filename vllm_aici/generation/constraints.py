@@ -17,7 +17,7 @@ from typing import Any
 
 from vllm_aici.generation import yacc
 from vllm_aici.generation.checks import Check, Resumed
-from vllm_aici.generation.grammars import gbnf, greedy
+from vllm_aici.generation.grammars import dead_ends, gbnf
 from vllm_aici.generation.matcher import (
     BYTE_MODE,
     BYTES,
@@ -322,7 +322,7 @@ class LarkConstraint(MatcherConstraint):
     """A sentence of a grammar in llguidance's dialect of Lark, which may name special tokens."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, *, prefix: bytes = b"") -> None:
-        lark = greedy.mend(_text("a grammar", grammar).removeprefix("\ufeff"))
+        lark = dead_ends.mend(_text("a grammar", grammar).removeprefix("\ufeff"), "Lark grammar")
         super().__init__(vocabulary, "Lark grammar", lark, prefix, is_users=True)
 
     def captures(self) -> list[tuple[str, bytes]]:
@@ -334,7 +334,7 @@ class GbnfConstraint(MatcherConstraint):
     """A sentence of a grammar in llama.cpp's notation."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, *, prefix: bytes = b"") -> None:
-        lark = greedy.mend(gbnf.to_lark(_text("a grammar", grammar)))
+        lark = dead_ends.mend(gbnf.to_lark(_text("a grammar", grammar)), "GBNF grammar")
         super().__init__(vocabulary, "GBNF grammar", lark, prefix)
 
 

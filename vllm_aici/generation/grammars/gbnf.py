@@ -30,9 +30,11 @@ def to_lark(source: str) -> str:
         if text[0] in '"[.':
             leaves.append(_leaf(text))
             return f'"{len(leaves) - 1}"'
-        # Lark would take `start`, and names that differ in case alone, for the same rule.
-        is_name = not (text[0] == "#" or text.isdigit())
-        return names.setdefault(text, f"n{len(names)}") if is_name else text * (text[0] != "#")
+        if text[0] == "#" or text.isdigit():
+            return text * text.isdigit()
+        if text not in names:
+            names[text] = _unused(text, {"root", "start", *names.values()})
+        return names[text]
 
     try:
         defined = GrammarParser().parse(source)
@@ -44,6 +46,14 @@ def to_lark(source: str) -> str:
     except Exception as error:  # the converter raises the base class too
         raise RuntimeError(f"bad GBNF grammar: {error}") from None
     return re.sub(r'"(\d+)"', lambda number: leaves[int(number[1])], lark)
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    """A name for Lark, to which the converter's names are all of one case."""
+    name = re.sub("[^a-z0-9]", "_", name.lower())
+    while name in taken or not name[0].isalpha():
+        name = f"the_{name}"
+    return name
 
 
 def _leaf(text: str) -> str:

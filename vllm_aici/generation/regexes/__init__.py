@@ -7,7 +7,7 @@ from vllm_aici import isolation
 from vllm_aici.generation.matcher import BYTE_MODE, regex_terminal
 from vllm_aici.generation.regexes import syntax
 from vllm_aici.generation.regexes.check import RegexCheck
-from vllm_aici.generation.regexes.terminals import needs_backtracking, terminal
+from vllm_aici.generation.regexes.terminals import has_match, needs_backtracking, terminal
 
 # AICI's patterns could name single bytes of UTF-8, and such a one keeps that meaning.
 _NAMES_BYTES = re.compile(r"(?<!\\)(\\\\)*(\\x[89a-fA-F]|\(\?[a-z]*-[a-z]*u)")
@@ -33,4 +33,6 @@ def compile_regex(pattern: str) -> Compiled:
     if names_bytes and not needs_backtracking(tree):
         return Compiled(f"{BYTE_MODE}start: {regex_terminal(pattern)}")
     lark, is_exact = terminal(tree)
+    if has_match(lark) is False:
+        raise RuntimeError(f"bad regex {pattern[:200]!r}: it matches no text")
     return Compiled(f"start: TEXT\nTEXT: {lark}", None if is_exact else tree)

@@ -8,6 +8,7 @@ regex does, and a check has the last word.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from vllm_aici.generation.matcher import which_match_something
 from vllm_aici.generation.regexes.charsets import ANY, Chars
 from vllm_aici.generation.regexes.syntax import (
     END,
@@ -40,6 +41,11 @@ def terminal(node: Node, spell: Spelling = str, anywhere: bool = False) -> Termi
     writer = _Writer(spell)
     margin = writer.anything if anywhere else ""
     return Terminal(writer.write(margin, [node], margin, sees_start=True), writer.is_exact)
+
+
+def has_match(lark: str) -> bool | None:
+    """None if that is too hard to tell. Only an intersection or an empty class can lack one."""
+    return which_match_something([lark])[0] if "&" in lark or str(Chars()) in lark else True
 
 
 def backtracking(node: Node, boundary: tuple[str, str] = (r"\b", r"\B")) -> str:
@@ -121,7 +127,7 @@ class _Writer:
                 self._splits += 1
                 rests = ([option, *ahead[::-1]] for option in options)
                 return f"({' | '.join(self.write(before, r, after, sees_start) for r in rests)})"
-            elif not isinstance(node, Look) or not (seen := self._look(node, sees_start)):
+            elif not isinstance(node, Look) or not (seen := self._look(node, before, sees_start)):
                 run = self._relaxed(node)
             elif node.is_behind:
                 before = f"({before or _EMPTY} & {seen})"
@@ -130,14 +136,14 @@ class _Writer:
                 return _join(before, f"({rest} & {seen})")
         return _join(before, run and f"/{run}/", after) or _EMPTY
 
-    def _look(self, look: Look, sees_start: bool) -> str | None:
+    def _look(self, look: Look, before: str, sees_start: bool) -> str | None:
         """What the text before or after `look` must match, if that can be said exactly."""
         if look.is_behind and not (sees_start and is_regular(look.body)):
             return None
         self._splits += 1
         was_exact, self.is_exact = self.is_exact, True
         margins = (self.anything, "") if look.is_behind else ("", self.anything)
-        seen = self.write(margins[0], [look.body], margins[1], sees_start=False)
+        seen = self.write(margins[0], [look.body], margins[1], sees_start and not before)
         is_exact, self.is_exact = self.is_exact, was_exact
         return f"{'~' * look.is_negative}({seen})" if is_exact else None
 

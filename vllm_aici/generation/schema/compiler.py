@@ -14,7 +14,7 @@ from typing import Any
 import jsonschema_rs
 
 from vllm_aici.generation.regexes.terminals import Terminal
-from vllm_aici.generation.schema import scalars, strings
+from vllm_aici.generation.schema import numbers, scalars, strings
 from vllm_aici.generation.schema.branches import (
     Branch,
     Expander,
@@ -142,14 +142,23 @@ class Compiler:
                 shape.is_loose |= not all(isinstance(v, str | bool | None) for v in values)
         if "string" in types and (string := scalars.string(self._document, branch)):
             self._rules.extend(shape.rule, [self._string(shape, string)])
-        if "integer" in types and (number := scalars.number(branch, "number" not in types)):
-            shape.is_loose |= not number.is_exact
-            self._rules.extend(shape.rule, [self._rules.leaf(number.lark)])
+        if "integer" in types:
+            self._rules.extend(shape.rule, *self._number(shape, branch, "number" not in types))
         if "array" in types:
             self._rules.extend(shape.rule, *self._array(shape, branch))
         if "object" in types:
             self._rules.extend(shape.rule, *self._object(shape, branch))
         return types
+
+    def _number(self, shape: Shape, branch: Branch, is_integer: bool) -> Iterator[Alternative]:
+        allowed = numbers.range_of(branch, is_integer)
+        if (terminal := numbers.terminal(allowed)) is None:
+            return
+        if not numbers.is_said(allowed) and (rule := numbers.remainder_rule(allowed)):
+            yield [self._rules.leaf(rule, is_rule=True)]
+        else:
+            shape.is_loose |= not numbers.is_said(allowed)
+            yield [self._rules.leaf(terminal)]
 
     def _string(self, shape: Shape, inside: Terminal) -> str:
         shape.is_loose |= not inside.is_exact

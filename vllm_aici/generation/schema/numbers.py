@@ -2,10 +2,11 @@
 after it has been rounded to a double.
 """
 
+import json
 import math
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from decimal import Decimal, localcontext
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ _WHOLE = "(?:0|[1-9][0-9]{0,199})"
 _FRACTION = r"(?:\.[0-9]+)?"
 _MANTISSA = f"[1-9]{_FRACTION}"
 _LARGEST = Fraction(repr(sys.float_info.max))
+_ZERO = Fraction(0)
 _TINY = Fraction("1e-323")
 
 
@@ -62,21 +64,17 @@ def _bound(
 
 
 def terminal(numbers: Range) -> str | None:
-    """None if there is no such number. The multiples of a step that is not `is_said` are fewer."""
+    """None if there is no such number. It matches more than that unless the step `is_said`."""
     low, high, step, is_integer = numbers
     if low is not None and high is not None and low > high:
         return None
     if low is None and high is None and step is None:
-        huge = _exponents(_MANTISSA, 100, 307) + " | " + _sized(Fraction(1), _LARGEST / 10**308)
+        huge = (
+            _exponents(f"/{_MANTISSA}/", 100, 307) + " | " + _sized(Fraction(1), _LARGEST / 10**308)
+        )
         common = f"/{_WHOLE}{_FRACTION}(?:[eE](?:-[0-9]{{1,3}}|\\+?0?[0-9]{{1,2}}))?/"
         return f'"-"? ({common} | {huge} /[eE]\\+?308/)'
-    signs = []
-    if high is None or high >= 0:
-        signs.append(_unsigned(max(low or Fraction(0), Fraction(0)), high, step, is_integer))
-    if low is None or low < 0:
-        least = max(-high if high else Fraction(0), step or Fraction(0))
-        signs.append(f'"-" ({_unsigned(least, None if low is None else -low, step, is_integer)})')
-    return " | ".join(signs)
+    return _signed(numbers, lambda least, most: _unsigned(least, most, step, is_integer))
 
 
 def is_said(numbers: Range) -> bool:
@@ -85,6 +83,35 @@ def is_said(numbers: Range) -> bool:
     if step is None or _endings(step) is not None:
         return True
     return low is not None and high is not None and (high - low) / step <= _MAX_LISTED
+
+
+def remainder_rule(numbers: Range) -> str | None:
+    """A rule for the multiples of a whole step, such as 7.
+
+    Only llguidance's own compiler can ask its lexer for a remainder, and only without a sign.
+    """
+    low, high, step, _ = numbers
+    bounds = [bound for bound in (low, high) if bound is not None]
+    if not step or step.denominator > 1 or step > 2**20 or any(abs(b) > 2**53 for b in bounds):
+        return None
+
+    def unsigned(least: Fraction, most: Fraction | None) -> str:
+        schema = {"type": "integer", "multipleOf": int(step), "minimum": int(least)}
+        schema |= {} if most is None else {"maximum": int(most)}
+        return f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}"
+
+    return _signed(numbers, unsigned)
+
+
+def _signed(numbers: Range, unsigned: Callable[[Fraction, Fraction | None], str]) -> str:
+    low, high, step, _ = numbers
+    signs = []
+    if high is None or high >= 0:
+        signs.append(unsigned(max(low or _ZERO, _ZERO), high))
+    if low is None or low < 0:
+        least = max(-high if high else _ZERO, step or _ZERO)
+        signs.append(f'"-" ({unsigned(least, None if low is None else -low)})')
+    return " | ".join(signs)
 
 
 def _unsigned(low: Fraction, high: Fraction | None, step: Fraction | None, is_integer: bool) -> str:
@@ -166,7 +193,6 @@ def _exponents(mantissa: str, first: int, last: int) -> str:
 
     signs = [f'"-" {digits(max(1, -last), -first)}'] if first < 0 else []
     signs += [f'"+"? {digits(max(0, first), last)}'] if last >= 0 else []
-    mantissa = mantissa if mantissa.startswith("(") else f"/{mantissa}/"
     return f"{mantissa} /[eE]/ ({' | '.join(signs)})"
 
 

@@ -24,9 +24,9 @@ class Rules:
     def __len__(self) -> int:
         return len(self._rules)
 
-    def leaf(self, definition: str) -> str:
-        """The name of a terminal that matches something, or of a `%json` that does."""
-        kind = "j" if definition.startswith("%json") else "T"
+    def leaf(self, definition: str, is_rule: bool = False) -> str:
+        """The name of a terminal, or of a rule that uses no other. It must match something."""
+        kind = "leaf" if is_rule else "T"
         return self._leaves.setdefault(definition, f"{kind}{len(self._leaves)}")
 
     def add(self, *alternatives: Alternative) -> str:

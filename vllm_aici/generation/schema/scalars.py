@@ -1,11 +1,10 @@
-"""The terminals for the strings, numbers and listed values that a branch allows."""
+"""The terminals for the strings and listed values that a branch allows."""
 
 import json
 from typing import Any
 
-from vllm_aici.generation.matcher import which_match_something
-from vllm_aici.generation.regexes.terminals import Terminal
-from vllm_aici.generation.schema import numbers, strings
+from vllm_aici.generation.regexes.terminals import Terminal, has_match
+from vllm_aici.generation.schema import strings
 from vllm_aici.generation.schema.branches import Branch, excluded, listed_values
 from vllm_aici.generation.schema.dialects import QUOTE, Document
 
@@ -13,9 +12,7 @@ _KEYWORDS = {
     *("type", "enum", "const", "minLength", "maxLength", "pattern", "format", "multipleOf"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
 }
-# llguidance holds bounds as doubles, and steps in 32 bits.
 _LARGEST_EXACT = 2**53
-_LARGEST_STEP = 2**20
 
 
 def counts(branch: Branch, of: str) -> tuple[int, int | None]:
@@ -80,25 +77,6 @@ def intersection(parts: list[Terminal]) -> Terminal | None:
     is_exact = all(part.is_exact for part in parts)
     for count in range(len(parts), 0, -1):
         lark = " & ".join(f"({part.lark})" for part in parts[:count])
-        may_be_empty = "&" in lark or r"[^\s\S]" in lark
-        found = which_match_something([lark])[0] if may_be_empty else True
-        if found is not None:
+        if (found := has_match(lark)) is not None:
             return Terminal(lark, is_exact and count == len(parts)) if found else None
     return Terminal(strings.of_length(0, None), False)
-
-
-def number(branch: Branch, is_integer: bool) -> Terminal | None:
-    allowed = numbers.range_of(branch, is_integer)
-    if (lark := numbers.terminal(allowed)) is None:
-        return None
-    is_said = numbers.is_said(allowed)
-    low, high, step, _ = allowed
-    if not is_said and step and step.denominator == 1 and step < _LARGEST_STEP:
-        # Only llguidance's own compiler can ask its lexer for a remainder.
-        ends = {"minimum": low, "maximum": high}
-        bounds = {name: int(bound) for name, bound in ends.items() if bound is not None}
-        if all(abs(bound) <= _LARGEST_EXACT for bound in bounds.values()):
-            schema = {"type": "integer", "multipleOf": int(step), **bounds}
-            layout = {"x-guidance": {"whitespace_flexible": False}}
-            return Terminal(f"%json {json.dumps(schema | layout)}", True)
-    return Terminal(lark, is_said)
