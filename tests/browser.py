@@ -2,11 +2,15 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-TIMEOUT_MS = 300_000
+TIMEOUT_MS = 120_000
+DESKTOP = {"width": 1440, "height": 860}
+PHONE = {"width": 390, "height": 760}
 
 
 @contextmanager
@@ -21,18 +25,38 @@ def chromium():
 @contextmanager
 def open_playground(browser, url, key):
     """Yields the page. Fails if it throws, breaks its policy or loads from outside `url`'s root."""
-    page = browser.new_page(viewport={"width": 1440, "height": 860})
-    page.set_default_timeout(TIMEOUT_MS)
-    faults, root = [], url.rpartition("aici")[0]
-    page.on("pageerror", faults.append)
-    page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-    page.on("request", lambda sent: sent.url.startswith(root) or faults.append(sent.url))
-    page.goto(url)
-    page.wait_for_selector("optgroup[label=Library]", state="attached")
-    page.fill("#key", key)
-    yield page
-    page.close()
+    context = browser.new_context(viewport=DESKTOP)
+    context.set_default_timeout(TIMEOUT_MS)
+    faults, root = [], url.rpartition("/aici")[0]
+    context.on("weberror", lambda thrown: faults.append(thrown.error))
+    context.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+    context.on("request", lambda sent: sent.url.startswith(root) or faults.append(sent.url))
+    page = context.new_page()
+    page.on("dialog", lambda dialog: dialog.accept())
+    try:
+        page.goto(url)
+        sign_in(page, key)
+        yield page
+    finally:
+        context.close()
     assert faults == []
+
+
+def sign_in(page, key):
+    page.wait_for_selector(".entry")
+    page.fill("#key", key)
+    page.press("#key", "Enter")
+    page.wait_for_selector("#controllers option", state="attached")
+
+
+def write_program(page, source, entry=0):
+    page.locator(".program").nth(entry).click()
+    page.keyboard.press("Control+a")
+    page.keyboard.insert_text(source)
+
+
+def program(page, entry=0):
+    return page.locator(".program").nth(entry).evaluate("node => ace.edit(node).getValue()")
 
 
 def run(page, example=None):
@@ -52,5 +76,30 @@ def texts(page, selector):
     return page.locator(selector).all_text_contents()
 
 
+def joined(page, selector):
+    return "".join(texts(page, selector))
+
+
 def table(page, id):
     return dict(zip(texts(page, f"#{id} dt"), texts(page, f"#{id} dd"), strict=True))
+
+
+def copy_as(page, format):
+    page.click("#share")
+    page.select_option("#format", format)
+    text = page.input_value("#snippet")
+    page.keyboard.press("Escape")
+    return text
+
+
+def paste(page, format, key, stdin=""):
+    """Run a snippet as it is, and return what it prints."""
+    text = copy_as(page, format)
+    assert key not in text
+    command = ["bash" if format == "curl" else sys.executable, "-c", text]
+    environment = {**os.environ, "AICI_API_KEY": key}
+    done = subprocess.run(
+        command, env=environment, input=stdin, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, f"{text}\n{done.stderr}"
+    return done.stdout

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.engine.serving import ENVIRONMENT, Server, serve
+from tests.engine.serving import ENVIRONMENT, ROOT_PATH, Server, serve
 
 os.environ.update(ENVIRONMENT)
 
@@ -13,5 +13,10 @@ def server(tmp_path_factory):
     if root := os.environ.get("AICI_TEST_SERVER"):
         yield Server(root)
         return
-    with serve(tmp_path_factory.mktemp("server"), env={"VLLM_SERVER_DEV_MODE": "1"}) as running:
+    with serve(
+        tmp_path_factory.mktemp("server"),
+        "--root-path",
+        ROOT_PATH,
+        env={"VLLM_SERVER_DEV_MODE": "1"},
+    ) as running:
         yield running

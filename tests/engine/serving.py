@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 API_KEY = "test-key"
+ROOT_PATH = "/behind/proxy"  # the shared server answers both with it and without
 TIMEOUT_S = 300
 ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 # vLLM would otherwise want a NUMA node for each worker.

@@ -1,97 +1,51 @@
-"""The playground in Chromium, on real controllers and a scripted model, under a root path."""
+"""The playground in Chromium, on real routes and controllers, with a key and under a root path."""
 
-import asyncio
 import json
-import queue
-import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import pytest
-import uvicorn
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, StreamingResponse
+from playwright.sync_api import expect
 
-from pyaici import testing
-from tests.browser import chromium, finish, open_playground, run, table, texts
-from vllm_aici import wire
-from vllm_aici.api import playground
-from vllm_aici.protocol import Program
+from tests import scripted_server
+from tests.browser import (
+    PHONE,
+    TIMEOUT_MS,
+    chromium,
+    copy_as,
+    finish,
+    joined,
+    open_playground,
+    paste,
+    program,
+    run,
+    sign_in,
+    table,
+    texts,
+    write_program,
+)
+from tests.engine.serving import eventually, main_of
 
 KEY = "sesame"
+SCRIPT = " Paris, of course."
 MARKUP = "<b id=injected>é</b>"
-
-
-def event_line(event):
-    return b"data: " + msgspec.json.encode(event) + b"\n\n"
-
-
-def stand_in(worker, hung_up):
-    app = FastAPI()
-    app.include_router(playground.router())
-    answers = queue.Queue()
-
-    async def stream(body):
-        loop, lines = asyncio.get_running_loop(), asyncio.Queue()
-
-        def send(line):
-            loop.call_soon_threadsafe(lines.put_nowait, line)
-
-        def ask(value):
-            send(event_line(wire.AskEvent("run-1", 0, 0, value)))
-            return answers.get(timeout=60)
-
-        def work():
-            language = "javascript" if body["controller"] == "jsctrl" else "python"
-            program = Program(language, "main", body["controller_arg"].encode())
-            result = testing.run(program, arg=body["controller_input"], answer=ask, max_tokens=400)
-            # In uneven chunks, as a network may deliver it.
-            data = b"".join(map(event_line, result.trace)) + b"data: [DONE]\n\n"
-            for chunk in data[:3], data[3:9], data[9:]:
-                send(chunk)
-
-        worker.submit(work).add_done_callback(lambda _: send(None))
-        try:
-            while line := await lines.get():
-                yield line
-        except asyncio.CancelledError:
-            hung_up.set()
-            answers.put(None)
-            raise
-
-    @app.post("/v1/run")
-    async def start(request: Request):
-        body = await request.json()
-        if request.headers.get("authorization") != f"Bearer {KEY}":
-            return JSONResponse({"error": "Unauthorized"}, 401)
-        if "controller_input" not in body:
-            return JSONResponse({"message": f"unknown controller {body['controller']}"}, 400)
-        return StreamingResponse(stream(body), media_type="text/event-stream")
-
-    @app.post("/v1/run/run-1/answers")
-    async def answer(request: Request):
-        answers.put((await request.json())["value"])
-
-    outer = FastAPI()
-    outer.mount("/some/root", app)
-    return outer
+BIG = 2**63 - 25
+expect.set_options(timeout=TIMEOUT_MS)
 
 
 @pytest.fixture(scope="module")
-def hung_up():
-    return threading.Event()
+def served(tmp_path_factory):
+    with scripted_server.serve(tmp_path_factory.mktemp("store"), KEY, "/some/root", SCRIPT) as both:
+        yield both
 
 
 @pytest.fixture(scope="module")
-def url(hung_up):
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as worker:
-        server = uvicorn.Server(uvicorn.Config(stand_in(worker, hung_up), log_level="error"))
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}/some/root/aici"
-        server.should_exit = True
-        thread.join(30)
+def url(served):
+    return f"{served[0]}/aici"
+
+
+@pytest.fixture
+def service(served):
+    served[1].bodies.clear()
+    return served[1]
 
 
 @pytest.fixture(scope="module")
@@ -106,50 +60,69 @@ def page(browser, url):
         yield page
 
 
-def run_python(page, *lines):
-    body = "".join(f"    {line}\n" for line in lines)
-    source = f"import pyaici.server as aici\nasync def main():\n{body}aici.start(main())\n"
-    page.fill("#program", source)
+def enter(page, *lines, prompt=">"):
+    write_program(page, main_of("\n".join(lines)))
+    page.fill("#prompt", prompt)
+    page.fill("#max-tokens", "")
+    page.uncheck("#compare")
+
+
+def run_python(page, *lines, prompt=">"):
+    enter(page, *lines, prompt=prompt)
     return run(page)
 
 
-def test_forced_sampled_and_backtracked_tokens_are_told_apart(page):
+def tree(page):
+    """Nested lists: a branch's text, with `[removed text]`, and then the branches below it."""
+    return page.locator("#tree > .branch").evaluate("""function read(branch) {
+        const text = [...branch.querySelectorAll(":scope > .tokens > .token")]
+            .map((node) => (node.matches("del") ? `[${node.textContent}]` : node.textContent));
+        const below = [...branch.querySelectorAll(":scope > ul > li > .branch")].map(read);
+        return [text.join("").replaceAll("][", ""), ...below];
+    }""")
+
+
+def test_tokens_are_told_apart(page):
     status = run_python(
         page,
         "await aici.FixedTokens('né oui')",
         "await aici.gen_text(regex='[xy]{2}')",
         "await aici.backtrack(6)",
         "await aici.gen_text(regex='[12]')",
+        "await aici.FixedTokens([aici.eos_token()])",
     )
     assert status == "done"
-    assert texts(page, "#tree .forced") == ["né"]
-    assert "".join(texts(page, "#tree del")) == " ouixx"
+    assert texts(page, "#tree .forced:not(.special)") == ["n", "", "é"]
+    assert joined(page, "#tree del") == " ouixx"
     assert texts(page, "#tree .sampled") == ["1"]
+    assert texts(page, "#tree .special") == ["<|im_end|>"]
+    assert page.text_content("#reply") == "né1"
 
 
-def test_forks_hang_from_where_they_forked(page):
+def test_forks_make_one_tree(page):
+    run_python(page, "await aici.FixedTokens('abc'[await aici.fork(3)])", prompt="all")
+    assert tree(page) == ["all", ["a"], ["b"], ["c"]]
+
     run_python(
         page,
         "await aici.FixedTokens('trunk')",
         "first = await aici.fork(2)",
         "await aici.FixedTokens('LR'[first])",
-        "if first == 0 and await aici.fork(2): await aici.backtrack(3)",
+        "if first == 0 and await aici.fork(2): await aici.backtrack(8)",
+        "await aici.backtrack(first)",
         "await aici.FixedTokens(str(aici.self_seq_id()))",
+        "if aici.self_seq_id() == 0: aici.cancel()",
+        prompt="Go: ",
     )
-    level = "#tree > .branch"
-    assert texts(page, f"{level} > .tokens .forced") == ["trunk"]
-    level += " > ul > li > .branch"
-    assert ["".join(texts(page, f"{level}[data-fork='{i}'] > * > .forced")) for i in (0, 1)] == [
-        "L",
-        "R1",
-    ]
-    level += " > ul > li > .branch"
-    assert texts(page, f"{level} .forced") == ["0", "2"]
-    assert texts(page, f"{level}[data-fork='2'] del") == ["↑ 3 earlier tokens"]
+    assert tree(page) == ["Go: trunk", ["L", ["0"], ["[: trunkL]2"]], ["[R]1"]]
+    assert page.text_content("#reply") == "trunk1"
+
+    run_python(page, "await aici.backtrack(4)", "await aici.FixedTokens('!')", prompt="one two")
+    assert tree(page) == ["one[ two]!"]
 
 
 def test_all_output_is_text(page):
-    page.fill("#argument", MARKUP)
+    page.fill(".argument", MARKUP)
     status = run_python(
         page,
         "text = aici.get_arg()",
@@ -162,49 +135,198 @@ def test_all_output_is_text(page):
     )
     assert status == "failed"
     assert table(page, "variables") == {MARKUP: MARKUP}
-    for selector in "#tree .forced", "#logs", "#tree .failure":
+    for selector in "#tree", "#reply", "#logs", "#error":
         assert MARKUP in page.text_content(selector)
+    page.hover(".ace_gutter-cell.ace_error")
+    expect(page.locator(".ace_tooltip", has_text=MARKUP)).to_be_visible()
+    page.fill(".entry .name", MARKUP)
+    assert page.is_hidden(".program")
+    assert run(page) == "failed"
+    assert page.text_content("#error").startswith(f"400: unknown controller '{MARKUP}'")
     assert page.locator("#injected").count() == 0
 
 
 def test_the_examples_run(page):
-    assert run(page, "Force, constrain, backtrack and fork") == "done"
+    page.fill("#max-tokens", "200")  # here each byte is a token
+    assert run(page) == "done"
     assert table(page, "variables").keys() == {"city", "language", "river", "tower", "museum"}
-    assert len(json.loads(page.text_content("#result"))) == 3
     assert texts(page, "#dropped dd")[0].endswith("%")
+    assert page.text_content("#plain") == SCRIPT
     assert run(page, "Fill in a JSON Schema") == "done"
-    assert json.loads(table(page, "variables")["person"]).keys() == {"name", "born"}
+    assert json.loads(page.text_content("#reply")).keys() == {"name", "born"}
     assert run(page, "JavaScript") == "done"
-    assert table(page, "variables").keys() == {"2 + 2", "3 + 4"}
+    assert len(tree(page)) == 1 + 3
 
 
-def test_ask_is_answered(page):
+def test_the_library_shows_its_fields_and_its_reply(page):
+    page.select_option("#example", label="json")
+    expect(page.locator(".fields dt").first).to_have_text("schema")
+    assert "required" in texts(page, ".fields dd")[0]
+    page.fill("#max-tokens", "5")
+    assert run(page) == "cut short"
+    assert page.text_content("#reply") == '{"nam'
+
+
+def test_what_is_shown_is_what_runs(page, service):
+    page.fill(".argument", "not this")
+    page.fill(".entry .name", "none")
+    page.fill("#prompt", "But this")
+    assert page.is_hidden(".argument")
+    assert run(page) == "done"
+    assert joined(page, "#tree .prompt") == "But this"
+    assert page.text_content("#reply") == SCRIPT
+
+    page.check("#as-chat")
+    page.click("#add-message")
+    page.keyboard.type("Yes?")
+    assert run(page) == "done"
+    assert service.bodies[-1].messages == [
+        {"role": "user", "content": "But this"},
+        {"role": "assistant", "content": "Yes?"},
+    ]
+
+
+def test_no_edit_is_lost(page, url):
+    first = program(page)
+    write_program(page, "# mine")
+    page.fill("#seed", "7")
+    page.reload()
+    expect(page.locator("#seed")).to_have_value("7")
+    assert program(page) == "# mine"
+
+    page.select_option("#example", label="Force, constrain, backtrack and fork")
+    assert program(page) == first
+    page.select_option("#example", index=0)
+    assert program(page) == "# mine"
+
+    other = page.context.new_page()
+    other.goto(url)
+    write_program(other, "# another tab's")
+    expect(page.locator("#drafts option")).to_have_count(1)
+    other.close()
+    write_program(page, "# this tab's")
+    page.click("#delete")
+    assert program(page) == "# another tab's"
+    expect(page.locator("#drafts option")).to_have_count(1)
+
+
+def test_a_link_holds_the_inputs_and_runs_nothing(page, browser, url, service):
+    enter(page, "print('é 日本')", prompt="a&b#c")
+    page.fill("#temperature", "0.5")
+    link = copy_as(page, "Link")
+    with open_playground(browser, link, KEY) as theirs:
+        assert program(theirs) == program(page)
+        assert theirs.input_value("#prompt") == "a&b#c"
+        assert theirs.url == url
+        theirs.fill("#key", "")
+        assert copy_as(theirs, "Link") == link  # so the key is not in it
+        theirs.goto(link[:-9])
+        expect(theirs.locator("#notice")).to_contain_text("damaged")
+        assert program(theirs) == program(page)
+    assert service.bodies == []
+
+
+def test_snippets_work_as_pasted(page, service):
+    awkward = "it's \"$HOME\" `id` \\n\nJSON\n''' é\\"
+    page.fill(".argument", awkward)
+    page.fill("#seed", str(BIG))
+    run_python(page, "await aici.FixedTokens(aici.get_arg() + '\\t')", prompt='"\n')
+    assert json.loads(paste(page, "curl", KEY))["forks"][0]["text"] == awkward + "\t"
+    assert paste(page, "pyaici", KEY).startswith(awkward + "\t\n")
+    assert [(body.seed, body.prompt) for body in service.bodies] == [(BIG, '"\n')] * 3
+
     page.select_option("#example", label="Ask the client")
+    assert " Peru is " in paste(page, "pyaici", KEY, stdin="Peru\n")
+
+
+def test_asks_leave_the_typist_alone_and_numbers_exact(page):
+    enter(
+        page,
+        "if await aici.fork(2): await aici.wait_vars('go')",
+        "elif await aici.fork(2): await aici.ask('go?'); aici.set_var('go', '1'); return",
+        f"aici.set_result([await aici.ask({BIG} + aici.self_seq_id())])",
+    )
     page.click("#run")
-    assert page.text_content("#asks pre") == "Which country?"
-    page.fill("#asks input", "Peru")
-    page.click("#asks button")
+    expect(page.locator("#asks form")).to_have_count(2)
+    mine = page.locator("#asks form[data-fork='0']")
+    assert mine.locator("pre").text_content() == str(BIG)
+    mine.locator("input").fill(str(BIG)[:5])
+    # Submitted from aside, twice, so that a third question comes while the first is being typed.
+    page.locator("#asks form[data-fork='2']").evaluate(
+        "form => { form.requestSubmit(); form.requestSubmit(); }"
+    )
+    last = page.locator("#asks form[data-fork='1']")
+    last.wait_for()
+    page.keyboard.type(f"{str(BIG)[5:]}\n")
+    expect(last.locator("input")).to_be_focused()
+    page.keyboard.press("Enter")
     assert finish(page) == "done"
-    assert "The capital of Peru is" in page.text_content("#tree")
+    assert json.loads(page.text_content("#result")) == [BIG]
+    assert page.is_hidden("#error")
 
 
-def test_stop_closes_the_stream(page, hung_up):
+def test_stop_ends_the_run(page, service):
     page.select_option("#example", label="Ask the client")
     page.click("#run")
     page.wait_for_selector("#asks form")
     page.click("#stop")
     assert finish(page) == "stopped"
-    assert hung_up.wait(30)
+    eventually(lambda: service.live == 0)
 
 
-def test_refusals_are_shown(page):
-    page.fill("#controller", MARKUP)
-    assert page.is_hidden("#program")
+def test_a_failing_line_is_marked_and_in_view(page):
+    lines = ["await aici.FixedTokens('line\\n')"] * 60
+    assert run_python(page, *lines, "1 / 0", *lines) == "failed"
+    expect(page.locator("#error")).to_be_in_viewport(ratio=1)
+    expect(page.locator(".ace_gutter-cell.ace_error")).to_have_text("64")
+    expect(page.locator(".failing-line")).to_be_in_viewport()
+
+    page.fill(".entry .name", "jsctrl")
+    write_program(page, "\nstart(async () => {\n  missing();\n});\n")
     assert run(page) == "failed"
-    assert page.text_content("#error") == f"400: unknown controller {MARKUP}"
+    expect(page.locator(".ace_gutter-cell.ace_error")).to_have_text("3")
+
+
+def test_a_phone_shows_nested_forks(page):
+    page.set_viewport_size(PHONE)
+    run_python(
+        page,
+        "for depth in range(12):",
+        "    await aici.FixedTokens('word ')",
+        "    if await aici.fork(2) == 0: return",
+        "await aici.FixedTokens('deepest')",
+    )
+    expect(page.locator("#reply")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    deepest = page.locator("#tree .tokens").last
+    assert "deepest" in deepest.text_content()
+    assert deepest.bounding_box()["width"] > PHONE["width"] / 2
+
+
+def test_the_keyboard_is_enough(page):
+    enter(page, "await aici.FixedTokens('ab')")
+    page.focus("#share")
+    for key in "Tab", "Tab", "Tab", "Enter", "Control+End":  # the name, the gutter, the text
+        page.keyboard.press(key)
+    page.keyboard.type("if 1:\npass")
+    assert program(page).endswith("if 1:\n    pass")
+    page.keyboard.press("Control+Enter")
+    assert finish(page) == "done"
+    for key in "Escape", "Tab":
+        page.keyboard.press(key)
+    expect(page.locator(".argument")).to_be_focused()
+    page.focus("#tree")
+    for _ in range(2):
+        page.keyboard.press("ArrowRight")
+    assert page.text_content("#inspector strong") == '"b"'
+
+
+def test_a_wrong_key_is_named(page):
     page.fill("#key", "wrong")
     assert run(page) == "failed"
     assert "API key" in page.text_content("#error")
+    sign_in(page, KEY)
+    assert run(page, "JavaScript") == "done"
 
 
 def test_a_trailing_slash_leads_to_the_page(browser, url):

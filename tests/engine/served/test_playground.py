@@ -1,9 +1,11 @@
+"""The playground on vLLM, with `--api-key` and under `--root-path`."""
+
 import json
-import re
 
 import pytest
 
-from tests.browser import chromium, finish, open_playground, run, table, texts
+from tests.browser import chromium, finish, joined, open_playground, paste, run, table, texts
+from tests.engine.serving import ROOT_PATH
 
 
 @pytest.fixture(scope="module")
@@ -14,38 +16,58 @@ def browser():
 
 @pytest.fixture
 def page(browser, server):
-    url = server.url.removesuffix("v1/") + "aici"
-    with open_playground(browser, url, server.api_key) as page:
+    with open_playground(browser, f"{server.root}{ROOT_PATH}/aici", server.api_key) as page:
         yield page
 
 
-def test_the_first_example_shows_a_tree(page, server):
+def test_the_first_example_shows_a_tree_beside_the_plain_reply(page, server):
     assert run(page) == "done"
     assert page.text_content("#model") == server.model
+    assert texts(page, "#tree .prompt") == ["The", " capital", " of", " France", " is"]
     assert texts(page, "#tree li .name") == ["fork 0", "fork 1", "fork 2"]
-    assert texts(page, "#tree .forced")[0].startswith("The capital of France is")
-    assert "".join(texts(page, "#tree del")).startswith(". Its language is ")
-    assert re.fullmatch(r"\d{4}", table(page, "variables")["tower"])
-    assert len(json.loads(page.text_content("#result"))) == 3
-    assert texts(page, "#dropped dd")
+    assert joined(page, "#tree del") == ". Its language is French"
+    assert json.loads(page.text_content("#result")) == ["Seine", "1889", "Louvre"]
+    plain = server.openai.completions.create(
+        model=server.model, prompt="The capital of France is", max_tokens=32, temperature=0
+    )
+    assert page.text_content("#plain") == plain.choices[0].text
 
 
-def test_ask_is_answered(page):
+def test_the_demo_model_gets_the_examples_right(page):
+    assert run(page, "Fill in a JSON Schema") == "done"
+    assert json.loads(page.text_content("#reply")) == {"name": "Ada Lovelace", "born": 1815}
+    assert texts(page, "#tree .special")[0] == "<|im_start|>"
+    assert run(page, "JavaScript") == "done"
+    assert table(page, "variables") == {"Italy": " Rome.", "Japan": " Tokyo.", "Spain": " Madrid."}
+    assert run(page, "json") == "done"
+    assert json.loads(page.text_content("#reply")) == {"name": "Ada Lovelace", "born": 1815}
+
     page.select_option("#example", label="Ask the client")
     page.click("#run")
     page.fill("#asks input", "Peru")
     page.click("#asks button")
     assert finish(page) == "done"
-    assert "The capital of Peru is" in page.text_content("#tree")
+    assert page.text_content("#reply") == " Peru is Lima."
 
 
-def test_a_library_controller_runs_by_name(page):
-    assert run(page, "classify") == "done"
-    assert page.is_hidden("#program")
-    assert json.loads(page.text_content("#result"))
+@pytest.mark.parametrize("example", ["Fill in a JSON Schema", "ban-phrases"])
+def test_each_snippet_repeats_the_run(page, server, example):
+    page.select_option("#example", label=example)
+    page.uncheck("#compare")
+    run(page)
+    reply = page.text_content("#reply")
+    assert reply
+    assert json.loads(paste(page, "curl", server.api_key))["forks"][0]["text"] == reply
+    assert paste(page, "OpenAI client", server.api_key) == f"{reply}\n"
+    assert paste(page, "pyaici", server.api_key).startswith(f"{reply}\n")
 
 
 def test_a_wrong_key_is_refused(page):
     page.fill("#key", "wrong")
     assert run(page) == "failed"
     assert "API key" in page.text_content("#error")
+
+
+def test_a_controller_is_described_to_the_client(server):
+    fields = {field.name: field for field in server.client.describe("best-of").fields}
+    assert (fields["n"].default, fields["n"].required) == ("4", False)

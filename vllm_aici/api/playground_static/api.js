@@ -1,8 +1,14 @@
 // The server's HTTP API. Paths are relative, so they follow the page under a root path.
 
-/** GETs `path`, or POSTs `body` to it. Throws the server's own message when it refuses. */
-export async function call(path, { key, body, signal } = {}) {
-  if (/[^\x20-\x7e]/.test(key ?? "")) throw new Error("An API key is plain ASCII; this one is not.");
+let key = "";
+
+export function useKey(text) {
+  key = text.trim();
+}
+
+/** GETs `path`, or POSTs `body` to it. Throws the server's own message, with a `status`. */
+export async function call(path, { body, signal } = {}) {
+  if (/[^\x20-\x7e]/.test(key)) throw new Error("An API key is plain ASCII; this one is not.");
   const response = await fetch(path, {
     method: body ? "POST" : "GET",
     headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },
@@ -10,17 +16,29 @@ export async function call(path, { key, body, signal } = {}) {
     signal,
   });
   if (response.ok) return response;
-  if (response.status === 401) throw new Error("401: the API key is missing or wrong.");
-  throw new Error(`${response.status}: ${refusal(await response.text())}`);
+  const { status } = response;
+  const cause = status === 401 ? "the API key is missing or wrong." : refusal(await response.text());
+  throw Object.assign(new Error(`${status}: ${cause}`), { status });
 }
+
+export const get = async (path) => parse(await (await call(path)).text());
 
 function refusal(text) {
   try {
-    return JSON.parse(text).message ?? text;
+    const body = JSON.parse(text);
+    return body.message ?? body.error?.message ?? text;
   } catch {
     return text;
   }
 }
+
+/** JSON.parse, but a number beyond 2^53 keeps its digits for JSON.stringify. */
+export const parse = (text) =>
+  JSON.parse(text, (_, value, context) =>
+    typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && context
+      ? JSON.rawJSON(context.source)
+      : value,
+  );
 
 /** Yields a response's server-sent events. EventSource can neither POST nor send a key. */
 export async function* events(response) {
@@ -34,7 +52,7 @@ export async function* events(response) {
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
-      yield JSON.parse(data);
+      yield parse(data);
     }
   }
 }

@@ -1,23 +1,35 @@
-// The programs in the menu. Each has a title and the form's fields.
+// The examples in the menu. Each is a title and some of a run's inputs.
 
-const python = (strings) => "import pyaici.server as aici\n\n" + strings.raw[0] + "\naici.start(main())\n";
+const python = ({ raw: [body] }) => `import pyaici.server as aici\n\n${body}\n\naici.start(main())\n`;
+
+/** A library controller's example, from its entry in library.json. */
+export const fromSample = (name, sample) => ({
+  title: name,
+  stack: [{ name, arg: JSON.stringify(sample.argument, null, 2) }],
+  prompt: sample.prompt,
+  temperature: String(sample.temperature ?? ""),
+  maxTokens: String(sample.max_tokens),
+  compare: true,
+});
 
 export const EXAMPLES = [
   {
     title: "Force, constrain, backtrack and fork",
-    controller: "pyctrl",
-    program: python`
+    prompt: "The capital of France is",
+    compare: true,
+    maxTokens: "32",
+    stack: [
+      {
+        name: "pyctrl",
+        program: python`
 async def main():
     aici.track(dropped_mass=True)
-    await aici.FixedTokens("The capital of France is")
-    city = await aici.gen_text(options=[" Berlin", " Paris", " Madrid"])
-    aici.set_var("city", city.strip())
+    await aici.gen_text(options=[" Berlin", " Paris"], store_var="city")
 
     # Ask the model something, keep its answer, and take the question back.
     label = aici.Label()
     await aici.FixedTokens(". Its language is")
-    language = await aici.gen_text(regex=r" [A-Z][a-z]+", max_tokens=1)
-    aici.set_var("language", language.strip())
+    await aici.gen_text(regex=r" [A-Z][a-z]{5}", store_var="language")
     await aici.FixedTokens(".", following=label)
 
     # The forks share the KV cache of everything so far.
@@ -31,16 +43,20 @@ async def main():
     aici.set_var(name, (await aici.gen_text(regex=pattern)).strip(" ."))
 
     answers = await aici.wait_vars("river", "tower", "museum")
-    if aici.self_seq_id() == 0:
-        aici.set_result([answer.decode() for answer in answers])
-
+    aici.set_result([answer.decode() for answer in answers])
 `,
+      },
+    ],
   },
   {
     title: "Fill in a JSON Schema",
-    controller: "pyctrl",
-    argument: "Ada Lovelace was born in 1815.",
-    program: python`SCHEMA = {
+    chat: true,
+    messages: [{ content: "Ada Lovelace was born in 1815. Give her name and year of birth as JSON." }],
+    compare: true,
+    stack: [
+      {
+        name: "pyctrl",
+        program: python`SCHEMA = {
     "type": "object",
     "properties": {
         "name": {"type": "string", "maxLength": 20},
@@ -52,36 +68,44 @@ async def main():
 
 
 async def main():
-    await aici.FixedTokens(aici.get_arg(), special=False)
-    await aici.FixedTokens("\nAs JSON: ")
     await aici.gen_text(json=SCHEMA, store_var="person")
-
 `,
+      },
+    ],
   },
   {
     title: "Ask the client",
-    controller: "pyctrl",
-    program: python`
+    prompt: "The capital of",
+    stack: [
+      {
+        name: "pyctrl",
+        program: python`
 async def main():
     country = await aici.ask("Which country?")
-    await aici.FixedTokens(f"The capital of {country} is", special=False)
+    await aici.FixedTokens(f" {country} is", special=False)
     aici.set_result(await aici.gen_text(regex=r" [A-Z][a-z]{2,12}\."))
-
 `,
+      },
+    ],
   },
   {
     title: "JavaScript",
-    controller: "jsctrl",
-    program: String.raw`import { setVar } from "aici";
+    prompt: "The capital of France is Paris. The capital of",
+    stack: [
+      {
+        name: "jsctrl",
+        program: String.raw`import { setVar } from "aici";
 
 async function main() {
-  const sums = ["2 + 2", "3 + 4"];
-  const sum = sums[await fork(sums.length)];
-  await fixed(sum + " =");
-  setVar(sum, await gen({ regex: / \d{1,2}/ }));
+  const countries = ["Italy", "Japan", "Spain"];
+  const country = countries[await fork(countries.length)];
+  await fixed(" " + country + " is");
+  setVar(country, await gen({ regex: / [A-Z][a-z]{2,9}\./ }));
 }
 
 start(main);
 `,
+      },
+    ],
   },
 ];

@@ -1,146 +1,158 @@
 // Connects the form to the server.
 
-import { call, events } from "./api.js";
-import { EXAMPLES } from "./examples.js";
+import { call, events, get, useKey } from "./api.js";
+import { closeAsks, showAsk } from "./asks.js";
+import { $, say } from "./dom.js";
+import { Form } from "./form.js";
+import { isPlain, request, withoutController } from "./inputs.js";
+import { Menu } from "./menu.js";
 import { Run } from "./run.js";
-import { $, draw, element } from "./view.js";
+import { FORMATS } from "./snippets.js";
+import { draw } from "./view.js";
 
-// For these the program travels with the request; any other name is a stored controller.
-const RUNTIME = /^(gh:microsoft\/aici\/)?(pyctrl|jsctrl|declctrl|pyvm|jsvm)(-latest)?$/;
+const RIVALS = 5;
 
-const examples = [];
+const menu = new Menu();
+const form = new Form(() => menu.saveEdit());
 let running = null; // the AbortController of the run in progress
+let model = "";
 
-const key = () => $("key").value.trim();
-const controller = () => $("controller").value.trim();
-
-function showError(error) {
-  $("error").hidden = !error;
-  $("error").textContent = error?.message ?? "";
+/** Runs `inputs`, and calls `show` with the run as it goes. Returns a status and an error's text. */
+async function follow(inputs, signal, show) {
+  const run = new Run();
+  const body = { ...request(inputs), spell_tokens: true, ...(inputs.probabilities && { logprobs: RIVALS }) };
+  let frame = 0;
+  show(run);
+  try {
+    for await (const event of events(await call("v1/run", { body, signal }))) {
+      if (event.object === "ask") showAsk(event);
+      run.apply(event);
+      cancelAnimationFrame(frame);
+      frame = requestAnimationFrame(() => show(run));
+    }
+  } catch (error) {
+    return signal.aborted ? ["stopped", ""] : ["failed", error.message];
+  } finally {
+    cancelAnimationFrame(frame);
+    show(run);
+  }
+  if (run.failed.length) return ["failed", failures(run)];
+  return [!run.chosen ? "cancelled" : run.chosen.finishReason === "length" ? "cut short" : "done", ""];
 }
 
-function addExamples(label, added) {
-  const options = added.map((example) => new Option(example.title, examples.push(example) - 1));
-  $("example").append(element("optgroup", { label }, options));
+function failures({ forks, failed }) {
+  const byError = Map.groupBy(failed, (fork) => fork.error);
+  const heading = (some) => (forks.size > 1 ? `Fork ${some.map((fork) => fork.index).join(", ")}:\n` : "");
+  return [...byError].map(([error, some]) => heading(some) + error).join("\n\n");
 }
 
-function pickExample() {
-  const example = examples[$("example").value];
-  for (const id of ["controller", "program", "prompt", "argument"]) $(id).value = example[id] ?? "";
-  $("max-tokens").value = example.max_tokens ?? "";
-  showProgramField();
+function setStatus(node, status) {
+  node.textContent = node.dataset.status = status;
 }
 
-function showProgramField() {
-  $("program-field").hidden = !RUNTIME.test(controller());
+async function runControlled(inputs, signal) {
+  setStatus($("status"), "running");
+  say($("error"), "");
+  form.mark("", inputs);
+  const [status, error] = await follow(inputs, signal, (run) => {
+    draw(run);
+    closeAsks((index) => run.forks.get(index)?.finishReason);
+  });
+  closeAsks(() => true);
+  setStatus($("status"), status);
+  say($("error"), error);
+  form.mark(error, inputs);
+  if (error) $("error").scrollIntoView({ block: "nearest" });
+  $("error").scrollTop = $("error").scrollHeight; // a traceback ends with its cause
 }
 
-function requestBody() {
-  const argument = $("argument").value;
-  return {
-    controller: controller(),
-    ...(RUNTIME.test(controller())
-      ? { controller_arg: $("program").value, controller_input: argument }
-      : { controller_arg: argument }),
-    prompt: $("prompt").value,
-    temperature: $("temperature").valueAsNumber,
-    ...($("max-tokens").value && { max_tokens: $("max-tokens").valueAsNumber }),
-  };
-}
-
-function setRunning(abort, status) {
-  running = abort;
-  $("run").disabled = Boolean(abort);
-  $("stop").disabled = !abort;
-  $("status").textContent = status;
+async function runPlain(inputs, signal) {
+  setStatus($("plain-status"), "running");
+  const [status, error] = await follow(withoutController(inputs), signal, (run) => ($("plain").textContent = run.reply));
+  setStatus($("plain-status"), status);
+  if (error) $("plain").textContent = error;
 }
 
 async function start() {
-  const run = new Run($("prompt").value);
-  let frame = 0;
-  let status = "done";
-  setRunning(new AbortController(), "running");
-  showError(null);
-  draw(run);
+  const { inputs } = form;
+  const compare = inputs.compare && !isPlain(inputs);
+  setRunning(new AbortController());
+  $("comparison").hidden = !compare;
+  const runs = [runControlled(inputs, running.signal), compare && runPlain(inputs, running.signal)];
+  // The output scrolls by itself beside the form, and with the page below it.
+  $("output").scrollTop = 0;
+  $("output").scrollIntoView({ block: "start" });
+  await Promise.all(runs).finally(() => setRunning(null));
+}
+
+function setRunning(abort) {
+  const [off, on] = abort ? [$("run"), $("stop")] : [$("stop"), $("run")];
+  running = abort;
+  on.disabled = false;
+  if (document.activeElement === off) on.focus({ preventScroll: true });
+  off.disabled = true;
+}
+
+/** Asks the server what it serves. Until the key is right, that only says so. */
+async function connect() {
+  const key = $("key").value;
+  useKey(key);
   try {
-    const response = await call("v1/run", { key: key(), body: requestBody(), signal: running.signal });
-    for await (const event of events(response)) {
-      if (event.object === "ask") showAsk(event);
-      if (event.object !== "run") continue;
-      run.apply(event);
-      cancelAnimationFrame(frame);
-      frame = requestAnimationFrame(() => draw(run));
-    }
-    if ([...run.forks.values()].some((fork) => fork.error)) status = "failed";
+    const [models, { tags }] = await Promise.all([get("v1/models"), get("v1/controllers/tags")]);
+    const names = tags.map(({ tag }) => tag).filter((tag) => !tag.endsWith("-latest"));
+    $("controllers").replaceChildren(...[...names, "none"].map((name) => new Option(name)));
+    $("model").textContent = model = models.data[0].id;
   } catch (error) {
-    status = running.signal.aborted ? "stopped" : "failed";
-    if (status === "failed") showError(error);
+    if (key === $("key").value) $("model").textContent = error.message;
   }
-  cancelAnimationFrame(frame);
-  draw(run);
-  $("asks").replaceChildren();
-  setRunning(null, status);
 }
 
-function showAsk({ run_id: runId, ask_id: askId, fork, value }) {
-  const input = element("input", { className: "grow", placeholder: "JSON, or else plain text", ariaLabel: "Answer" });
-  const form = element("form", { className: "panel" }, [
-    element("h2", {}, [`Fork ${fork} asks`]),
-    element("pre", {}, [typeof value === "string" ? value : JSON.stringify(value, null, 2)]),
-    element("div", { className: "row" }, [input, element("button", { className: "primary" }, ["Answer"])]),
-  ]);
-  form.addEventListener("submit", (event) => {
-    event.preventDefault();
-    const body = { ask_id: askId, value: jsonOrText(input.value) };
-    call(`v1/run/${encodeURIComponent(runId)}/answers`, { key: key(), body }).then(() => form.remove(), showError);
-  });
-  $("asks").append(form);
-  input.focus();
+function showSnippet() {
+  const page = location.origin + location.pathname;
+  $("snippet").value = FORMATS[$("format").value](form.inputs, { page, base: new URL("v1/", page).href, model });
+  $("copied").textContent = "The API key is not included.";
 }
 
-function jsonOrText(text) {
+async function copySnippet() {
+  $("snippet").select();
   try {
-    return JSON.parse(text);
+    await navigator.clipboard.writeText($("snippet").value);
+    $("copied").textContent = "Copied.";
   } catch {
-    return text;
+    // Only HTTPS and localhost have the clipboard's API.
+    $("copied").textContent = document.execCommand("copy") ? "Copied." : "Selected: press Ctrl+C.";
   }
 }
 
-async function showModel() {
-  const asked = key();
-  const text = await call("v1/models", { key: asked })
-    .then(async (response) => (await response.json()).data[0].id)
-    .catch((error) => error.message);
-  if (asked === key()) $("model").textContent = text;
-}
-
-async function loadLibrary() {
-  const samples = await (await call("aici/library.json")).json();
-  const library = Object.entries(samples).map(([name, sample]) => ({
-    ...sample,
-    title: name,
-    controller: name,
-    argument: JSON.stringify(sample.argument, null, 2),
-  }));
-  addExamples("Library", library);
-}
-
-$("editor").addEventListener("submit", (event) => {
+$("inputs").addEventListener("submit", (event) => {
   event.preventDefault();
   if (!running) start();
 });
-$("editor").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
-  event.preventDefault();
-  $("editor").requestSubmit();
-});
+// In the capturing phase, ahead of the editor's own keys.
+$("inputs").addEventListener(
+  "keydown",
+  (event) => {
+    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    event.stopPropagation();
+    $("inputs").requestSubmit();
+  },
+  true,
+);
 // Closing the stream is how a client cancels a run.
 $("stop").addEventListener("click", () => running?.abort());
-$("example").addEventListener("change", pickExample);
-$("controller").addEventListener("input", showProgramField);
-$("key").addEventListener("change", showModel);
+$("key").addEventListener("input", () => useKey($("key").value));
+$("key").addEventListener("change", () => {
+  connect();
+  form.describe();
+});
+$("format").append(...Object.keys(FORMATS).map((name) => new Option(name)));
+$("format").addEventListener("change", showSnippet);
+$("copy").addEventListener("click", copySnippet);
+$("share").addEventListener("click", () => {
+  showSnippet();
+  $("sharing").showModal();
+});
 
-addExamples("Programs", EXAMPLES);
-pickExample();
-showModel();
-loadLibrary().catch(showError);
+connect();
+menu.open(form).catch((error) => say($("error"), error.message));

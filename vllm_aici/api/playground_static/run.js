@@ -1,92 +1,121 @@
 // The state of one run, built from its events. No DOM here.
+//
+// The forks make a tree of branches. A branch holds the tokens that one fork added between two
+// forking points, so every token is in one branch, and shared by the forks below it.
+
+const newBranch = (fork, above) => ({ fork, above, tokens: [], below: [] });
 
 export class Run {
   forks = new Map();
   variables = new Map(); // name to hex: an append may end inside a character
   usage = {};
   result = null;
+  results = [];
+  warnings = [];
+  #hex = {};
+  #special = {};
 
-  constructor(prompt) {
-    this.prompt = prompt;
+  constructor() {
+    const first = this.#addFork(0, [], []);
+    this.root = first.branch = newBranch(first, null);
+  }
+
+  /** The fork whose text is the reply: the first that was not cancelled. */
+  get chosen() {
+    const candidates = [...this.forks.values()].filter((fork) => fork.finishReason !== "abort");
+    return candidates.sort((a, b) => a.index - b.index)[0];
+  }
+
+  get reply() {
+    return decode(Uint8Array.from(this.chosen?.text ?? []));
+  }
+
+  get failed() {
+    return [...this.forks.values()].filter((fork) => fork.error);
   }
 
   apply(event) {
-    // A child's place is found among its parent's pieces, so the parent goes first.
-    for (const delta of event.forks.toSorted((a, b) => a.index - b.index)) this.#applyFork(delta);
+    if (event.object === "spellings") this.#applySpellings(event);
+    if (event.object !== "run") return;
+    // A parent has a lower index than its children, and makes them as it reaches their place.
+    const deltas = event.forks.toSorted((a, b) => a.index - b.index);
+    const children = Map.groupBy(deltas, (delta) => `${delta.parent}:${delta.parent_pieces}`);
+    for (const delta of deltas) this.#applyFork(delta, children);
+    const writes = deltas.flatMap((delta) => delta.storage.map((command) => command.WriteVar));
+    for (const { name, op, value } of writes.sort((a, b) => a.version - b.version)) {
+      this.variables.set(name, (op === "Append" ? (this.variables.get(name) ?? "") : "") + value);
+    }
     this.usage = event.usage;
     this.result = event.result ?? this.result;
+    this.results = event.results ?? this.results;
+    this.warnings.push(...(event.warnings ?? []));
   }
 
-  #applyFork(delta) {
-    const fork = this.forks.get(delta.index) ?? this.#addFork(delta);
-    for (const piece of delta.pieces ?? []) {
-      fork.pieces.push(piece);
-      fork.lengths.push(fork.lengths.at(-1) + growth(piece));
-    }
-    fork.logs += delta.logs ?? "";
-    fork.error ||= delta.error;
-    fork.finishReason ??= delta.finish_reason;
-    for (const { WriteVar: write } of delta.storage ?? []) {
-      if (!write) continue;
-      const before = write.op === "Append" ? (this.variables.get(write.name) ?? "") : "";
-      this.variables.set(write.name, before + write.value);
-    }
+  /** A token's bytes, or its name if it is special. */
+  spell(id) {
+    return { id, bytes: fromHex(this.#hex[id] ?? ""), special: this.#special[id] };
   }
 
-  #addFork(delta) {
-    const own = (delta.pieces ?? []).reduce((sum, piece) => sum + growth(piece), 0);
-    const inherited = (delta.token_ids?.length ?? 0) - own;
-    // lengths[i] is the sequence's length before piece i.
-    const fork = { index: delta.index, pieces: [], lengths: [inherited], children: [], logs: "" };
-    this.forks.set(fork.index, fork);
-    const parent = this.forks.get(delta.parent);
-    if (parent) {
-      // The parent may have gone on within the same event: look for where it had this length.
-      const found = parent.lengths.lastIndexOf(inherited);
-      parent.children.push({ at: found < 0 ? parent.pieces.length : found, fork });
-    } else {
-      fork.isRoot = true;
-    }
+  #applySpellings({ prompt, hex, special }) {
+    Object.assign(this.#hex, hex);
+    Object.assign(this.#special, special);
+    if (!prompt) return;
+    this.root.tokens = prompt.map((id) => ({ ...this.spell(id), kind: "prompt", branch: this.root }));
+    this.root.fork.sequence = [...this.root.tokens];
+  }
+
+  #addFork(index, sequence, text) {
+    const fork = { index, sequence, text, numPieces: 0, logs: "", error: "", finishReason: null };
+    this.forks.set(index, fork);
     return fork;
   }
-}
 
-const growth = (piece) => piece.token_ids.length - piece.backtrack;
-
-/**
- * Turns pieces into spans to show, with `removed` set on what a later piece backtracked over.
- * A backtrack that reaches before the first piece becomes a span of kind "rewind".
- */
-export function spans(pieces) {
-  const shown = [];
-  for (const piece of pieces) {
-    let tokens = piece.backtrack;
-    let bytes = piece.removed_bytes;
-    for (let i = shown.length - 1; i >= 0 && tokens > 0; i--) {
-      const span = shown[i];
-      if (span.removed) continue;
-      const encoded = new TextEncoder().encode(span.text);
-      if (span.tokens <= tokens) {
-        span.removed = true;
-      } else {
-        const kept = decode(encoded.subarray(0, Math.max(0, encoded.length - bytes)));
-        const whole = kept.replace(/\ufffd$/, "");
-        const head = { ...span, text: whole, tokens: span.tokens - tokens };
-        shown.splice(i, 1, head, { ...span, text: span.text.slice(whole.length), removed: true });
-      }
-      tokens -= span.tokens;
-      bytes -= encoded.length;
+  #applyFork(delta, children) {
+    const fork = this.forks.get(delta.index);
+    const branchOff = () => this.#branchOff(fork, children.get(`${fork.index}:${fork.numPieces}`));
+    branchOff();
+    for (const piece of delta.pieces) {
+      this.#applyPiece(fork, piece);
+      branchOff();
     }
-    if (tokens > 0) shown.push({ kind: "rewind", tokens, removed: true });
-    if (piece.token_ids.length) {
-      const { kind, text, dropped_mass: droppedMass } = piece;
-      shown.push({ kind, text, droppedMass, tokens: piece.token_ids.length });
+    fork.logs += delta.logs;
+    fork.error ||= delta.error;
+    fork.finishReason ??= delta.finish_reason;
+  }
+
+  #branchOff(parent, deltas) {
+    if (!deltas) return;
+    // A fork that forks again with nothing in between gets siblings, and no deeper level.
+    if (parent.branch.tokens.length || !parent.branch.above) {
+      parent.branch = newBranch(parent, parent.branch);
+      parent.branch.above.below.push(parent.branch);
+    }
+    const { above } = parent.branch;
+    for (const { index } of deltas) {
+      const child = this.#addFork(index, [...parent.sequence], [...parent.text]);
+      child.branch = newBranch(child, above);
+      above.below.push(child.branch);
     }
   }
-  return shown;
+
+  #applyPiece(fork, piece) {
+    const { branch, sequence } = fork;
+    const gone = sequence.splice(sequence.length - piece.backtrack);
+    for (const token of gone) token.removed ||= token.branch === branch;
+    // Other forks still have the tokens from above, so this branch shows copies of them.
+    const copies = gone.filter((token) => token.branch !== branch);
+    branch.tokens = [...copies.map((token) => ({ ...token, removed: true, inherited: true })), ...branch.tokens];
+    for (const id of piece.token_ids) {
+      const token = { ...this.spell(id), kind: piece.kind, branch, piece };
+      sequence.push(token);
+      branch.tokens.push(token);
+    }
+    fork.text.length -= Math.min(piece.removed_bytes, fork.text.length);
+    for (const byte of new TextEncoder().encode(piece.text)) fork.text.push(byte);
+    fork.numPieces++;
+  }
 }
 
-const decode = (bytes) => new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes);
-
-export const hexToText = (hex) =>
-  decode(Uint8Array.from(hex.match(/../g) ?? [], (byte) => parseInt(byte, 16)));
+export const newDecoder = () => new TextDecoder("utf-8", { ignoreBOM: true });
+export const decode = (bytes) => newDecoder().decode(bytes);
+export const fromHex = (hex) => Uint8Array.from(hex.match(/../g) ?? [], (byte) => parseInt(byte, 16));

@@ -1,72 +1,76 @@
-// Draws a run. What the server sends only ever becomes a text node, never markup.
+// Draws a run.
 
-import { hexToText, spans } from "./run.js";
+import { $, element, rows } from "./dom.js";
+import { inspectable, percent, quoted } from "./inspector.js";
+import { decode, fromHex, newDecoder } from "./run.js";
 
 const STEERED = 0.5; // a token is underlined when its mask dropped at least this much
 const TOP_DROPPED = 5;
-
-export const $ = (id) => document.getElementById(id);
-
-export function element(tag, properties = {}, children = []) {
-  const node = Object.assign(document.createElement(tag), properties);
-  for (const child of children) node.append(child);
-  return node;
-}
+const INDENTED_LEVELS = 9; // deeper branches name the fork that they come from instead
+const ENDS = { "aici-stop": "done", abort: "cancelled", length: "cut short", fail: "failed" };
 
 export function draw(run) {
-  const forks = [...run.forks.values()];
-  $("tree").replaceChildren(...forks.filter((fork) => fork.isRoot).map((fork) => branch(fork, 0)));
-  const prompt = element("span", { className: "prompt", title: "prompt" }, [run.prompt]);
-  $("tree").querySelector(".name")?.after(prompt);
+  const forks = [...run.forks.values()].sort((a, b) => a.index - b.index);
+  $("tree").replaceChildren(drawBranch(run, run.root, 0, []));
+  $("reply").textContent = run.reply;
   list("usage", Object.entries(run.usage).map(([name, count]) => [name.replace("_", " "), count]));
-  list("variables", [...run.variables].map(([name, hex]) => [name, hexToText(hex)]));
-  list("logs", forks.filter((fork) => fork.logs).map((fork) => [`fork ${fork.index}`, fork.logs]));
-  list("dropped", mostDropped(forks));
-  $("result").textContent = run.result === null ? "" : JSON.stringify(run.result, null, 2);
+  list("variables", [...run.variables].map(([name, hex]) => [name, decode(fromHex(hex))]));
+  list("logs", [
+    ...run.warnings.map((warning) => ["warning", warning]),
+    ...forks.filter((fork) => fork.logs).map((fork) => [`fork ${fork.index}`, fork.logs]),
+  ]);
+  list("dropped", mostDropped(run.root));
+  const result = run.results.length > 1 ? run.results : run.result;
+  $("result").textContent = result === null ? "" : JSON.stringify(result, null, 2);
 }
 
-/** A fork's pieces from `start` to where it next forks; below them, each way on from there. */
-function branch(fork, start, children = fork.children) {
-  const end = Math.min(fork.pieces.length, ...children.map((child) => child.at));
-  const line = element("div", { className: "tokens" }, spans(fork.pieces.slice(start, end)).map(token));
+/** `before` is the end of what stands above, where a character may have begun. */
+function drawBranch(run, branch, depth, before) {
+  const { fork, below } = branch;
+  const line = element("div", { className: "tokens" }, drawTokens(run, branch.tokens, before));
   const node = element("div", { className: "branch" }, [line]);
   node.dataset.fork = fork.index;
-  line.prepend(badge(`fork ${fork.index}`, "name"));
-  if (children.length) {
-    const ways = [
-      branch(fork, end, children.filter((child) => child.at > end)),
-      ...children.filter((child) => child.at === end).map((child) => branch(child.fork, 0)),
-    ];
-    node.append(element("ul", {}, ways.map((way) => element("li", {}, [way]))));
-  } else {
-    if (fork.finishReason) line.append(badge(fork.finishReason, "finish"));
-    if (fork.error) node.append(element("pre", { className: "failure" }, [fork.error]));
+  const origin = depth > INDENTED_LEVELS ? `, from fork ${branch.above.fork.index}` : "";
+  if (depth) line.prepend(badge(`fork ${fork.index}${origin}`, "name"));
+  if (below.length) {
+    const end = [...before, ...branch.tokens.filter((token) => !token.removed)].slice(-3);
+    const ways = below.map((way) => element("li", {}, [drawBranch(run, way, depth + 1, end)]));
+    node.append(element("ul", { className: depth < INDENTED_LEVELS ? "" : "flat" }, ways));
+  } else if (fork.finishReason) {
+    line.append(badge(ENDS[fork.finishReason] ?? fork.finishReason, fork.error ? "finish bad" : "finish"));
+    node.classList.toggle("cancelled", fork.finishReason === "abort");
   }
   return node;
 }
 
-function token({ kind, text, tokens, removed, droppedMass }) {
-  if (kind === "rewind") return element("del", { className: "badge" }, [`↑ ${tokens} earlier tokens`]);
-  const title = droppedMass == null ? kind : `${kind}; ${percent(droppedMass)} of the mass dropped`;
-  if (removed) return element("del", { title: `backtracked; was ${title}` }, [text]);
-  return element("span", { className: droppedMass >= STEERED ? `${kind} steered` : kind, title }, [text]);
+/** A character that spans tokens is shown in the last of them. */
+function drawTokens(run, tokens, before) {
+  const [live, removed] = [newDecoder(), newDecoder()];
+  if (!tokens[0]?.inherited) for (const token of before) live.decode(token.bytes, { stream: true });
+  return tokens.map((token) => {
+    const text = token.special ?? (token.removed ? removed : live).decode(token.bytes, { stream: true });
+    const node = element(token.removed ? "del" : "span", { className: "token" }, [text]);
+    node.classList.toggle(token.kind, !token.removed);
+    node.classList.toggle("inherited", Boolean(token.inherited));
+    node.classList.toggle("special", token.special !== undefined);
+    node.classList.toggle("newline", text.startsWith("\n"));
+    node.classList.toggle("steered", !token.removed && token.piece?.dropped_mass >= STEERED);
+    return inspectable(node, token, run);
+  });
 }
 
-function mostDropped(forks) {
-  return forks
-    .flatMap((fork) => fork.pieces.filter((piece) => piece.dropped_mass != null))
-    .sort((a, b) => b.dropped_mass - a.dropped_mass)
+const allTokens = (branch) => [...branch.tokens, ...branch.below.flatMap(allTokens)];
+
+function mostDropped(root) {
+  return allTokens(root)
+    .filter((token) => !token.inherited && token.piece?.dropped_mass > 0)
+    .sort((a, b) => b.piece.dropped_mass - a.piece.dropped_mass)
     .slice(0, TOP_DROPPED)
-    .map(({ text, dropped_mass: mass }) => [
-      JSON.stringify(text),
-      element("span", {}, [element("meter", { value: mass, optimum: 0, low: STEERED }), percent(mass)]),
-    ]);
+    .map((token) => {
+      const value = token.piece.dropped_mass;
+      return [quoted(token), element("span", {}, [element("meter", { value, optimum: 0, low: STEERED }), percent(value)])];
+    });
 }
 
-function list(id, entries) {
-  const rows = entries.flatMap(([name, value]) => [element("dt", {}, [name]), element("dd", {}, [value])]);
-  $(id).replaceChildren(...rows);
-}
-
+const list = (id, entries) => $(id).replaceChildren(...rows(entries));
 const badge = (text, kind) => element("span", { className: `badge ${kind}` }, [text]);
-const percent = (fraction) => `${(100 * fraction).toFixed(1)}%`;
