@@ -6,6 +6,7 @@ cache=${VLLM_AICI_CACHE:-~/.cache/vllm-aici}
 [[ $cache == /* ]] || cache=$PWD/$cache
 venv=$cache/venv
 vllm_version=0.35.0
+torch_cpu_index=https://download.pytorch.org/whl/cpu
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 gguf=$cache/${model#*/}.gguf
 
@@ -21,11 +22,42 @@ die() {
 # Prints the script's opening comment.
 usage() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }
 
+# logged LOG COMMAND...: runs COMMAND with its output in LOG. Shows its headings as they come, and
+# its latest line every ten seconds. If it fails, shows the end of LOG and exits.
+logged() {
+  local log=$1
+  shift
+  mkdir -p "$(dirname "$log")"
+  "$@" 2>&1 </dev/null | tee "$log" | show_progress && return
+  tail -n 40 "$log" >&2
+  die "${1##*/} failed; all of its output is in $log"
+}
+
+show_progress() {
+  local part line='' latest='' started=$SECONDS shown=$SECONDS
+  # A status above 128 is the timeout, which may fall inside a line.
+  while IFS= read -r -t 2 part && part+=$'\n' || (($? > 128)); do
+    line+=$part
+    if [[ $line == '==> '*$'\n' ]]; then
+      printf '%s' "$line" >&2
+      line='' latest='' shown=$SECONDS
+    elif [[ $line == *$'\n' ]]; then
+      latest=${line%$'\n'} line=''
+    fi
+    if ((SECONDS >= shown + 10)); then
+      shown=$SECONDS
+      printf '    %3d s  %.100s\n' $((SECONDS - started)) "$latest" >&2
+    fi
+  done
+}
+
+has_cpu_wheel() { [[ -f $venv/.cpu-wheel-$vllm_version ]]; }
+
 # Prints "cuda" or "cpu": the kind of vLLM that the venv holds, or is to hold.
 device() {
   if [[ -n ${VLLM_AICI_DEVICE:-} ]]; then
     echo "$VLLM_AICI_DEVICE"
-  elif [[ -f $venv/.built-$vllm_version ]]; then
+  elif [[ -f $venv/.built-$vllm_version ]] || has_cpu_wheel; then
     echo cpu
   elif [[ -f $venv/.wheel-$vllm_version || $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then
     echo cuda
@@ -71,6 +103,10 @@ start_server() {
     options+=(--gpu-memory-utilization 0.3)
   fi
   say "Starting ${1##*/} serve ${options[*]:0:3} (log: $log)"
+  # vLLM's CPU wheel is meant to run on Intel's OpenMP, which it installs.
+  if has_cpu_wheel && [[ -f $venv/lib/libiomp5.so ]]; then
+    set -- env "LD_PRELOAD=$venv/lib/libiomp5.so${LD_PRELOAD:+:$LD_PRELOAD}" "$@"
+  fi
   "$@" serve "${options[@]}" --host 127.0.0.1 --port "$port" >"$log" 2>&1 </dev/null &
   server=$!
   until is_healthy "$port"; do

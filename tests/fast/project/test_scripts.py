@@ -82,6 +82,30 @@ def test_a_gpu_gets_the_wheel_and_its_tests_get_the_cpu_build(checkout):
     assert "holds vLLM for CUDA" in checkout.done.stderr
 
 
+def test_a_cpu_wheel_replaces_the_build_except_for_the_tests(checkout, tmp_path):
+    version = re.search(r"vllm_version=(.*)", (ROOT / "ci/common.sh").read_text())[1]
+    wheel = tmp_path / f"vllm-{version}+cpu-cp38-abi3-manylinux_2_34_x86_64.whl"
+    for given, fault in (wheel, "no file"), ("vllm-0.1.0+cpu-x.whl", f"takes vllm-{version}+cpu"):
+        assert checkout.run("setup", "--wheel", given) == []
+        assert fault in checkout.done.stderr
+    wheel.touch()
+    first, second = checkout.run("setup", "--wheel", wheel, GPU="GPU 0: H100")
+    assert first.startswith(f"python -m pip install /{wheel.name} ") and second == INSTALL
+    assert checkout.run("setup", GPU="GPU 0: H100") == []
+    assert checkout.run("test")[0] == "build-vllm-cpu "
+    assert "cache/cpu/venv" in checkout.done.stderr
+
+
+def test_the_demo_keeps_the_installers_noise_in_a_log(checkout, tmp_path):
+    noisy = 'echo "==> Compiling"; seq -f "noise %g" 100; echo "the cause" >&2; exit 1'
+    write_script(checkout.root / "ci/build-vllm-cpu", noisy)
+    assert checkout.run("demo") == []
+    log, shown = tmp_path / "cache/setup.log", checkout.done.stderr.splitlines()
+    assert checkout.done.returncode == 1 and str(log) in shown[-1]
+    assert "==> Compiling" in shown and "the cause" in shown and "noise 1" not in shown
+    assert "noise 1" in log.read_text().splitlines()
+
+
 def test_the_fast_tier_needs_no_vllm(checkout):
     assert checkout.run("test", "fast", "-k", "slow") == [INSTALL, "pytest tests/fast -k slow"]
 
