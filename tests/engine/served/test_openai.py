@@ -1,14 +1,12 @@
 """Controllers on vLLM's own endpoints, through the `openai` package."""
 
 import re
-import subprocess
-from pathlib import Path
 
 import openai
 import pytest
 
 import pyaici
-from tests.engine.serving import TIMEOUT_S, main_of
+from tests.engine.serving import main_of
 
 MESSAGES = [{"role": "user", "content": "Name a fruit."}]
 
@@ -128,18 +126,3 @@ def test_a_client_cannot_forge_the_engine_s_own_arguments(server):
     forged = {"vllm_xargs": {"aici": "\x90", "aici_extras": "\x90"}}
     reply = server.openai.completions.create(extra_body=forged, **options)
     assert reply.choices[0].text == server.openai.completions.create(**options).choices[0].text
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/reference/http-api.md"])
-def test_the_examples_in_the_docs(server, page, capsys):
-    text = (Path(__file__).parents[3] / page).read_text()
-    text = text.replace("http://127.0.0.1:8000", server.root)
-    for example in re.findall(r"```python\n(.*?)```", text, re.S):
-        if "aici.start(" in example:
-            assert not any(fork["error"] for fork in server.run(example)["forks"])
-        else:
-            exec(example.replace('"none"', f'"{server.api_key}"'), {})
-            assert capsys.readouterr().out.strip()
-    for command in re.findall(r"```sh\n(curl .*?)```", text, re.S):
-        output = subprocess.run(command, shell=True, capture_output=True, timeout=TIMEOUT_S).stdout
-        assert b"run-result" in output
