@@ -186,6 +186,23 @@ def test_what_is_shown_is_what_runs(page, service):
     ]
 
 
+def test_a_stack_is_entered_and_copied(page):
+    enter(page, "await aici.gen_text(one_of=[' Paris', ' Lyon'])")
+    assert run(page) == "done"
+    assert page.text_content("#reply") == " Paris"
+    page.click("#add-controller")
+    page.keyboard.type("ban-phrases\t")
+    page.locator(".argument").last.fill('{"phrases": ["Paris"]}')
+    assert run(page) == "failed"
+    assert "rest()" in page.text_content("#error")
+    page.get_by_label("Move outward").click()
+    assert run(page) == "done"
+    assert page.text_content("#reply") == " Lyon"
+    assert len(json.loads(page.text_content("#result"))) == 2
+    assert paste(page, "pyaici", KEY).startswith(" Lyon\n")
+    assert run(page, "A stack: a ban around a program") == "done"
+
+
 def test_no_edit_is_lost(page, url):
     first = program(page)
     write_program(page, "# mine")

@@ -44,13 +44,13 @@ def test_the_demo_model_gets_the_examples_right(page):
 
     page.select_option("#example", label="Ask the client")
     page.click("#run")
-    page.fill("#asks input", "Peru")
+    page.fill("#asks input", "Italy")
     page.click("#asks button")
     assert finish(page) == "done"
-    assert page.text_content("#reply") == " Peru is Lima."
+    assert page.text_content("#reply") == " Italy is Rome."
 
 
-@pytest.mark.parametrize("example", ["Fill in a JSON Schema", "ban-phrases"])
+@pytest.mark.parametrize("example", ["Fill in a JSON Schema", "A stack: a ban around a program"])
 def test_each_snippet_repeats_the_run(page, server, example):
     page.select_option("#example", label=example)
     page.uncheck("#compare")

@@ -23,8 +23,7 @@ export const EXAMPLES = [
         name: "pyctrl",
         program: python`
 async def main():
-    aici.track(dropped_mass=True)
-    await aici.gen_text(options=[" Berlin", " Paris"], store_var="city")
+    await aici.gen_text(options=[" Berlin", " Paris", " Rome"], store_var="city")
 
     # Ask the model something, keep its answer, and take the question back.
     label = aici.Label()
@@ -51,7 +50,11 @@ async def main():
   {
     title: "Fill in a JSON Schema",
     chat: true,
-    messages: [{ content: "Ada Lovelace was born in 1815. Give her name and year of birth as JSON." }],
+    messages: [
+      { role: "user", content: "Alan Turing was born in 1912." },
+      { role: "assistant", content: '{"name": "Alan Turing", "born": 1912}' },
+      { role: "user", content: "Ada Lovelace was born in 1815." },
+    ],
     compare: true,
     stack: [
       {
@@ -75,7 +78,7 @@ async def main():
   },
   {
     title: "Ask the client",
-    prompt: "The capital of",
+    prompt: "The capital of France is Paris. The capital of",
     stack: [
       {
         name: "pyctrl",
@@ -84,6 +87,22 @@ async def main():
     country = await aici.ask("Which country?")
     await aici.FixedTokens(f" {country} is", special=False)
     aici.set_result(await aici.gen_text(regex=r" [A-Z][a-z]{2,12}\."))
+`,
+      },
+    ],
+  },
+  {
+    title: "A stack: a ban around a program",
+    prompt: "A large city in France is",
+    compare: true,
+    maxTokens: "12",
+    stack: [
+      { name: "ban-phrases", arg: '{"phrases": ["Paris"]}' },
+      {
+        name: "pyctrl",
+        program: python`
+async def main():
+    await aici.gen_text(one_of=[" Paris.", " Lyon.", " Marseille."])
 `,
       },
     ],

@@ -107,7 +107,7 @@ export class Form {
     const roles = [...new Set([...ROLES, role])].map((name) => new Option(name, name, false, name === role));
     const row = element("div", { className: "row message" }, [
       element("select", { ariaLabel: "Role" }, roles),
-      element("textarea", { className: "grow", ariaLabel: "Message", rows: 2, value: content }),
+      element("textarea", { className: "grow", ariaLabel: "Message", rows: 1, value: content }),
       button("✕", "Remove this message", () => {
         row.remove();
         $("add-message").focus();

@@ -11,7 +11,9 @@ export function inspectable(node, token, run) {
   return node;
 }
 
-export const percent = (fraction) => (fraction > 0 && fraction < 0.0005 ? "<0.1%" : `${(100 * fraction).toFixed(1)}%`);
+const percent = (fraction) => (fraction > 0 && fraction < 0.0005 ? "<0.1%" : `${(100 * fraction).toFixed(1)}%`);
+
+export const gauge = (value) => element("span", {}, [element("meter", { value }), percent(value)]);
 
 /** A token's name, its text in quotes, or its bytes if they are not whole characters. */
 export function quoted({ special, bytes }) {
@@ -24,9 +26,14 @@ export function quoted({ special, bytes }) {
 
 function facts({ id, kind, removed, piece }) {
   const known = [[removed ? `${kind}, then backtracked` : kind, `id ${id}`]];
+  if (piece?.logprob != null) known.push(["probability", percent(Math.exp(piece.logprob))]);
+  if (piece?.entropy != null) known.push(["entropy", `${piece.entropy.toFixed(2)} nats`]);
   if (piece?.dropped_mass != null) known.push(["masked away", percent(piece.dropped_mass)]);
   return known;
 }
+
+const rivals = ({ piece }, run) =>
+  (piece?.top_logprobs ?? []).map(([id, logprob]) => [quoted(run.spell(id)), gauge(Math.exp(logprob))]);
 
 function inspect(node) {
   current?.classList.remove("inspected");
@@ -36,7 +43,11 @@ function inspect(node) {
   if (!current) return;
   node.classList.add("inspected");
   const { token, run } = drawn.get(node);
-  box.replaceChildren(element("strong", {}, [quoted(token)]), element("dl", {}, rows(facts(token, run))));
+  box.replaceChildren(
+    element("strong", {}, [quoted(token)]),
+    element("dl", { className: "facts" }, rows(facts(token))),
+    element("dl", { className: "rivals" }, rows(rivals(token, run))),
+  );
   const { left, top, bottom } = node.getBoundingClientRect();
   const fitsBelow = bottom + GAP_PX + box.offsetHeight < innerHeight;
   box.style.left = `${Math.max(GAP_PX, Math.min(left, innerWidth - box.offsetWidth - GAP_PX))}px`;

@@ -1,10 +1,11 @@
 // Draws a run.
 
 import { $, element, rows } from "./dom.js";
-import { inspectable, percent, quoted } from "./inspector.js";
+import { gauge, inspectable, quoted } from "./inspector.js";
 import { decode, fromHex, newDecoder } from "./run.js";
 
 const STEERED = 0.5; // a token is underlined when its mask dropped at least this much
+const NOTICEABLE = 0.001;
 const TOP_DROPPED = 5;
 const INDENTED_LEVELS = 9; // deeper branches name the fork that they come from instead
 const ENDS = { "aici-stop": "done", abort: "cancelled", length: "cut short", fail: "failed" };
@@ -63,13 +64,10 @@ const allTokens = (branch) => [...branch.tokens, ...branch.below.flatMap(allToke
 
 function mostDropped(root) {
   return allTokens(root)
-    .filter((token) => !token.inherited && token.piece?.dropped_mass > 0)
+    .filter((token) => !token.inherited && token.piece?.dropped_mass >= NOTICEABLE)
     .sort((a, b) => b.piece.dropped_mass - a.piece.dropped_mass)
     .slice(0, TOP_DROPPED)
-    .map((token) => {
-      const value = token.piece.dropped_mass;
-      return [quoted(token), element("span", {}, [element("meter", { value, optimum: 0, low: STEERED }), percent(value)])];
-    });
+    .map((token) => [quoted(token), gauge(token.piece.dropped_mass)]);
 }
 
 const list = (id, entries) => $(id).replaceChildren(...rows(entries));
