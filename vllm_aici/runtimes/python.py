@@ -57,7 +57,7 @@ def _run(link: Link, sources: Sources, main: ModuleType, program: Program) -> No
         reserve.clear()
         if program.builtin and isinstance(exception, _BAD_ARGUMENT):
             # Its caller did not write it, and has no use for its lines.
-            raise ControllerError(f"{program.title}: {exception}") from None
+            raise ControllerError(f"{program.name or program.filename}: {exception}") from None
         if not (isinstance(exception, SystemExit) and exception.code in (None, 0)):
             raise ControllerError(
                 describe(exception, link.shipped_files or sources.files)
