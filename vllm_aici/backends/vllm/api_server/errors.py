@@ -49,9 +49,20 @@ def _keep_verbatim(sanitize: Any, message: str) -> str:
     return message if isinstance(message, _Verbatim) else sanitize(message)
 
 
-class _Event(pydantic.BaseModel, extra="allow"):
-    type: str
+class _ErrorEvent(pydantic.BaseModel):
     sequence_number: int
+    code: str
+    message: str
+    # OpenAI documents the fields above, and its clients raise only for this one.
+    error: dict[str, str]
+    param: None = None
+    type: str = "error"
+
+
+class _FailedEvent(pydantic.BaseModel):
+    sequence_number: int
+    response: dict[str, Any]
+    type: str = "response.failed"
 
 
 async def _end_with_error_events(
@@ -68,10 +79,9 @@ async def _end_with_error_events(
                 yield event
     except VLLMError as exception:
         error = await _record_failure(serving, request, exception)
-        # OpenAI documents the fields at the top, and its clients raise only for `error`.
-        yield _Event(type="error", sequence_number=count, param=None, error=error, **error)
+        yield _ErrorEvent(sequence_number=count, error=error, **error)
         response |= {"status": "failed", "error": error}
-        yield _Event(type="response.failed", sequence_number=count + 1, response=response)
+        yield _FailedEvent(sequence_number=count + 1, response=response)
 
 
 async def _stop_at_failure(stream: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
