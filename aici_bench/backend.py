@@ -7,6 +7,9 @@ from typing import Any, Protocol
 
 from vllm_aici.wire import Usage
 
+# In `vllm_xargs`, for the simulated server alone.
+GRAMMAR_BACKEND_KEY = "bench_grammar_backend"
+
 
 class BenchError(Exception):
     """A request failed or timed out. It ends one workload, and the others go on."""
@@ -24,6 +27,8 @@ class Job:
     controller_input: str = ""
     constraint: Mapping[str, Any] | None = None  # vLLM's `structured_outputs`
     grammar_backend: str = ""  # one of `Backend.grammar_backends`
+    completion: bool = False  # a controller goes through /v1/completions, as its baselines do
+    stream: bool = False  # for a plain request
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Reply:
     text: str
     usage: Usage = field(default_factory=Usage)  # zeros without a controller
     result: Any = None
+    tokens: int = 0  # of a completion that is not streamed
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,9 @@ class Backend(Protocol):
 
     def run(self, jobs: Sequence[Job]) -> Batch:
         """Submit all the jobs at once, and wait for the last."""
+
+    def sustain(self, jobs: Sequence[Job], seconds: float) -> list[Batch]:
+        """For each job, a client sends it again and again, until the time is up."""
 
     def close(self) -> None: ...
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from aici_bench import latency, machine, overhead, schemas
+from aici_bench import constrained, latency, machine, overhead, schemas
 from aici_bench.backend import Backend, BenchError
 from aici_bench.formats import FORMATS, Report, printable
 from aici_bench.live import Live
@@ -30,8 +30,11 @@ WORKLOADS = {
     "first": Workload("First controlled request", latency.first_run),
     "plain": Workload("Plugin on against off", overhead.plain, "it needs a second server"),
     "masks": Workload("A new mask every step", overhead.masks, _HIDDEN),
-    "regex": Workload("Regex", latency.regex),
-    "json": Workload("JSON Schema", latency.json_schema),
+    "regex": Workload("Regex", constrained.regex),
+    "burst": Workload("A burst of runs", constrained.burst),
+    "json": Workload("JSON Schema", constrained.json_schema),
+    "unseen": Workload("New schemas", constrained.new_schemas),
+    "sustained": Workload("Sustained JSON beside streams", constrained.sustained),
     "free": Workload("Free generation", overhead.free, _HIDDEN),
     "template": Workload("Four-field template", latency.template),
     "fork": Workload("8-way fork", latency.fork),
@@ -40,7 +43,6 @@ WORKLOADS = {
     "start": Workload("Start of a run, and of a fork", latency.start),
     "memory": Workload("Memory", overhead.memory, "it reads the server's processes"),
     "slow": Workload("Beside a slow controller", overhead.slow_neighbour, _HIDDEN),
-    "copy": Workload("KV copied in a step", overhead.kv_copy, "it calls the worker's own code"),
 }
 
 
@@ -61,6 +63,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout", type=float, default=120, metavar="S", help="for each request (default: 120)"
     )
+    parser.add_argument(
+        "--unseen", metavar="FILE", help="schemas for that workload, as for --schemas"
+    )
     parser.add_argument("--format", choices=FORMATS, default="markdown")
     parser.add_argument("--output", "-o", metavar="FILE", help="default: standard output")
     parser.add_argument("--label", default="", help="a note, such as the server's hardware")
@@ -77,6 +82,7 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError(f"--repeats must be at least 1, not {args.repeats}")
     if not 0 < args.timeout <= 1e6:
         raise ValueError(f"--timeout must be between 0 and a million seconds, not {args.timeout}")
+    unseen = [case.schema for case in schemas.read_cases(args.unseen)] if args.unseen else []
     progress = _Progress(args.quiet)
     started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     setup = machine.describe()
@@ -90,7 +96,7 @@ def main(args: argparse.Namespace) -> int:
         rows = []
         for index, name in enumerate(names, 1):
             progress.stage = f"{index}/{len(names)} {name}"
-            rows += _run(name, backend, Trials(name, args.repeats, progress))
+            rows += _run(name, backend, Trials(name, args.repeats, progress, unseen))
         setup |= backend.describe() | {"repeats": str(args.repeats)}
         label = args.label.encode(errors="replace").decode()
         output.write(FORMATS[args.format](Report(backend.name, started, label, setup, rows)))

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import torch
+from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.executor.abstract import Executor
@@ -18,7 +19,9 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
 from aici_bench.model import Model
 
+# About what an 8B model takes on one large GPU.
 STEP_S = 0.010
+POSITION_S = 40e-6
 BLOCK_SIZE = 16
 NUM_BLOCKS = 1 << 15
 
@@ -39,9 +42,11 @@ class _Pending(Future):
 
 
 class Device(Executor):
-    model: Model
-
     def _init_executor(self) -> None:
+        tekken = cached_tokenizer_from_config(self.model_config).tokenizer
+        specials = tekken.num_special_tokens
+        pieces = map(tekken.id_to_byte_piece, range(specials, tekken.n_words))
+        self.model = Model([b""] * specials + list(pieces))
         self.own_cpu_s = 0.0  # spent choosing tokens, which is not the engine's work
         self._free_at = 0.0
         self._step = SchedulerOutput.make_empty()
@@ -75,7 +80,8 @@ class Device(Executor):
             self._lengths.pop(request_id, None)
         if not scheduler_output.total_num_scheduled_tokens:
             return _Pending(EMPTY_MODEL_RUNNER_OUTPUT)
-        self._free_at = max(self._free_at, time.perf_counter()) + STEP_S
+        pass_s = STEP_S + POSITION_S * scheduler_output.total_num_scheduled_tokens
+        self._free_at = max(self._free_at, time.perf_counter()) + pass_s
         self._step = scheduler_output
         return _Pending(None)
 

@@ -4,7 +4,6 @@ The work of an API process (HTTP, tokenizing, validating, detokenizing) is outsi
 """
 
 import itertools
-import json
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -13,33 +12,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import psutil
 from vllm import EngineArgs, SamplingParams
 from vllm.config import SpeculativeConfig
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
-from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from aici_bench.backend import Batch, BenchError, Job, Reply
+from aici_bench.backend import BenchError, Job
 from aici_bench.device import BLOCK_SIZE, Device
-from aici_bench.model import Model
 from vllm_aici.core.run import Run
 from vllm_aici.sandbox.host.pool import JailedPool
-from vllm_aici.wire import Usage
 
 MAX_SEQUENCES = 256
 MAX_MODEL_LEN = 40960
 NUM_DRAFTS = 3
-_VLLM_NAMES = {"llguidance": "guidance"}
 
 
 @dataclass(frozen=True)
 class Steady:
     """A batch in full swing. In one round, each sequence gets a token on average."""
 
-    start_s: float  # until every sequence had its first token
     round_s: float
     cpu_s: float  # of the engine's thread, in a round
     passes: float  # in a round
@@ -51,16 +44,12 @@ class _Flight:
     request: Any
     run: Run | None
     tokens: list[int] = field(default_factory=list)
-    ended_at: float = 0.0
-
-    @property
-    def finished(self) -> bool:
-        return self.ended_at > 0
+    finished: bool = False
 
     @property
     def progress(self) -> int:
         # A controller may hold text back, so its output says little.
-        return self.run.usage.sampled_tokens if self.run else len(self.tokens)
+        return len(self.run.sequences[0]) - len(self.run.prompt) if self.run else len(self.tokens)
 
 
 class Engine:
@@ -99,25 +88,14 @@ class Engine:
         if plugin:  # as in a server, whose engine has a process of its own
             self._core.scheduler._send = self._receive
         self._tokenizer = self._llm.renderer.tokenizer
-        tekken = self._tokenizer.tokenizer
-        specials = tekken.num_special_tokens
-        pieces = map(tekken.id_to_byte_piece, range(specials, tekken.n_words))
-        self._device.model = Model([b""] * specials + list(pieces))
         self._timeout_s = timeout_s
         self._deadline = 0.0
         self._ids = itertools.count()
         self._flights: dict[str, _Flight] = {}
 
-    def run(self, jobs: Sequence[Job]) -> Batch:
-        with self._submitted(jobs) as (start, flights):
-            while not all(flight.finished for flight in flights):
-                self._step()
-            seconds = max(flight.ended_at for flight in flights) - start
-            return Batch(seconds, [self._reply(flight) for flight in flights])
-
     def steady(self, jobs: Sequence[Job], rounds: int, beside: Sequence[Job] = ()) -> Steady:
         """Time `rounds` of endless jobs once all are under way. Those `beside` do not count."""
-        with self._submitted([*jobs, *beside]) as (start, everyone):
+        with self._submitted([*jobs, *beside]) as everyone:
             flights = everyone[: len(jobs)]
 
             def advance(total: int, least: int) -> int:
@@ -129,32 +107,29 @@ class Engine:
                         raise BenchError("a request ended before its speed was measured")
                     self._step()
 
-            advance(0, least=1)
-            start_s = time.perf_counter() - start
             first = advance(0, least=4)
             before = self._clocks()
             last = advance(first + rounds * len(flights), least=0)
             share = len(flights) / (last - first)
             spent = [(now - then) * share for now, then in zip(self._clocks(), before, strict=True)]
             round_s, cpu_s, passes = spent
-            return Steady(start_s, round_s, cpu_s, passes, self._pss_bytes())
+            return Steady(round_s, cpu_s, passes, self._pss_bytes())
 
     def close(self) -> None:
         self._llm.engine_core.shutdown()
 
     @contextmanager
-    def _submitted(self, jobs: Sequence[Job]) -> Iterator[tuple[float, list[_Flight]]]:
+    def _submitted(self, jobs: Sequence[Job]) -> Iterator[list[_Flight]]:
         prepared = [self._prepare(job) for job in jobs]
         self._wait_for_spares()
-        start = time.perf_counter()
-        self._deadline = start + self._timeout_s
+        self._deadline = time.perf_counter() + self._timeout_s
         try:
             for inputs in prepared:
                 request, wave = self._core.preprocess_add_request(inputs)
                 self._core.add_request(request, wave)
                 carrier = self._driver and self._driver.carriers.get(request.request_id)
                 self._flights[request.request_id] = _Flight(request, carrier and carrier.run)
-            yield start, list(self._flights.values())
+            yield list(self._flights.values())
         finally:
             self._core.abort_requests(list(self._flights))
             self._flights = {}
@@ -177,11 +152,6 @@ class Engine:
         if job.controller:
             names = "controller", "controller_arg", "controller_input"
             params.extra_args = {name: getattr(job, name) for name in names}
-        elif job.constraint:
-            params.structured_outputs = StructuredOutputsParams(**job.constraint)
-            # Requests cannot choose, but the engine keeps every back end that it has been given.
-            backend = _VLLM_NAMES.get(job.grammar_backend, job.grammar_backend)
-            self._llm.vllm_config.structured_outputs_config.backend = backend
         else:
             params.ignore_eos = True
         prompt = {"prompt_token_ids": self._tokenizer.encode(job.prompt), "cache_salt": job.salt}
@@ -207,16 +177,7 @@ class Engine:
                 if output.finish_reason == FinishReason.ERROR:
                     raise BenchError(f"the request failed: {output.stop_reason}")
                 flight.tokens += output.new_token_ids
-                if output.finished:
-                    flight.ended_at = time.perf_counter()
-
-    def _reply(self, flight: _Flight) -> Reply:
-        text = self._tokenizer.decode(flight.tokens, skip_special_tokens=True)
-        if flight.run is None:
-            return Reply(text)
-        result = flight.run.report().outcome.result
-        usage = Usage(**msgspec.structs.asdict(flight.run.usage))
-        return Reply(text, usage, result and json.loads(result))
+                flight.finished = output.finished
 
     def _clocks(self) -> tuple[float, float, float]:
         cpu_s = time.thread_time() - self._device.own_cpu_s

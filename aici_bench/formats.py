@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
@@ -23,19 +24,22 @@ class Report(msgspec.Struct, frozen=True):
     rows: list[Row]
 
 
-def as_markdown(report: Report) -> str:
+def as_markdown(report: Report, goals: bool = True) -> str:
     facts = {"back end": report.backend, "label": report.label, "started": report.started}
     lines = [f"- {k}: {_inline(v)}" for k, v in (facts | report.setup).items() if v]
-    lines += ["", "| Measure | Ours | Baseline | Figure (range) | Goal | Verdict |"]
-    lines.append("|---" * 6 + "|")
+    last = ["Goal", "Verdict"] if goals else ["Note"]
+    columns = ["Measure", "Ours", "Baseline", "Figure (range)", *last]
+    lines += ["", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
     for row in report.rows:
+        if not goals and row.verdict == "not measured":
+            continue
+        verdict = ": ".join(filter(None, [row.verdict, row.note]))
         cells = [
             row.measure,
             _quantity(row.value, row.unit),
             row.baseline and f"{_quantity(row.baseline_value, row.unit)} ({row.baseline})",
             _figure(row),
-            row.goal,
-            ": ".join(filter(None, [row.verdict, row.note])),
+            *([row.goal, verdict] if goals else [verdict if row.figure is None else row.note]),
         ]
         lines.append(f"| {' | '.join(map(_inline, cells))} |")
     return "\n".join(lines) + "\n"
@@ -71,6 +75,7 @@ def as_sql(report: Report) -> str:
 
 FORMATS: dict[str, Callable[[Report], str]] = {
     "markdown": as_markdown,
+    "figures": partial(as_markdown, goals=False),
     "csv": as_csv,
     "json": as_json,
     "jsonl": as_json_lines,

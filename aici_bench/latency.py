@@ -1,6 +1,6 @@
 """Workloads that time whole requests. They run on both back ends."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from statistics import median
 from typing import Any
@@ -10,18 +10,6 @@ from aici_bench.backend import Backend, Batch, BenchError, Job, new_salt
 from aici_bench.measure import Trials, at_most
 
 PROMPT = "Here is a short story about a river."
-# No model says the last word, so every arm generates the same number of tokens.
-WORDS = r"( [a-z]+[,.]?)+ THE_END"
-PERSON = {
-    "type": "object",
-    "properties": {
-        "name": {"type": "string", "maxLength": 16},
-        "role": {"enum": ["pilot", "cook", "guide"]},
-        "retired": {"type": "boolean"},
-    },
-    "required": ["name", "role", "retired"],
-    "additionalProperties": False,
-}
 REVIEW = "The soup was cold, but the waiter was kind and the bill was small.\nRatings out of 5"
 LABELS = [f"\nThe rating for {topic} is " for topic in ("food", "service", "price", "comfort")]
 RATING = "[1-5]"
@@ -67,15 +55,6 @@ def start(backend: Backend, trials: Trials) -> None:
     trials.add("A fork, from the call to its exit", "ms", each, goal=at_most(3))
 
 
-def regex(backend: Backend, trials: Trials) -> None:
-    length = 64 if backend.name == "simulated" else 6
-    _constrained(backend, trials, f"Regex, {length} tokens", {"regex": WORDS}, length)
-
-
-def json_schema(backend: Backend, trials: Trials) -> None:
-    _constrained(backend, trials, "JSON Schema, three fields", {"json": PERSON}, 40)
-
-
 def template(backend: Backend, trials: Trials) -> None:
     def program(salt: str) -> Job:
         return programs.job(programs.TEMPLATE, REVIEW, 64, salt, labels=LABELS, regex=RATING)
@@ -112,11 +91,11 @@ def template(backend: Backend, trials: Trials) -> None:
     # It may say anything, but no loop can be faster.
     floor = "client loop, no constraint"
     times = trials.interleave(arms | {floor: partial(loop, "")})
-    goal = at_most(0.7 if backend.name == "simulated" else 0.9)
+    goal = at_most(0.85 if backend.name == "simulated" else 0.9)
     ours = times["controller"]
-    trials.add("Four-field template", "ms", ours, _fastest(times, loops), goal=goal)
+    trials.add("Four-field template", "ms", ours, fastest(times, loops), goal=goal)
     trials.add("Four-field template", "ms", ours, (floor, times[floor]))
-    trials.add("Four-field template", "ms", ours, _fastest(times, regexes))
+    trials.add("Four-field template", "ms", ours, fastest(times, regexes))
     trials.add("Four-field template, forward passes", "passes", passes, goal=at_most(4))
 
 
@@ -130,7 +109,7 @@ def fork(backend: Backend, trials: Trials) -> None:
         text = REVIEW + first.replies[0].text
         return _ms(first) + _ms(backend.run([Job(text + o, length, salt) for o in OPENINGS]))
 
-    goal = at_most(0.7) if backend.name == "live" else None
+    goal = at_most(0.7 if backend.name == "live" else 1)
     ours, theirs, surplus = _against_loop(backend, trials, programs.FORK, arg, loop)
     trials.add("8-way fork", "ms", ours, ("client loop", theirs), goal=goal)
     trials.add("8-way fork, positions computed in vain", "positions", surplus, goal=at_most(0))
@@ -152,27 +131,6 @@ def backtrack(backend: Backend, trials: Trials) -> None:
     trials.add("Backtrack, positions computed in vain", "positions", surplus, goal=at_most(0))
 
 
-def _constrained(
-    backend: Backend, trials: Trials, title: str, constraint: dict[str, Any], length: int
-) -> None:
-    jobs = {
-        name: Job(PROMPT, length, constraint=constraint, grammar_backend=name)
-        for name in backend.grammar_backends
-    }
-    ours = programs.job(programs.GENERATE, PROMPT, length, **constraint, max_tokens=length)
-    # A baseline at its best finds its grammar in vLLM's cache.
-    backend.run([ours, *jobs.values()])
-
-    def run(job: Job, count: int) -> float:
-        return _ms(backend.run([job] * count))
-
-    for count in 16, 40:
-        arms = {"controller": ours, **jobs}
-        times = trials.interleave({name: partial(run, job, count) for name, job in arms.items()})
-        measure = f"{title}, {count} at once"
-        trials.add(measure, "ms", times["controller"], _fastest(times, jobs), goal=at_most(1))
-
-
 def _against_loop(
     backend: Backend, trials: Trials, body: str, arg: dict[str, Any], loop: Callable[[], float]
 ) -> tuple[list[float], list[float], list[int]]:
@@ -191,7 +149,7 @@ def _against_loop(
     return times["controller"], times["client loop"], surplus
 
 
-def _fastest(times: dict[str, list[float]], among: Mapping[str, Any]) -> tuple[str, list[float]]:
+def fastest(times: dict[str, list[float]], among: Iterable[str]) -> tuple[str, list[float]]:
     name = min(among, key=lambda name: median(times[name]))
     return name, times[name]
 

@@ -2,15 +2,17 @@
 
 import os
 import re
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import httpx
 import msgspec
 
-from aici_bench.backend import Batch, BenchError, Job, Reply
+from aici_bench.backend import GRAMMAR_BACKEND_KEY, Batch, BenchError, Job, Reply
 from pyaici.endpoint import error_message, split_url
 from vllm_aici.wire import RunResult
 
@@ -26,30 +28,41 @@ class _Choice(msgspec.Struct):
     text: str
 
 
+class _Usage(msgspec.Struct):
+    completion_tokens: int
+
+
 class _Completion(msgspec.Struct):
     choices: tuple[_Choice]
+    usage: _Usage
 
 
 class Live:
     name = "live"
-    # A server has one, chosen when it starts.
-    grammar_backends: Sequence[str] = ("structured outputs",)
 
-    def __init__(self, url: str, timeout_s: float) -> None:
+    def __init__(
+        self, url: str, timeout_s: float, grammar_backends: Sequence[str] = ("structured outputs",)
+    ) -> None:
+        """A real server has one grammar back end, chosen when it starts."""
+        self.grammar_backends = grammar_backends
         base, key = split_url(url)
         key = key or os.environ.get("AICI_API_KEY", "")
         if not (key.isascii() and key.isprintable()):
             raise ValueError("the API key must be printable ASCII")
+        self._connect = partial(
+            httpx.Client,
+            base_url=base,
+            headers={"authorization": f"Bearer {key.strip()}"} if key else {},
+            timeout=timeout_s,
+            verify=httpx.create_ssl_context(),
+        )
         try:
-            self._http = httpx.Client(
-                base_url=base,
-                headers={"authorization": f"Bearer {key.strip()}"} if key else {},
-                timeout=timeout_s,
-                limits=httpx.Limits(max_connections=None),
-            )
+            self._http = self._connect()
         except httpx.InvalidURL as error:
             raise ValueError(f"bad server URL: {error}") from None
-        self._info = self._call("controllers/info", None, _Info)
+        # One for each job of a batch: a pool looks at all its connections for every request.
+        self._clients = [self._http]
+        self._info = _call(self._http, "controllers/info", None, _Info)
 
     def describe(self) -> dict[str, str]:
         info = self._info
@@ -68,47 +81,67 @@ class Live:
         return not re.search(r"^vllm:aici_runs_total\{", metrics.text, re.MULTILINE)
 
     def run(self, jobs: Sequence[Job]) -> Batch:
+        batches = self.sustain(jobs, 0)
+        return Batch(max(each.seconds for each in batches), [each.replies[0] for each in batches])
+
+    def sustain(self, jobs: Sequence[Job], seconds: float) -> list[Batch]:
+        self._clients += [self._connect() for _ in jobs[len(self._clients) :]]
+        starts: list[float] = []
+        ready = threading.Barrier(len(jobs), lambda: starts.append(time.perf_counter()))
+
+        def repeat(http: httpx.Client, job: Job) -> Batch:
+            ready.wait()
+            replies = [self._send(http, job)]
+            while (elapsed := time.perf_counter() - starts[0]) < seconds:
+                replies.append(self._send(http, job))
+            return Batch(elapsed, replies)
+
         with ThreadPoolExecutor(len(jobs)) as threads:
-            start = time.perf_counter()
-            replies = list(threads.map(self._send, jobs))
-            return Batch(time.perf_counter() - start, replies)
+            return list(threads.map(repeat, self._clients, jobs))
 
     def close(self) -> None:
-        self._http.close()
+        for client in self._clients:
+            client.close()
 
-    def _send(self, job: Job) -> Reply:
+    def _send(self, http: httpx.Client, job: Job) -> Reply:
         body: dict[str, Any] = {
             "model": self._info.model,
             "prompt": job.prompt,
             "max_tokens": job.max_tokens,
             "temperature": 0,
             "cache_salt": job.salt,
-            "stream": False,
+            "stream": job.stream,
         }
-        if not job.controller:
+        names = "controller", "controller_arg", "controller_input"
+        fields = {name: getattr(job, name) for name in names}
+        if job.controller and not job.completion:
+            run: RunResult = _call(http, "run", body | fields, RunResult)
+            if error := next((fork.error for fork in run.forks if fork.error), None):
+                raise BenchError(f"the controller failed: {error}")
+            return Reply(run.forks[0].text, run.usage, run.result)
+        if job.controller:
+            body["vllm_xargs"] = fields
+        else:
             body |= {"structured_outputs": job.constraint, "ignore_eos": not job.constraint}
-            return Reply(self._call("completions", body, _Completion).choices[0].text)
-        body |= {
-            "controller": job.controller,
-            "controller_arg": job.controller_arg,
-            "controller_input": job.controller_input,
-        }
-        run: RunResult = self._call("run", body, RunResult)
-        if error := next((fork.error for fork in run.forks if fork.error), None):
-            raise BenchError(f"the controller failed: {error}")
-        return Reply(run.forks[0].text, run.usage, run.result)
+        if job.constraint and len(self.grammar_backends) > 1:
+            body["vllm_xargs"] = {GRAMMAR_BACKEND_KEY: job.grammar_backend}
+        if job.stream:
+            _call(http, "completions", body, None)
+            return Reply("")
+        completion = _call(http, "completions", body, _Completion)
+        return Reply(completion.choices[0].text, tokens=completion.usage.completion_tokens)
 
-    def _call(self, path: str, body: dict[str, Any] | None, kind: type) -> Any:
-        try:
-            response = self._http.request("POST" if body else "GET", path, json=body)
-            if not response.is_success:
-                cause = error_message(response.text)
-                raise BenchError(f"{path}: {cause} (HTTP {response.status_code})")
-            return msgspec.json.decode(response.content, type=kind)
-        except httpx.TimeoutException:
-            limit = f"{self._http.timeout.read:g} s (--timeout)"
-            raise BenchError(f"{path}: no reply within {limit}") from None
-        except httpx.HTTPError as error:
-            raise BenchError(f"cannot reach the server: {error}") from None
-        except msgspec.DecodeError as error:
-            raise BenchError(f"{path}: unexpected reply: {error}") from None
+
+def _call(http: httpx.Client, path: str, body: dict[str, Any] | None, kind: type | None) -> Any:
+    try:
+        response = http.request("POST" if body else "GET", path, json=body)
+        if not response.is_success:
+            cause = error_message(response.text)
+            raise BenchError(f"{path}: {cause} (HTTP {response.status_code})")
+        return kind and msgspec.json.decode(response.content, type=kind)
+    except httpx.TimeoutException:
+        raise BenchError(f"{path}: no reply within {http.timeout.read:g} s (--timeout)") from None
+    except httpx.HTTPError as error:
+        raise BenchError(f"cannot reach the server: {error}") from None
+    except msgspec.DecodeError as error:
+        raise BenchError(f"{path}: unexpected reply: {error}") from None

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -38,7 +38,14 @@ class Row(msgspec.Struct, frozen=True):
 
 
 class Trials:
-    def __init__(self, workload: str, repeats: int, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        workload: str,
+        repeats: int,
+        progress: Callable[[str], None],
+        schemas: Sequence[Any] = (),
+    ) -> None:
+        self.schemas = schemas  # the user's own
         self.repeats = repeats
         self.rows: list[Row] = []
         self._workload = workload
@@ -63,6 +70,7 @@ class Trials:
         baseline: tuple[str, Sequence[float]] | None = None,
         comparison: Comparison = "ratio",
         goal: Goal | None = None,
+        note: str = "",
     ) -> None:
         """Each value is compared with the baseline's of the same repeat, so drift cancels."""
         name, others = baseline or ("", ())
@@ -87,6 +95,7 @@ class Trials:
             repeats=len(figures),
             goal=f"{goal.relation} {goal.bound:g}" if goal else "",
             verdict="" if goal is None else "met" if goal.is_met_by(figure) else "missed",
+            note=note,
         )
         self.rows.append(row)
 

@@ -1,5 +1,6 @@
 """The simulated model's choice of tokens: deterministic, plausible, and cheap at any mask."""
 
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,6 +23,7 @@ class Model:
         ids = {piece: token for token, piece in enumerate(pieces)}
         self._prose = [ids[f" {word}".encode()] for word in _PROSE.split()]
         self._closers = [ids[closer] for closer in _CLOSERS]
+        self._longest: dict[int, int] = {}
         # JSON grammars allow white space without end, so it ranks below even EOS.
         self._rank = np.array([-1 if piece.isspace() else len(piece.strip()) for piece in pieces])
 
@@ -32,6 +34,12 @@ class Model:
             if mask is None or mask.item(token >> 5) >> (token & 31) & 1:
                 return token
         assert mask is not None
+        # Searching takes the engine's thread longer than a real device would hold it up.
+        if (key := zlib.crc32(mask)) not in self._longest:
+            self._longest[key] = self._search(mask)
+        return self._longest[key]
+
+    def _search(self, mask: np.ndarray) -> int:
         words = np.flatnonzero(mask != 0)[:_SEARCHED_WORDS]
         bits = np.flatnonzero(np.unpackbits(mask[words].view(np.uint8), bitorder="little"))
         allowed = words[bits >> 5] * 32 + (bits & 31)

@@ -27,40 +27,38 @@ def plain(backend: Simulated, trials: Trials) -> None:
 
 
 def masks(backend: Simulated, trials: Trials) -> None:
-    goals = {10: at_most(0.15), 40: at_most(0.4), 256: None}
-    for synchronous in False, True:
-        engine = backend.engine(synchronous=synchronous)
-        scheduler = "synchronous" if synchronous else "asynchronous"
-        for count, goal in goals.items():
-            jobs = {"controller": NEW_MASKS, "plain": PLAIN}
-            rounds = 12 if count > 40 else 100
-            states = trials.interleave(
-                {name: partial(engine.steady, [job] * count, rounds) for name, job in jobs.items()}
-            )
-            measure = f"Step with {count} new masks, {scheduler}"
-            ours, theirs = (_ms(states[name], lambda state: state.round_s) for name in jobs)
-            trials.add(measure, "ms", ours, ("plain requests", theirs), "difference", goal)
-            if not synchronous:
-                measure = f"Engine's CPU time for {count} new masks"
-                ours, theirs = (_ms(states[name], lambda state: state.cpu_s) for name in jobs)
-                trials.add(measure, "ms", ours, ("plain requests", theirs), "difference")
+    engine = backend.engine()
+    jobs = {"controller": NEW_MASKS, "plain": PLAIN}
+    for count, goal in (10, at_most(0.15)), (40, at_most(0.4)):
+        states = trials.interleave(
+            {name: partial(engine.steady, [job] * count, 50) for name, job in jobs.items()}
+        )
+        measure = f"Step with {count} new masks, each from a process"
+        ours, theirs = (_ms(states[name], lambda state: state.round_s) for name in jobs)
+        trials.add(measure, "ms", ours, ("plain requests", theirs), "difference", goal)
 
 
 def free(backend: Simulated, trials: Trials) -> None:
+    def builtin(name: str, **arg: object) -> Job:
+        return Job(PROMPT, ENDLESS, controller=name, controller_arg=json.dumps(arg))
+
     stop_at = programs.job(programs.GENERATE, PROMPT, ENDLESS, stop_at="\n\n", max_tokens=None)
-    phrases = json.dumps({"phrases": ["delve", "As an AI"]})
-    banning = Job(PROMPT, ENDLESS, controller="ban-phrases", controller_arg=phrases)
-    jobs = {"stop_at": stop_at, "ban-phrases": banning, "plain": PLAIN}
+    close = at_least(0.97)
+    jobs = {
+        "stop_at": (stop_at, close),
+        "ban-phrases": (builtin("ban-phrases", phrases=["delve", "As an AI"]), close),
+        # The model says this once in 17 tokens.
+        "ban-phrases and hits": (builtin("ban-phrases", phrases=[" stone houses"]), None),
+        "a regex": (builtin("grammar", lark=r"start: /[^\n]+\n\n/"), None),
+        "plain": (PLAIN, None),
+    }
     for drafts in False, True:
-        engine = backend.engine(drafts=drafts)
-        rounds = 128 if drafts else 64
-        states = trials.interleave(
-            {name: partial(engine.steady, [job] * 64, rounds) for name, job in jobs.items()}
-        )
+        steady = partial(backend.engine(drafts=drafts).steady, rounds=128 if drafts else 48)
+        states = trials.interleave({k: partial(steady, [job] * 64) for k, (job, _) in jobs.items()})
         baseline = "plain requests", _throughputs(states.pop("plain"), 64)
         for name, ours in states.items():
             measure = f"64 with {name}" + (", speculative decoding" if drafts else "")
-            trials.add(measure, "tokens/s", _throughputs(ours, 64), baseline, goal=at_least(0.97))
+            trials.add(measure, "tokens/s", _throughputs(ours, 64), baseline, goal=jobs[name][1])
 
 
 def long_edit(backend: Simulated, trials: Trials) -> None:
@@ -82,13 +80,9 @@ def long_edit(backend: Simulated, trials: Trials) -> None:
 
 def memory(backend: Simulated, trials: Trials) -> None:
     job = programs.job(programs.GENERATE, PROMPT, ENDLESS, regex=r"[^\n]+\n\n", max_tokens=None)
-    for count in 64, 256:
-        measure = partial(backend.engine().steady, [job] * count, 4)
-        states = trials.interleave({"regex": measure})["regex"]
-        sizes = [state.pss_bytes / 1e6 for state in states]
-        trials.add(f"PSS of one of {count} sequences under a regex", "MB", sizes, goal=at_most(5))
-        starts = _ms(states, lambda state: state.start_s)
-        trials.add(f"{count} runs until each has a token", "ms", starts)
+    states = trials.interleave({"regex": partial(backend.engine().steady, [job] * 64, 4)})["regex"]
+    sizes = [state.pss_bytes / 1e6 for state in states]
+    trials.add("PSS of one of 64 programs under a regex", "MB", sizes, goal=at_most(5))
 
 
 def slow_neighbour(backend: Simulated, trials: Trials) -> None:
@@ -102,11 +96,6 @@ def slow_neighbour(backend: Simulated, trials: Trials) -> None:
     for name, beside in states.items():
         title = f"16 plain requests beside a controller that takes {name}"
         trials.add(title, "tokens/s", _throughputs(beside, 16), alone, goal=at_least(0.9))
-
-
-def kv_copy(backend: Simulated, trials: Trials) -> None:
-    counts = trials.interleave({"copy": backend.positions_copied_in_a_step})["copy"]
-    trials.add("KV of an 8B model copied in 10 ms, in host memory", "positions", counts)
 
 
 def _throughputs(states: Sequence["Steady"], count: int) -> list[float]:

@@ -1,15 +1,19 @@
-"""The simulated GPU: engines in several modes, each started when it is first needed."""
+"""The simulated GPU: a server for whole requests, and bare engines whose steps can be timed.
+
+Each is started when it is first needed.
+"""
 
 import importlib.resources
 import json
 import os
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aici_bench.backend import Batch, Job
+from aici_bench.live import Live
+from aici_bench.server import Server
 
 if TYPE_CHECKING:
     from aici_bench.engine import Engine
@@ -43,6 +47,7 @@ class Simulated:
         self._timeout_s = timeout_s
         self._progress = progress
         self._engines: dict[tuple[bool, bool, bool], Engine] = {}
+        self._server: Server | None = None
         self._folder = tempfile.TemporaryDirectory(prefix="aici-bench-")
         self._path = Path(self._folder.name)
         tekken = importlib.resources.files("mistral_common") / "data" / "tekken_240718.json"
@@ -63,37 +68,33 @@ class Simulated:
         return self._engines[mode]
 
     def describe(self) -> dict[str, str]:
-        from aici_bench.device import BLOCK_SIZE, STEP_S
+        from aici_bench.device import BLOCK_SIZE, POSITION_S, STEP_S
 
         return {
-            "model": f"a stand-in, {STEP_S * 1000:g} ms a step",
+            "model": f"a stand-in, {STEP_S * 1e3:g} ms a step, {POSITION_S * 1e6:g} µs a position",
             "vocabulary": f"Tekken, {_VOCAB_SIZE} tokens",
             "block_size": str(BLOCK_SIZE),
         }
 
     def is_fresh(self) -> bool:
-        return not self._engines
+        return self._server is None
 
     def run(self, jobs: Sequence[Job]) -> Batch:
-        return self.engine().run(jobs)
+        return self._client().run(jobs)
 
-    def positions_copied_in_a_step(self) -> float:
-        """By vLLM's block copy in this machine's memory, for a cache shaped like Llama 3 8B's."""
-        import torch
-        from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
-
-        from aici_bench.device import BLOCK_SIZE, STEP_S
-
-        layers, heads, head_size, count = 32, 8, 128, 32
-        shape = 2 * count, heads, BLOCK_SIZE, 2 * head_size
-        caches = [torch.ones(shape, dtype=torch.bfloat16) for _ in range(layers)]
-        copies = [(source, count + source) for source in range(count)]
-        copy_kv_cache_blocks_inplace(caches, 2 * count, copies)  # the first one warms up
-        start = time.perf_counter()
-        copy_kv_cache_blocks_inplace(caches, 2 * count, copies)
-        return count * BLOCK_SIZE * STEP_S / (time.perf_counter() - start)
+    def sustain(self, jobs: Sequence[Job], seconds: float) -> list[Batch]:
+        return self._client().sustain(jobs, seconds)
 
     def close(self) -> None:
         for engine in self._engines.values():
             engine.close()
+        if self._server:
+            self._server.client.close()
+            self._server.close()
         self._folder.cleanup()
+
+    def _client(self) -> Live:
+        if self._server is None:
+            self._progress("starting a server")
+            self._server = Server(self._path, self._timeout_s)
+        return self._server.client

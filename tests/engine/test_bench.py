@@ -6,7 +6,7 @@ import sys
 
 
 def test_simulated():
-    workloads = ["plain", "json", "template", "backtrack", "memory"]
+    workloads = ["unseen", "template", "backtrack", "memory"]
     command = [sys.executable, "-m", "pyaici.cli", "bench", "--simulated", "--format", "json"]
     command += ["--repeats", "1", "--only", ",".join(workloads)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
@@ -17,4 +17,4 @@ def test_simulated():
     figures = {row["measure"]: row["figure"] for row in report["rows"]}
     assert figures["Four-field template, forward passes"] == 4
     assert figures["Backtrack, positions computed in vain"] == 0
-    assert figures["PSS of one of 64 sequences under a regex"] > 0
+    assert figures["PSS of one of 64 programs under a regex"] > 0

@@ -43,6 +43,14 @@ def test_a_figure_is_the_median_of_paired_trials():
     assert (difference.figure, difference.high, difference.verdict) == (-1, -0.5, "missed")
 
 
+def test_figures_have_no_goals():
+    assert FORMATS["figures"](report()).splitlines()[-3:] == [
+        "| Time | 4 ms | 10 ms (loop) | 0.5× (0.25 to 0.9) |  |",
+        "| Step | 9 ms | 10 ms (plain) | -1 ms (-1 to -0.5) |  |",
+        "| Broken |  |  |  | failed: text |",
+    ]
+
+
 def test_markdown():
     assert FORMATS["markdown"](report()).splitlines()[-3:] == [
         "| Time | 4 ms | 10 ms (loop) | 0.5× (0.25 to 0.9) | at most 0.5 | met |",

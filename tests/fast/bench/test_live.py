@@ -6,11 +6,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from aici_bench import constrained
 from aici_bench.cli import WORKLOADS
 from aici_bench.latency import LABELS, REVIEW
 from pyaici.cli import main
 
 INFO = {"model": "tiny", "versions": {"vllm": "0.35.0"}, "limits": {}, "sandbox": ["seccomp"]}
+ANSWERS = {
+    "THE_END": " a b",
+    "retired": '{"name":"A b","role":"cook","retired":true}',
+    "order_id": '{"order_id":"AB-1234","customer":{"full_name":"A","loyalty_member":true},'
+    '"line_items":[{"product":"x","quantity":1}],"shipping_method":"pickup"}',
+}
+
+
+def text_for(body):
+    return next((text for clue, text in ANSWERS.items() if clue in json.dumps(body)), "3")
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -36,7 +47,10 @@ class Handler(BaseHTTPRequestHandler):
             "usage": {"steps": 5, "computed_tokens": 42},
             "result": {"needed": 40},
         }
-        self.reply(json.dumps(run if self.path == "/v1/run" else {"choices": [{"text": "3"}]}))
+        text = server.text or text_for(body)
+        usage = {"completion_tokens": body["max_tokens"]}
+        completion = {"choices": [{"text": text}], "usage": usage}
+        self.reply(json.dumps(run if self.path == "/v1/run" else completion))
 
     def reply(self, text, status=200):
         self.send_response(status)
@@ -49,7 +63,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
-    metrics = error = ""
+    metrics = error = text = ""
     hangs = False
 
 
@@ -75,7 +89,8 @@ def bench(server, capsys):
     return bench
 
 
-def test_every_workload_has_rows(bench):
+def test_every_workload_has_rows(bench, monkeypatch):
+    monkeypatch.setattr(constrained, "_SUSTAINED_S", 0.05)
     rows, progress = bench("--repeats", "1")
     assert list(dict.fromkeys(row["workload"] for row in rows)) == list(WORKLOADS)
     skipped = {row["workload"]: row["note"] for row in rows if row["verdict"] == "not measured"}
@@ -110,6 +125,31 @@ def test_a_failure_ends_only_its_workload(bench, server):
     assert "fork failed: the controller failed: out of  fuel" in errors
 
 
+def test_an_invalid_reply_is_no_result(bench, server):
+    server.text = '{"name": 1}'
+    rows, _ = bench("--only", "regex,json", status=1)
+    assert [row["verdict"] for row in rows] == ["failed", "failed"]
+    assert "does not fit its schema" in rows[1]["note"]
+
+
+@pytest.mark.parametrize(("space", "mode"), [("", "compact"), (" ", "flexible")])
+def test_both_sides_get_the_same_whitespace(bench, server, space, mode):
+    server.text = space + ANSWERS["retired"]
+    bench("--only", "json", "--repeats", "1")
+    ours = [body["vllm_xargs"] for _, body in server.requests if "vllm_xargs" in body]
+    assert {json.loads(fields["controller_arg"])["whitespace"] for fields in ours} == {mode}
+
+
+def test_schemas_of_a_file_are_each_new_to_the_server(bench, server, tmp_path):
+    cases = [{"name": "", "schema": {"type": kind}} for kind in ("integer", "string", "number")]
+    path = tmp_path / "cases.jsonl"
+    path.write_text("\r\n\r\n".join(map(json.dumps, cases)), encoding="utf-8-sig")
+    (row,), _ = bench("--only", "unseen", "--unseen", str(path))
+    assert row["measure"].startswith("JSON, 2 at once")  # the reply, 3, is no string
+    salts = [body["cache_salt"] for _, body in server.requests[1:]]
+    assert len(set(salts)) == len(salts)
+
+
 def test_a_request_times_out(bench, server):
     server.hangs = True
     (row,), _ = bench("--only", "backtrack", "--timeout", "1", status=1)
@@ -123,7 +163,7 @@ def test_a_wrong_key_is_named(server, capsys):
 
 def test_output_goes_to_a_file(server, tmp_path):
     path = tmp_path / "out.md"
-    assert main(["bench", "--url", server.url, "--only", "copy", "-o", str(path)]) == 0
+    assert main(["bench", "--url", server.url, "--only", "edit", "-o", str(path)]) == 0
     assert "- model: tiny\n" in path.read_text()
 
 

@@ -1,0 +1,74 @@
+"""`vllm serve` on the stand-in device. Run as a module, this is that server."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from aici_bench.backend import GRAMMAR_BACKEND_KEY, BenchError
+from aici_bench.live import Live
+from vllm_aici.wrapping import wrap
+
+_START_TIMEOUT_S = 600
+_FLAGS = """
+    --host 127.0.0.1 --served-model-name stand-in --tokenizer-mode mistral --config-format hf
+    --enforce-eager --distributed-executor-backend aici_bench.device.Device --async-scheduling
+    --enable-prefix-caching --block-size 16 --max-model-len 40960 --max-num-seqs 256
+    --max-num-batched-tokens 16384 --no-enable-extensible-kv-cache --disable-uvicorn-access-log
+    --structured-outputs-config {"backend":"xgrammar","disable_any_whitespace":true} --plugin aici
+"""
+
+
+class Server:
+    def __init__(self, folder: Path, timeout_s: float) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        log = folder / "server.log"
+        command = [sys.executable, "-m", __name__, "serve", str(folder), *_FLAGS.split()]
+        with log.open("w") as output:
+            self._process = subprocess.Popen(
+                [*command, "--port", str(port), "--aici-store", str(folder / "store")],
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, "CPU_ASYNC_SCHEDULING": "1"},
+                start_new_session=True,
+            )
+        try:
+            self.client = self._connect(f"http://127.0.0.1:{port}/v1/", timeout_s, log)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _connect(self, url: str, timeout_s: float, log: Path) -> Live:
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(BenchError):
+                return Live(url, timeout_s, ("xgrammar", "llguidance"))
+            time.sleep(0.5)
+        raise BenchError(f"the server did not start: {log.read_text(errors='replace')[-2000:]}")
+
+
+def _verify(verify: Any, params: Any, model: Any, drafts: Any, grammars: Any, *rest: Any) -> None:
+    """Let each request choose its grammar back end, so that one server stands for two."""
+    if name := (params.extra_args or {}).get(GRAMMAR_BACKEND_KEY):
+        grammars.backend = "guidance" if name == "llguidance" else name
+    verify(params, model, drafts, grammars, *rest)
+
+
+if __name__ == "__main__":
+    from vllm import SamplingParams
+    from vllm.entrypoints.cli.main import main
+
+    wrap(SamplingParams, "verify", _verify)
+    main()
