@@ -207,14 +207,15 @@ class MatcherConstraint(Constraint):
 
     def eos_forced(self) -> bool:
         eos_count = len(self.vocabulary.eos_ids)
-        return self.eos_allowed() and self._matcher.allowed().bit_count() <= eos_count
+        return self.eos_allowed() and self._matcher.num_allowed() <= eos_count
 
     def allow_tokens(self, ts: TokenSet) -> None:
         ts.bits[:] = self._matcher.mask()
 
     def forced_tokens(self) -> list[int]:
         vocabulary = self.vocabulary
-        rest = self._matcher.forced_bytes()
+        if not (rest := self._matcher.forced_bytes()):
+            return []
         try:
             tokens = vocabulary.tokenize(rest, special=False)
         except ValueError:  # part of a character, which this model can only write whole

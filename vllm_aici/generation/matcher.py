@@ -2,13 +2,15 @@
 
 import json
 import re
+import sys
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from vllm_aici import isolation
-from vllm_aici.protocol import mask_bytes
+from vllm_aici.protocol import allows
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
 # Makes a Lark grammar's regexes match bytes, with Unicode off, as AICI's do.
@@ -73,43 +75,59 @@ def token_trie(vocabulary: Vocabulary) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), eos_token=vocabulary.eos_ids)
 
 
-class _Compiled:
-    """The grammars that this process, and so this run, has used lately.
+@dataclass(eq=False)
+class _Grammar:
+    start: LLMatcher
+    masks: int = 0  # computed by its copies
+    first_mask: bytes | None = None
 
-    Copies of a matcher share its lexer, which grows with each mask and may grow only so far. So
-    the grammars are forgotten now and then.
+
+class _Compiled:
+    """The grammars that this process has used lately, for each `cache_salt`.
+
+    Copies of a matcher share its lexer, which grows with each mask and may grow only so far. So a
+    grammar is compiled afresh now and then: less often in a shared worker, where a run that meets
+    the limit just moves out.
     """
 
-    MAX_GRAMMARS = 8
-    MAX_CHARS = 1 << 14
-    MAX_MASKS = 2000
+    MAX_CHARS = 1 << 15
 
     def __init__(self) -> None:
-        self._matchers: dict[tuple[Vocabulary, str | None, str], LLMatcher] = {}
-        self.masks = 0
+        self._grammars: dict[tuple[Vocabulary, str | None, str], _Grammar] = {}
 
-    def start(self, vocabulary: Vocabulary, source: str) -> LLMatcher:
-        if self.masks > self.MAX_MASKS or len(self._matchers) > self.MAX_GRAMMARS:
-            self.forget()
-        matcher = self._matchers.get(key := (vocabulary, isolation.cache_salt, source))
-        if matcher is None:
-            matcher = LLMatcher(token_trie(vocabulary), source, log_level=0, limits=LIMITS)
+    def start(self, vocabulary: Vocabulary, source: str) -> tuple[_Grammar, LLMatcher]:
+        max_grammars, max_masks = (64, 50_000) if isolation.is_shared else (8, 2000)
+        key = vocabulary, isolation.cache_salt, source
+        grammar = self._grammars.pop(key, None)
+        if grammar is None or grammar.masks > max_masks:
+            grammar = _Grammar(
+                LLMatcher(token_trie(vocabulary), source, log_level=0, limits=LIMITS)
+            )
             if len(source) > self.MAX_CHARS:
-                return matcher
-            self._matchers[key] = matcher
-        return matcher.deep_copy()
+                return grammar, grammar.start
+        self._grammars[key] = grammar
+        if len(self._grammars) > max_grammars:
+            del self._grammars[next(iter(self._grammars))]
+        return grammar, grammar.start.deep_copy()
 
     def forget(self) -> None:
-        self._matchers.clear()
-        self.masks = 0
+        self._grammars.clear()
 
 
 _compiled = _Compiled()
 
 
-@cache
-def _text_tokens(vocabulary: Vocabulary) -> int:
-    return _number(vocabulary.text_mask)
+class _Allowed(NamedTuple):
+    bits: int
+    mask: bytes
+    size: int
+
+
+@isolation.salted_cache(256)
+def _narrowed(found: bytes, eligible: bytes) -> _Allowed:
+    """Most masks come again, and big integers are slow."""
+    bits = _number(found) & _number(eligible)
+    return _Allowed(bits, bits.to_bytes(len(eligible), "little"), bits.bit_count())
 
 
 def _source(grammar: str | dict[str, Any], prefix: bytes, is_users: bool) -> str:
@@ -140,19 +158,20 @@ class Matcher:
         self._vocabulary = vocabulary
         self._what = what
         self._is_users = is_users
-        self._named = _named_specials(vocabulary, str(grammar)) if is_users else 0
         # In byte mode `.` matches the marker, so special tokens must be taken out of each mask.
-        self._eligible = _text_tokens(vocabulary) | self._named
-        self._allowed: int | None = None
+        self._eligible = _eligible(vocabulary, str(grammar)) if is_users else vocabulary.text_mask
+        self._named = self._eligible is not vocabulary.text_mask
+        self._allowed: _Allowed | None = None
+        self._at_start = True
 
         self._source = _source(grammar, prefix, is_users)
-        self._matcher = _compiled.start(vocabulary, self._source)
+        self._grammar, self._matcher = _compiled.start(vocabulary, self._source)
         self._check("bad")
 
     def restart(self, tokens: list[int]) -> None:
         """Begin again and consume `tokens`. llguidance cannot roll every grammar back."""
-        self._allowed = None
-        self._matcher = _compiled.start(self._vocabulary, self._source)
+        self._allowed, self._at_start = None, False
+        self._grammar, self._matcher = _compiled.start(self._vocabulary, self._source)
         self._matcher.consume_tokens(tokens)
         self._check("cannot go on with the")
 
@@ -161,23 +180,23 @@ class Matcher:
 
     def allowed(self) -> int:
         """The next tokens as bits of an int, EOS included."""
-        if self._allowed is None:
-            self._allowed = self._allowed_by(self._matcher)
-            self._check("cannot go on with the")
-        return self._allowed
+        return self._next().bits
+
+    def num_allowed(self) -> int:
+        return self._next().size
 
     def mask(self) -> bytes:
-        return self.allowed().to_bytes(mask_bytes(self._vocabulary.size), "little")
+        return self._next().mask
 
     def consume(self, token: int) -> None:
         """`token` must be allowed, and not an EOS."""
-        self._allowed = None
+        self._allowed, self._at_start = None, False
         self._matcher.consume_token(token)
         self._check("cannot go on with the")
 
     def accepts(self, token: int) -> bool:
         if self._allowed is not None or self._named:
-            return bool(self.allowed() >> token & 1)
+            return allows(self.mask(), token)
         text = self._vocabulary.tokens[token]
         return bool(text) and _MARKER not in text and self._matcher.validate_tokens([token]) == 1
 
@@ -187,7 +206,7 @@ class Matcher:
             return self.allowed()
         probe = self._matcher.deep_copy()
         probe.consume_tokens(tokens)
-        return self._allowed_by(probe)
+        return _narrowed(self._compute(probe), self._eligible).bits
 
     def captures(self) -> list[tuple[str, bytes]]:
         probe = self._matcher.deep_copy()
@@ -202,14 +221,23 @@ class Matcher:
         self._check("cannot go on with the")
         return forced.partition(_MARKER)[0]
 
-    def _allowed_by(self, matcher: LLMatcher) -> int:
-        _compiled.masks += 1
-        return _number(matcher.compute_bitmask()) & self._eligible
+    def _next(self) -> _Allowed:
+        if self._allowed is None:
+            found = (self._at_start and self._grammar.first_mask) or self._compute(self._matcher)
+            self._check("cannot go on with the")
+            if self._at_start:
+                self._grammar.first_mask = found
+            self._allowed = _narrowed(found, self._eligible)
+        return self._allowed
+
+    def _compute(self, matcher: LLMatcher) -> bytes:
+        self._grammar.masks += 1
+        return matcher.compute_bitmask()
 
     def _check(self, lead: str) -> None:
         if not self._matcher.is_error():
             return
-        _compiled.forget()  # a lexer that has passed a limit stays broken
+        self._grammar.masks = sys.maxsize  # a lexer that has passed a limit stays broken
         cause = self._matcher.get_error().removesuffix("<non-verbose/>")
         cause = cause.replace("NoExtensionBias", "no token can continue the text")
         if not self._is_users:
@@ -235,11 +263,16 @@ def which_match_something(terminals: list[str], definitions: str = "") -> list[b
     return answers
 
 
-def _named_specials(vocabulary: Vocabulary, lark: str) -> int:
+def _eligible(vocabulary: Vocabulary, lark: str) -> bytes:
+    """Ordinary text, and the special tokens that a user's grammar names."""
+    if "<" not in lark:
+        return vocabulary.text_mask
     if re.search(r"<\[[\d\s^*,-]+\]>", lark):  # tokens by id
-        return _number(vocabulary.valid_mask)
+        return vocabulary.valid_mask
     named = (token for name, token in vocabulary.spec.special_tokens if name in lark)
-    return sum(1 << token for token in named if token < vocabulary.size)
+    if not (bits := sum(1 << token for token in named if token < vocabulary.size)):
+        return vocabulary.text_mask
+    return (bits | _number(vocabulary.text_mask)).to_bytes(len(vocabulary.text_mask), "little")
 
 
 def _number(mask: bytes) -> int:
