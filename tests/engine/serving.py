@@ -94,14 +94,6 @@ def eventually(condition, timeout_s=60):
         time.sleep(0.1)
 
 
-def engine_flags(folder):
-    return [
-        *("--dtype", "float32", "--enforce-eager", "--block-size", "32", "--max-model-len", "2048"),
-        *("--kv-cache-memory-bytes", "1000000000", "--distributed-executor-backend", "uni"),
-        *("--plugin", "aici", "--aici-store", str(folder / "store")),
-    ]
-
-
 @contextlib.contextmanager
 def serve(folder: Path, *flags, model=MODEL, env=None):
     """Run `vllm serve --plugin aici`, with its log and its store in `folder`."""
@@ -111,8 +103,9 @@ def serve(folder: Path, *flags, model=MODEL, env=None):
     command = [
         *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)),
         *("--host", "127.0.0.1", "--port", str(port), "--api-key", API_KEY),
-        *engine_flags(folder),
-        *flags,
+        *("--dtype", "float32", "--enforce-eager", "--block-size", "32", "--max-model-len", "2048"),
+        *("--kv-cache-memory-bytes", "1000000000", "--distributed-executor-backend", "uni"),
+        *("--plugin", "aici", "--aici-store", str(folder / "store"), *flags),
     ]
     log = folder / "server.log"
     with log.open("w") as output:

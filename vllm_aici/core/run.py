@@ -227,7 +227,9 @@ class Run:
             raise ControllerError("a lease cannot have splices")
         if sample.lease and sample.lease.until is not None:
             checks.mask_size(sample.lease.until)
-        sequence.mask = checks.mask(sample.mask)
+        mask = checks.mask(sample.mask)
+        sequence.mask_repeats = sequence.mask_repeats + 1 if mask == sequence.mask else 0
+        sequence.mask = mask
         if sample.sampling is not None and sample.sampling != sequence.sampling:
             if sample.sampling.bias and sample.sampling.bias != sequence.sampling.bias:
                 checks.bias(sample.sampling.bias)

@@ -38,6 +38,7 @@ class Sequence:
     call: Call | None = None  # what the guest waits for; `None` while it thinks
     mask: bytes | None = None  # of its latest `Sample`
     leased: bool = False  # whether that had a lease
+    mask_repeats: int = 0  # how many `Sample`s in a row before that had the same mask
     sampling: Sampling = field(default_factory=Sampling)
     edits: int = 0
     ahead: deque[Draw] = field(default_factory=deque)  # offered before they were asked for

@@ -136,6 +136,23 @@ def test_one_api_process_gets_every_busy_gauge_and_the_idle_one_after_it(start):
     assert (last.num_running_reqs, last.kv_cache_usage) == (0, 0)
 
 
+def test_a_batch_of_foreseen_edits_skips_no_step(start):
+    engine = start()
+    fields = [p.Sample(edit_likely=True), p.Splice(0, [7, 7])] * 8
+    plain = engine.plain([9], 40)
+    runs = [engine.run(Script(fields), PROMPT) for _ in range(2)]
+    engine.turn_until(lambda: all(run.done for run in runs))
+    assert len(plain.tokens) <= 8 + 2  # it takes part in every step
+    engine.finish()
+
+
+def test_drafts_go_on_under_a_mask_that_lasts(start):
+    engine = start(drafts=3)
+    run = engine.run(Script(([p.Sample()] * 15 + [SAMPLE]) * 2), PROMPT)
+    engine.finish()  # the guest has checked each token
+    assert run.result.usage.steps < 28
+
+
 def test_an_edit_does_not_wait_out_a_long_prefill(start):
     engine = start(max_model_len=400, token_budget=8)
     run = engine.run(Script([SAMPLE, SAMPLE, p.Splice(1, [7, 7]), SAMPLE]), PROMPT)

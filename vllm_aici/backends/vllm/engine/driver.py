@@ -40,6 +40,7 @@ class Step:
     sampling: list[str]  # the segments that it samples for
     masks: dict[str, bytes | None] = field(default_factory=dict)
     waits: dict[SequenceState, float] = field(default_factory=dict)  # seconds, for each mask
+    mostly_edits: bool = False  # most of its requests will edit once they have its tokens
 
 
 class Driver:
@@ -102,6 +103,8 @@ class Driver:
 
     def add(self, birth: Birth) -> None:
         self.sequences.add(birth, self._by_run[birth.run].request, self._clock.step_s)
+        if birth.parent is None and not self._synchronous:  # the device has work meanwhile
+            self.sequences.by_sequence[birth.children[0]].awaited = True
 
     def schedule(self) -> bool:
         careful = self._careful
@@ -109,6 +112,15 @@ class Driver:
         return self.sequences.reconcile(careful) or self._others_have_work()
 
     # A step.
+
+    @property
+    def should_wait(self) -> bool:
+        """Whether to let the step in flight end before scheduling the next.
+
+        That leaves the device idle for a moment, where otherwise each edit would skip a step.
+        """
+        has_stages = self._scheduler.parallel_config.pipeline_parallel_size > 1
+        return bool(self._steps) and self._steps[-1].mostly_edits and not has_stages
 
     def on_scheduled(self, output: SchedulerOutput) -> None:
         self._scheduled_at = time.monotonic()
@@ -150,6 +162,9 @@ class Driver:
         states = {i: state for i in step.sampling if (state := self.sequences.by_segment.get(i))}
         due = [state for state in states.values() if state.current and not state.sequence.leased]
         step.waits = self._wait(due, self._clock.timeout_s)
+        self._catch_up(states.values())
+        editing = sum(state.edits_next for state in states.values())
+        step.mostly_edits = 2 * editing > len(output.num_scheduled_tokens)
         masks = {}
         for request_id, state in states.items():
             segment = self._scheduler.requests[request_id]
@@ -239,6 +254,12 @@ class Driver:
             self._wait([state for state in due if not state.backoff.slow], self._edit_budget_s())
             for state in due:
                 state.awaited = False
+
+    def _catch_up(self, states: Iterable[SequenceState]) -> None:
+        """Drafts can bring several leases' ends in a step, and each takes a round trip."""
+        if self._scheduler.num_spec_tokens:
+            behind = [state for state in states if state.sequence.ahead and not state.backoff.slow]
+            self._wait(behind, min(self._clock.timeout_s, self._clock.step_s / 2))
 
     def _edit_budget_s(self) -> float:
         if len(self.carriers) == 1 and not self._others_have_work():

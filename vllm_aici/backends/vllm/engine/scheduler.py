@@ -60,6 +60,9 @@ class AiciScheduler(Scheduler):
             carrier.status = finished_status
         return carriers + super().finish_requests(ids, finished_status)
 
+    def should_schedule(self) -> bool:
+        return super().should_schedule() and not self.aici.should_wait
+
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         # A frozen engine reads nothing from controllers, so the wake-up must outlast the pause.
         self._woken &= self._frozen

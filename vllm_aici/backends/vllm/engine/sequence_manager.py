@@ -90,7 +90,7 @@ class SequenceManager:
                 step = max(segment.next_decode_eligible_step, self._scheduler.current_step + 2)
                 segment.next_decode_eligible_step = step
             # Drafts pay only where one mask lasts, and the sampler hook handles one row.
-            if segment.has_extras or not state.sequence.leased:
+            if segment.has_extras or not state.mask_lasts:
                 segment.spec_token_ids = []
         return any_runs
 

@@ -16,6 +16,8 @@ from vllm_aici.core.sequence import Sequence
 
 # How far a leased sequence may sample beyond a lease's end before its controller has answered.
 MAX_AHEAD = 4
+# A mask that has come again this often, as inside a JSON string, is likely to stay.
+REPEATS_FOR_DRAFTS = 2
 
 
 @dataclass(eq=False)
@@ -68,6 +70,17 @@ class SequenceState:
         room = sequence.pad + self.run.limit(sequence) - segment.num_tokens
         in_flight = segment.num_output_placeholder_steps
         return Progress(room - in_flight, wanted - in_flight)
+
+    @property
+    def mask_lasts(self) -> bool:
+        """Whether drafts pay. They all get the one mask, and `core` drops those it did not fit."""
+        return self.sequence.leased or self.sequence.mask_repeats >= REPEATS_FOR_DRAFTS
+
+    @property
+    def edits_next(self) -> bool:
+        """Whether its controller expects to edit after the next token."""
+        call = self.sequence.call
+        return type(call) is p.Sample and call.edit_likely and call.lease is None
 
     @property
     def current(self) -> bool:
