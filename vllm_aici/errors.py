@@ -1,5 +1,8 @@
 """Errors that are someone else's fault. Our own invariants use `assert`."""
 
+# What goes with a 429. The queue moves at the pace of runs, which take seconds.
+RETRY_HEADERS = {"Retry-After": "1"}
+
 
 class ControllerError(Exception):
     """A controller broke a rule or a limit. Its fork fails with this message."""

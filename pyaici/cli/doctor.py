@@ -90,7 +90,7 @@ def _check_sandbox(serves: bool) -> Iterator[Finding]:
     if sys.platform != "linux":
         yield Finding("warn", "sandbox: it needs Linux", "The client works here; serve from Linux.")
         return
-    from vllm_aici.sandbox.linux import jail
+    from vllm_aici.sandbox.linux import jail, memory
 
     for layer, problem in jail.probe().items():
         if not problem:
@@ -101,6 +101,8 @@ def _check_sandbox(serves: bool) -> Iterator[Finding]:
                 f"sandbox: no {layer} ({problem})",
                 _LAYER_FIXES.get(layer, _JAIL_FIX),
             )
+    for weaker in memory.weaker_limits():
+        yield Finding("warn", f"sandbox: {weaker}", "Limit the container's memory as well.")
 
 
 def _check_server(url: str | None) -> Iterator[Finding]:

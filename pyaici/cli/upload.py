@@ -33,6 +33,9 @@ def publish(module: Path, args: argparse.Namespace) -> int:
         check_tag(name)  # so that a slip stores nothing
     with Client(args.url) as client:
         upload = client.upload(module)
+        if args.release:
+            taken = {tag.tag for tag in client.tags() if tag.module_id != upload.module_id}
+            names = args.tag + release_tags(args.release, taken)
         tags = client.tag(upload.module_id, *names) if names else []
     if args.json:
         print(json.dumps(msgspec.to_builtins(upload) | {"tags": msgspec.to_builtins(tags)}))

@@ -17,6 +17,6 @@ def server(tmp_path_factory):
         tmp_path_factory.mktemp("server"),
         "--root-path",
         ROOT_PATH,
-        env={"VLLM_SERVER_DEV_MODE": "1"},
+        env={"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"},
     ) as running:
         yield running

@@ -396,6 +396,7 @@ def offline_errors(engine):
     params = [controlled(main_of(body)) for body in ("1 / 0", "await aici.FixedTokens('fine')")]
     failed, fine = (o.outputs[0] for o in engine.generate([engine.prompt(0, 5)] * 2, params))
     assert failed.finish_reason == "error"
+    assert "line 4, in main\n    1 / 0" in failed.stop_reason
     assert "ZeroDivisionError" in failed.stop_reason
     assert fine.text == "fine"
 

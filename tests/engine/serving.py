@@ -94,6 +94,14 @@ def eventually(condition, timeout_s=60):
         time.sleep(0.1)
 
 
+def engine_flags(folder):
+    return [
+        *("--dtype", "float32", "--enforce-eager", "--block-size", "32", "--max-model-len", "2048"),
+        *("--kv-cache-memory-bytes", "1000000000", "--distributed-executor-backend", "uni"),
+        *("--plugin", "aici", "--aici-store", str(folder / "store")),
+    ]
+
+
 @contextlib.contextmanager
 def serve(folder: Path, *flags, model=MODEL, env=None):
     """Run `vllm serve --plugin aici`, with its log and its store in `folder`."""
@@ -103,9 +111,8 @@ def serve(folder: Path, *flags, model=MODEL, env=None):
     command = [
         *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)),
         *("--host", "127.0.0.1", "--port", str(port), "--api-key", API_KEY),
-        *("--dtype", "float32", "--enforce-eager", "--block-size", "32", "--max-model-len", "2048"),
-        *("--kv-cache-memory-bytes", "1000000000", "--distributed-executor-backend", "uni"),
-        *("--plugin", "aici", "--aici-store", str(folder / "store"), *flags),
+        *engine_flags(folder),
+        *flags,
     ]
     log = folder / "server.log"
     with log.open("w") as output:

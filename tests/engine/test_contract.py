@@ -19,6 +19,8 @@ from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
+from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -29,6 +31,7 @@ import vllm_aici
 from tests.engine.scripted_engine import model_folder
 from tests.engine.serving import MODEL
 from vllm_aici.backends.vllm import compat, hooks
+from vllm_aici.backends.vllm.api_server import frontend
 from vllm_aici.backends.vllm.support import check_modes, check_request
 
 PACKAGE = Path(vllm_aici.__file__).parent
@@ -280,3 +283,11 @@ def test_without_the_flag_the_routes_are_vllms_own(config, tmp_path):
     assert "/v1/completions" in theirs and theirs < all_paths
     assert {"/v1/run", "/v1/controllers/info"} <= all_paths - theirs
     assert not [path for path in theirs if "aici" in path or "controllers" in path]
+
+
+@pytest.mark.parametrize("kind", [TranscriptionRequest, TranslationRequest])
+def test_beam_search_over_audio_is_refused_by_name(kind):
+    frontend._install()
+    assert kind.model_construct().to_beam_search_params(9)
+    with pytest.raises(VLLMValidationError, match="beam search"):
+        kind.model_construct(vllm_xargs={"controller": "json"}).to_beam_search_params(9)

@@ -4,13 +4,45 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+
+from tests.engine.serving import MODEL
 
 ROOT = Path(__file__).parents[2]
 LITTER = shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__", "*.egg-info", "build")
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+# The ids are what the model's own tokenizer gives.
+USES_THE_LIBRARIES = """
+import json
+import pyaici.server as aici
+
+async def main():
+    assert aici.tokenize("Hello, world<|im_end|>") == [19556, 28, 905, 2]
+    assert 2 not in aici.tokenize("<|im_end|>", special=False)
+    await aici.FixedTokens(aici.chat([{"role": "user", "content": "Hi"}]))
+    with aici.ban(regexes=[r"\\p{Han}"]):
+        text = await aici.gen_text(json={"type": "integer", "minimum": 5, "maximum": 7})
+    assert 5 <= json.loads(text) <= 7
+
+aici.test(main())
+"""
+RUNS_THE_REST = """
+import json, sys
+sys.path.append(sys.argv[1])
+import surface
+from vllm_aici.runtimes.wasm import compiler
+
+cases = json.loads((surface.HERE / "cases.json").read_text())
+assert [*map(surface.run_program, cases)] == surface.recorded("outcomes")
+assert compiler.cache_key()
+print("ok")
+"""
 
 
 def run(*command, cwd):
@@ -49,19 +81,44 @@ def test_the_wheel_has_every_file_of_the_packages_and_no_other(work, wheel):
     assert {n for n in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in n} == expected
 
 
-def test_the_client_installs_alone(work, wheel):
+def lower_bounds(requirements):
+    """Each requirement, pinned to the oldest version that it allows."""
+    pins = []
+    for requirement in map(Requirement, requirements):
+        bounds = [bound.version for bound in requirement.specifier if bound.operator == ">="]
+        assert bounds, f"{requirement} has no lower bound"
+        if requirement.marker is None or requirement.marker.evaluate():
+            pins.append(f"{requirement.name}=={bounds[0]}")
+    return pins
+
+
+def test_every_dependency_has_a_lower_bound():
+    for requirements in PROJECT["dependencies"], *PROJECT["optional-dependencies"].values():
+        assert lower_bounds(requirements)
+
+
+@pytest.mark.parametrize("versions", ["newest", "lowest"])
+def test_the_client_installs_alone(tmp_path, wheel, versions):
+    work = tmp_path
     run(sys.executable, "-m", "venv", "--without-pip", "client", cwd=work)
     python = work / "client/bin/python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "-q", wheel, cwd=work)
+    pins = lower_bounds(PROJECT["dependencies"]) if versions == "lowest" else []
+    install = "install", "-q", "--no-compile", wheel, *pins
+    run(sys.executable, "-m", "pip", "--python", python, *install, cwd=work)
     check = """
 import importlib.util, sys
 import pyaici.cli, pyaici.client, pyaici.rest, pyaici.server
 from vllm_aici.registry.names import Builtins
 assert pyaici.__file__.startswith(sys.prefix)
-assert not [name for name in ("torch", "numpy", "vllm") if importlib.util.find_spec(name)]
+assert not [name for name in ("torch", "vllm") if importlib.util.find_spec(name)]
 assert "classify" in Builtins().tags
 """
     run(python, "-c", check, cwd=work)
     program = "start(async () => { await fixed('from the ' + 'wheel') })"
     (work / "hello.js").write_text(program)
     assert "from the wheel" in run(work / "client/bin/aici", "run", "--local", "hello.js", cwd=work)
+
+    (work / "real.py").write_text(USES_THE_LIBRARIES)
+    command = work / "client/bin/aici", "run", "--local", "--tokenizer", MODEL, "real.py"
+    assert "TEST OK" in run(*command, cwd=work)
+    assert run(python, "-c", RUNS_THE_REST, ROOT / "tests/released", cwd=work).strip() == "ok"

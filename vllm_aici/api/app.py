@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from vllm_aici import __version__, config
 from vllm_aici.api import modules, playground, run
 from vllm_aici.api.service import Service
-from vllm_aici.errors import Refusal
+from vllm_aici.errors import RETRY_HEADERS, Refusal
 from vllm_aici.registry import Registry
 
 
@@ -42,4 +42,5 @@ def add_routes(app: FastAPI, service: Service, registry: Registry) -> None:
 
 
 def _refuse(request: Request, refusal: Any) -> JSONResponse:
-    return JSONResponse({"message": str(refusal)}, refusal.status)
+    headers = RETRY_HEADERS if refusal.status == 429 else None
+    return JSONResponse({"message": str(refusal)}, refusal.status, headers)

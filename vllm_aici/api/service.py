@@ -9,7 +9,7 @@ from msgspec import Meta
 from vllm_aici.api.stream import RunStream
 from vllm_aici.config import Config
 from vllm_aici.core.events import RunSpec
-from vllm_aici.core.sampling import resolve
+from vllm_aici.core.sampling import overridden
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import ReplyOptions, RequestInfo, Sampling
 from vllm_aici.registry.formats import reply_format
@@ -96,4 +96,4 @@ def request_info(body: RunRequest, prompt_len: int, max_model_len: int) -> Reque
         )
     asked = Sampling(body.temperature, body.top_p, body.top_k, body.min_p)
     defaults = RequestInfo(body.max_tokens or room, seed=body.seed, cache_salt=body.cache_salt)
-    return resolve(asked, defaults)
+    return overridden(defaults, asked)

@@ -78,7 +78,7 @@ class RunStream:
             return "fail", f"the client fell {MAX_BACKLOG_BYTES} bytes of events behind"
         if not self._carrier.cancelled() and (error := self._carrier.result()):
             logger.error("A run ended early: %r", error)
-            return "fail", "the engine failed; see the server's log"
+            return "fail", "the engine has failed or is shutting down; see the server's log"
         return "abort", "the server aborted the run"
 
     @staticmethod

@@ -1,6 +1,7 @@
 """Turns a run's reports into what a `/v1/run` client sees."""
 
 import codecs
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -87,6 +88,7 @@ class Transcript:
         self.vocabulary = vocabulary
         self._forks = [_Fork(prompt, vocabulary)]
         self._variables: dict[str, bytearray] = {}
+        self._versions: Counter[str] = Counter()
         self._usage = events.Usage()
         self._outcome: dict[str, Any] = {}
         self.warnings: list[str] = []  # about the request itself
@@ -96,6 +98,18 @@ class Transcript:
         return self._forks[0].prompt
 
     def add(self, report: events.Report) -> list[wire.RunDelta | wire.AskEvent]:
+        # An event lists its forks by index, and clients apply the writes in the order listed.
+        told, start = [], 0
+        writers: dict[str, int] = {}
+        for position, event in enumerate(report.events):
+            if isinstance(event, events.Wrote):
+                if writers.get(event.write.name, 0) > event.seq_id:
+                    told += self._add(events.Report(report.events[start:position], {}, self._usage))
+                    start, writers = position, {}
+                writers[event.write.name] = event.seq_id
+        return told + self._add(msgspec.structs.replace(report, events=report.events[start:]))
+
+    def _add(self, report: events.Report) -> list[wire.RunDelta | wire.AskEvent]:
         deltas: dict[int, wire.ForkDelta] = {}
         asks = []
         for event in report.events:
@@ -166,7 +180,8 @@ class Transcript:
             case events.Wrote(_, write):
                 self._write(write)
                 fields = {**msgspec.structs.asdict(write), "value": write.value.hex()}
-                delta.storage.append({"WriteVar": fields})
+                self._versions[write.name] += 1
+                delta.storage.append({"WriteVar": fields | {"version": self._versions[write.name]}})
             case events.Finished(index, reason, error):
                 if tail := fork.flush():
                     delta.pieces.append(wire.Piece("sampled", 0, 0, [], tail))

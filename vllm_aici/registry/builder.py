@@ -40,10 +40,11 @@ class Builder:
     def check(self, data: bytes, filename: str) -> Program:
         request = msgspec.msgpack.encode((data, filename))
         reply = self._run("vllm_aici.registry.check:check_upload", request, *_CHECK_LIMITS)
-        outcome: Program | str = msgspec.msgpack.decode(reply, type=Program | str)
-        if isinstance(outcome, str):
-            raise Refusal(outcome)
-        return outcome
+        outcome = msgspec.msgpack.decode(reply, type=tuple[Program | None, str, bool])
+        program, message, is_too_large = outcome
+        if program is None:
+            raise Refusal(message, 413 if is_too_large else 400)
+        return program
 
     def compile(self, wasm: bytes) -> bytes:
         return self._run("vllm_aici.runtimes.wasm:compile_module", wasm, *_COMPILE_LIMITS)

@@ -6,18 +6,18 @@ import zipfile
 import msgspec
 
 from vllm_aici.protocol import Program
-from vllm_aici.registry.sources import decode_text, read_program
+from vllm_aici.registry.sources import TooLarge, decode_text, read_program
 
 
 def check_upload(request: bytes) -> bytes:
-    """From a packed `(data, filename)` to a packed `Program`, or the reason why there is none."""
+    """From `(data, filename)` to `(program or None, why not, whether too large)`, both packed."""
     data, filename = msgspec.msgpack.decode(request)
     try:
         program = read_program(data, filename)
         _check_syntax(program)
     except ValueError as error:
-        return msgspec.msgpack.encode(str(error))
-    return msgspec.msgpack.encode(program)
+        return msgspec.msgpack.encode((None, str(error), isinstance(error, TooLarge)))
+    return msgspec.msgpack.encode((program, "", False))
 
 
 def _check_syntax(program: Program) -> None:

@@ -1,9 +1,10 @@
 """The rules for tags and module ids, and the controllers that ship in the package."""
 
 import hashlib
+import itertools
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -44,9 +45,14 @@ def check_tag(name: str) -> None:
         raise Refusal(f"bad tag name {name!r}: it looks like a module id")
 
 
-def release_tags(name: str) -> list[str]:
-    """Two tags that follow a controller, and a dated one that stays with this version of it."""
-    return [name, f"{name}-latest", time.strftime(f"{name}-%Y-%m-%d-%H-%M", time.gmtime())]
+def release_tags(name: str, taken: Container[str] = ()) -> list[str]:
+    """Two tags that follow a controller, and a dated one that stays with this version of it.
+
+    `taken` holds the tags of other modules. A second release in one minute gets a number.
+    """
+    dated = f"{name}-{time.strftime('%Y-%m-%d-%H-%M', time.gmtime())}"
+    candidates = itertools.chain([dated], (f"{dated}-{n}" for n in itertools.count(2)))
+    return [name, f"{name}-latest", next(tag for tag in candidates if tag not in taken)]
 
 
 def without_github(name: str) -> str:

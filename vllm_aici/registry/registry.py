@@ -22,7 +22,10 @@ MIN_PREFIX_CHARS = 4
 
 
 class Registry:
-    """`admin` says that the caller showed the admin key. Every refusal is a `Refusal`."""
+    """`admin` says that the caller showed the admin key, and is `None` on routes that ignore it.
+
+    Every refusal is a `Refusal`.
+    """
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -37,7 +40,7 @@ class Registry:
         controller_arg: str,
         controller_input: str = "",
         *,
-        admin: bool = False,
+        admin: bool | None = False,
     ) -> tuple[Program | None, str]:
         """The program and its argument. It reads at most a few small files, and never waits."""
         _check_text(controller_arg, "controller_arg")
@@ -128,14 +131,16 @@ class Registry:
                 found[name], _ = self._add(read_path(path), path.name, metered=False)
         except (Refusal, ValueError, OSError) as error:
             raise Refusal(f"{flag('controllers')}: cannot install {path}: {error}") from None
+        # Not this module's own tags: several API processes may be installing it at once.
+        taken = {tag.tag for tag in self._store.tags() if tag.module_id not in found.values()}
         return [
             tag
             for name, module_id in found.items()
             if not self._is_released(name, module_id)
-            for tag in self._tag(module_id, names.release_tags(name), flag("controllers"))
+            for tag in self._tag(module_id, names.release_tags(name, taken), flag("controllers"))
         ]
 
-    def _find(self, controller: str, admin: bool) -> Program:
+    def _find(self, controller: str, admin: bool | None) -> Program:
         name = names.without_github(controller)
         if names.is_module_id(name):
             self._require_admin_if_tagged_only("running a module by its id", admin)
@@ -234,7 +239,13 @@ class Registry:
         tags = map(self._store.tag, (name, f"{name}-latest"))
         return all(tag and tag.module_id == module_id for tag in tags)
 
-    def _require_admin_if_tagged_only(self, what: str, admin: bool) -> None:
+    def _require_admin_if_tagged_only(self, what: str, admin: bool | None) -> None:
+        if self.config.tagged_only and admin is None:
+            raise Refusal(
+                f"these routes take tags only ({flag('tagged_only')}); {what} needs /v1/run and "
+                "the admin key",
+                403,
+            )
         if self.config.tagged_only and not admin:
             raise Refusal(
                 f"{what} needs the admin key: this server runs only tagged controllers "

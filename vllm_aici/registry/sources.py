@@ -27,6 +27,10 @@ _CLUTTER = {"__MACOSX", "__pycache__", "node_modules", "Thumbs.db", "desktop.ini
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError)
 
 
+class TooLarge(ValueError):
+    pass
+
+
 def decode_text(data: bytes, name: str) -> str:
     """Decode UTF-8, or the UTF-16 that Notepad and PowerShell write."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -62,7 +66,7 @@ def read_program(data: bytes, filename: str) -> Program:
         )
     source = decode_text(data, path.name).encode()
     if len(source) > MAX_PROGRAM_BYTES:
-        raise ValueError(f"{path.name} is larger than {MAX_PROGRAM_BYTES // MIB} MiB")
+        raise TooLarge(f"{path.name} is larger than {MAX_PROGRAM_BYTES // MIB} MiB")
     return Program(language, path.name, source)
 
 
@@ -97,9 +101,9 @@ def _is_clutter(name: str) -> bool:
 
 def _check_size(sizes: list[int]) -> None:
     if len(sizes) > MAX_ARCHIVE_FILES:
-        raise ValueError(f"a controller may have at most {MAX_ARCHIVE_FILES} files")
+        raise TooLarge(f"a controller may have at most {MAX_ARCHIVE_FILES} files")
     if sum(sizes) > MAX_ARCHIVE_BYTES:
-        raise ValueError(f"the files expand to more than {MAX_ARCHIVE_BYTES // MIB} MiB")
+        raise TooLarge(f"the files expand to more than {MAX_ARCHIVE_BYTES // MIB} MiB")
 
 
 def _unzip(data: bytes) -> dict[str, bytes]:

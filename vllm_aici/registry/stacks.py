@@ -101,7 +101,9 @@ class Stacks:
         """The preset under which a request for this model runs, if any."""
         return model if model in self.presets else self._default
 
-    def resolve(self, items: Sequence[Item], preset: str = "", *, admin: bool = False) -> Resolved:
+    def resolve(
+        self, items: Sequence[Item], preset: str = "", *, admin: bool | None = False
+    ) -> Resolved:
         """The preset's entries, and inside them the request's own."""
         private = self.presets[preset] if preset else []
         _check_length(len(private) + len(items), preset)

@@ -2,7 +2,10 @@
 
 import importlib
 import mmap
+import re
 from types import ModuleType
+
+import regex
 
 from vllm_aici import isolation
 from vllm_aici.controller import chat
@@ -27,6 +30,8 @@ LATE_IMPORTS = (
 )
 # Given up on failure, so that a program that has used all its memory still gets a traceback.
 RESERVE_BYTES = 2 << 20
+# What the API raises for a bad pattern, schema or grammar, or at a limit of the server's.
+_BAD_ARGUMENT = ValueError, RuntimeError, TimeoutError, re.error, regex.error
 
 
 def preload(vocabulary: Vocabulary) -> None:
@@ -39,10 +44,10 @@ def preload(vocabulary: Vocabulary) -> None:
 def run(link: Link, program: Program) -> None:
     sources = Sources(program)
     with sources.installed() as main:
-        _run(link, sources, main)
+        _run(link, sources, main, program)
 
 
-def _run(link: Link, sources: Sources, main: ModuleType) -> None:
+def _run(link: Link, sources: Sources, main: ModuleType, program: Program) -> None:
     reserve = [] if isolation.is_shared else [mmap.mmap(-1, RESERVE_BYTES, access=mmap.ACCESS_COPY)]
     try:
         run_program(link, lambda: sources.execute(sources.main, main))
@@ -50,6 +55,9 @@ def _run(link: Link, sources: Sources, main: ModuleType) -> None:
         raise
     except BaseException as exception:
         reserve.clear()
+        if program.builtin and isinstance(exception, _BAD_ARGUMENT):
+            # Its caller did not write it, and has no use for its lines.
+            raise ControllerError(f"{program.name or program.filename}: {exception}") from None
         if not (isinstance(exception, SystemExit) and exception.code in (None, 0)):
             raise ControllerError(
                 describe(exception, link.shipped_files or sources.files)

@@ -1,4 +1,4 @@
-"""The libraries that turn text into ids, behind one interface. None of them starts a thread."""
+"""The libraries that turn text into ids, behind one interface."""
 
 import json
 import os
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import tokenizers
 from tokenizers import Tokenizer
 
 from vllm_aici.vocabulary.spec import TokenizerSpec
@@ -15,6 +16,8 @@ Encode = Callable[[str], list[int]]
 # Protobuf merges concatenated messages. This SentencePiece model only turns off its normalizer's
 # `add_dummy_prefix` and `remove_extra_whitespaces`, for which the library has no stable call.
 _KEEP_SPACES = bytes.fromhex("1a04 1800 2000")
+# From version 1 a `Tokenizer` only describes one.
+_COMPILES = hasattr(Tokenizer, "compile")
 
 
 class Encoders(NamedTuple):
@@ -38,21 +41,42 @@ def build_encoders(spec: TokenizerSpec, greedy: Callable[[bytes], list[int]]) ->
             return Encoders(lambda text: greedy(text.encode()))
 
 
+def use_no_threads() -> None:
+    """For a process that forks, since threads do not survive that."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if _COMPILES:
+        tokenizers.set_max_threads(1)
+
+
+def added_tokens(tokenizer: Any) -> dict[int, Any]:
+    return tokenizer.added_tokens if _COMPILES else tokenizer.get_added_tokens_decoder()
+
+
+def read_tokenizer(tokenizer_json: str) -> Any:
+    """What encodes and has the vocabulary, in either major version of `tokenizers`."""
+    tokenizer: Any = Tokenizer.from_str(tokenizer_json)
+    return tokenizer.compile() if _COMPILES else tokenizer
+
+
 def _huggingface(spec: TokenizerSpec) -> Encoders:
     config = json.loads(spec.model)
     config.update(padding=None, truncation=None)
-    native = Tokenizer.from_str(json.dumps(config))
+    native = read_tokenizer(json.dumps(config))
 
     config["normalizer"] = _keeping_spaces(config.get("normalizer"))
     config["pre_tokenizer"] = _keeping_spaces(config.get("pre_tokenizer"))
     for added in config.get("added_tokens", []):
         added.update(lstrip=False, rstrip=False)
-    plain = Tokenizer.from_str(json.dumps(config))
-    plain.encode_special_tokens = True
-    plain.model = native.model  # one copy of the large part
+    plain = read_tokenizer(json.dumps(config))
+    options = {"add_special_tokens": False}
+    if _COMPILES:
+        options["encode_special_tokens"] = True
+    else:
+        plain.encode_special_tokens = True
+        plain.model = native.model  # one copy of the large part
 
     return Encoders(
-        lambda text: plain.encode(text, add_special_tokens=False).ids,
+        lambda text: plain.encode(text, **options).ids,
         lambda text, add_bos: native.encode(text, add_special_tokens=add_bos).ids,
     )
 

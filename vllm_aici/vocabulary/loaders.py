@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
-from tokenizers import Tokenizer
 
+from vllm_aici.vocabulary.encoders import added_tokens, read_tokenizer
 from vllm_aici.vocabulary.spec import TokenizerSpec
 
 _TEMPLATE_TOKENS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -125,11 +125,11 @@ def _with_chat(spec: TokenizerSpec, template: Any, named: Mapping[str, str]) -> 
 
 def _huggingface_spec(tokenizer_json: str, named_tokens: Iterable[str]) -> TokenizerSpec:
     try:
-        tokenizer = Tokenizer.from_str(tokenizer_json)
+        tokenizer = read_tokenizer(tokenizer_json)
     except Exception as error:  # the library has no narrower type
         raise ValueError(f"cannot read tokenizer.json: {error}") from error
     piece_bytes = _piece_decoder(json.loads(tokenizer_json).get("decoder"))
-    added = tokenizer.get_added_tokens_decoder()
+    added = added_tokens(tokenizer)
     pieces = tokenizer.get_vocab()
     special = {entry.content for entry in added.values() if entry.special}.union(named_tokens)
 

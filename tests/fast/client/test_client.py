@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -281,11 +282,15 @@ def test_build_uploads_what_cargo_reports(replayer, tmp_path, monkeypatch):
     cargo.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     upload = {"module_id": "id", "wasm_size": 4, "compiled_size": 4, "time": 0}
-    replayer.replies += [upload, {"tags": []}]
+    monkeypatch.setattr(time, "gmtime", lambda: time.struct_time((2030, 1, 2, 3, 4, 5, 0, 1, 0)))
+    earlier = {"tag": "two-2030-01-02-03-04", "module_id": "another", "updated_by": "admin"}
+    earlier |= {"updated_at": 0, "wasm_size": 4, "compiled_size": 4}
+    replayer.replies += [upload, {"tags": [earlier]}, {"tags": []}]
     assert cli.main(["build", ".::a", "-T", "one", "--release", "two"]) == 0
     assert "--bin=a" in (tmp_path / "args").read_text()
     assert replayer.seen[0].body == b"\0asm"
-    assert json.loads(replayer.seen[1].body)["tags"][:3] == ["one", "two", "two-latest"]
+    tags = json.loads(replayer.seen[2].body)["tags"]
+    assert tags == ["one", "two", "two-latest", "two-2030-01-02-03-04-2"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pyaici import results
 from tests.fast.core.rig import AB, ABC, EOS, UNUSED, VOCABULARY, Rig, only
 from vllm_aici import protocol as p
 from vllm_aici import wire
@@ -92,3 +93,17 @@ def test_a_reply_is_the_same_however_often_it_is_read(prompt, history):
     text = whole.released()
     if not (streamed.run.error or whole.run.error):
         assert b"".join(pieces) == text
+
+
+def test_writes_come_in_order_whichever_forks_make_them():
+    rig, client = Rig(), results.Transcript()
+    rig.send(p.Fork(3))
+    for fork, op in (2, "Set"), (0, "Append"), (1, "Append"), (0, "Append"):
+        rig.send(p.WriteVar("x", b"%d" % fork, op), fork=fork)
+    events = rig.transcript.add(rig.run.report())
+    writes = [w["WriteVar"] for event in events for fork in event.forks for w in fork.storage]
+    assert [write["version"] for write in writes] == [1, 2, 3, 4]
+    for event in events:
+        client.add(event)
+    assert client.result().variables == {"x": "2010"}
+    assert len(client.result().forks) == 3

@@ -6,6 +6,7 @@ import pkgutil
 import re
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -261,3 +262,31 @@ def test_routes(store):
         assert client.get(url).json()["tags"][0] == tag
         assert "$.tags" in client.post(url, json=body | {"tags": "mine"}).json()["message"]
         assert client.post(url, content=b"\xff").status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("data", "filename"),
+    [
+        (b"#" * (MAX_PROGRAM_BYTES + 1), "big.py"),
+        (zipped({"main.py": b" " * (4 * MAX_PROGRAM_BYTES + 1)}), "big.zip"),
+    ],
+    ids=["source", "zip"],
+)
+def test_a_program_that_is_too_large_is_413(store, data, filename):
+    refused(413, "MiB", open_registry(store).upload, data, filename)
+
+
+def test_routes_that_ignore_the_admin_key_say_that_they_take_tags_only(store):
+    registry = open_registry(store, tagged_only=True)
+    refused(403, "these routes take tags only", lambda: registry.resolve("pyctrl", "x", admin=None))
+
+
+def test_each_release_in_one_minute_keeps_a_dated_tag(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "gmtime", lambda: time.struct_time((2030, 1, 2, 3, 4, 5, 0, 1, 0)))
+    (folder := tmp_path / "controllers").mkdir()
+    for version in b"# 1", b"# 2", b"# 3", b"# 3":
+        (folder / "x.py").write_bytes(version)
+        (registry := open_registry(store, controllers=str(folder))).install_folder()
+    dated = sorted(tag.tag for tag in registry.tags() if tag.tag.startswith("x-2"))
+    assert dated == [f"x-2030-01-02-03-04{number}" for number in ("", "-2", "-3")]
+    assert [code(registry, name) for name in dated] == [b"# 1", b"# 2", b"# 3"]

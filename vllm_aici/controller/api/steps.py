@@ -1,5 +1,7 @@
 """Awaitables that take one step each."""
 
+import dis
+import sys
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
@@ -15,9 +17,11 @@ from vllm_aici.controller.api.tokens import (
     tokens_repr,
 )
 from vllm_aici.controller.generating import generate
-from vllm_aici.controller.session import Session, Signal, current, logs_steps, ready
+from vllm_aici.controller.session import Session, Signal, current, is_server_side, logs_steps, ready
 from vllm_aici.generation.constraints import Constraint, allowed_by
 from vllm_aici.generation.instruction import Generate
+
+_POP_TOP = dis.opmap["POP_TOP"]
 
 
 class GetPrompt:
@@ -60,6 +64,14 @@ class NextToken:
             yield Signal.STOP
         backtrack, tokens = _take_step(session, branches, may_idle=not self.is_fixed())
         return self._deliver(session, backtrack, tokens)
+
+    def __del__(self) -> None:
+        # Python warns only of coroutines that were never awaited. A step that is kept, perhaps for
+        # another fork, is no mistake; one that a statement makes and throws away is.
+        frame = sys._getframe().f_back if self.curr_tokens is None else None
+        if frame and frame.f_code.co_code[frame.f_lasti] == _POP_TOP and is_server_side():
+            where = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+            current().link.warn(f"{where}: {type(self).__name__}(...) does nothing without `await`")
 
     def _deliver(self, session: Session, backtrack: int, tokens: list[Token]) -> Any:
         self.curr_tokens = self.value = tokens

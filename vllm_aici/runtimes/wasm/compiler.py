@@ -55,6 +55,8 @@ _SETTINGS = {
 def engine() -> wasmtime.Engine:
     config = wasmtime.Config()
     for name, value in _SETTINGS.items():
+        if not hasattr(wasmtime.Config, name):  # it would take the value, and ignore it
+            raise RuntimeError(f"this wasmtime has no setting {name}: pip install -U wasmtime")
         setattr(config, name, value)
     return wasmtime.Engine(config)
 

@@ -16,8 +16,9 @@ from vllm_aici.runtimes import main as runtimes
 from vllm_aici.sandbox.child import guest, heap, modules
 from vllm_aici.sandbox.child.warmup import warm_up
 from vllm_aici.sandbox.handshake import OUT_OF_MEMORY, Ready, Setup
-from vllm_aici.sandbox.linux import jail, seccomp, syscalls
+from vllm_aici.sandbox.linux import jail, memory, seccomp, syscalls
 from vllm_aici.vocabulary import Vocabulary
+from vllm_aici.vocabulary.encoders import use_no_threads
 
 
 def main() -> None:
@@ -28,8 +29,9 @@ def main() -> None:
     os.chdir("/")
     os.environ.clear()
     # Threads do not survive a fork, and Pydantic would look for plugins among files.
-    os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
+    use_no_threads()
     try:
         setup = msgspec.msgpack.decode(os.pread(0, os.fstat(0).st_size, 0), type=Setup)
         layers = jail.usable_layers(setup.config)
@@ -51,7 +53,7 @@ def main() -> None:
     names = archive.public_names(allowed)
     heap.settle()
     sizes = syscalls.read_sizes("/proc/self/status")
-    control.send(msgspec.msgpack.encode(Ready(layers, names, sizes["RssAnon"])))
+    control.send(msgspec.msgpack.encode(Ready(layers, names, memory.anonymous(sizes))))
 
     while True:
         data, fds, _, _ = socket.recv_fds(control, 1, 2)

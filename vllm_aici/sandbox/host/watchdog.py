@@ -1,5 +1,6 @@
 """Finds the guests that are over a limit."""
 
+import logging
 import os
 import select
 import signal
@@ -11,7 +12,9 @@ from pathlib import Path
 from vllm_aici.config import MIB, Config, flag
 from vllm_aici.sandbox import budget
 from vllm_aici.sandbox.host.process import Group, Process
-from vllm_aici.sandbox.linux import jail, syscalls
+from vllm_aici.sandbox.linux import jail, memory, syscalls
+
+logger = logging.getLogger(__name__)
 
 # Taking memory costs a guest CPU time, so an idle one need not be measured again. Its growth is
 # a counter, while the correction walks its page tables.
@@ -47,6 +50,8 @@ class Watchdog:
         # The guest's own alarm comes first, and needs time to format a traceback.
         self._grace_s = 0.05 + 3 * self.tick_s
         self._checked = time.monotonic()
+        for weaker in memory.weaker_limits():
+            logger.warning("A limit on controllers is weaker here. %s", weaker)
 
     def check(self, groups: Collection[Group]) -> Verdicts:
         """Yield the processes to stop, and why. The caller stops each before asking for more."""
@@ -111,7 +116,7 @@ class Watchdog:
     def _measure_growth(self, process: Process) -> None:
         with suppress(OSError, KeyError):  # it has died
             status = syscalls.read_sizes(f"/proc/{process.pid}/status")
-            process.growth = status["RssAnon"] + status["VmPTE"] - self._zygote_memory
+            process.growth = memory.anonymous(status) + status.get("VmPTE", 0) - self._zygote_memory
 
     def _measure_exactly(self, process: Process) -> None:
         self._measure_growth(process)

@@ -1,17 +1,13 @@
 """Adds the plugin's routes to vLLM's application."""
 
-from typing import Any
-
 from fastapi import FastAPI
 from vllm import envs
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
-from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.exceptions import VLLMValidationError
 
 from vllm_aici.api.app import add_routes
 from vllm_aici.api.auth import KeyMiddleware
 from vllm_aici.backends.vllm.api_server.chat_format import keep_template_kwargs
+from vllm_aici.backends.vllm.api_server.overload import OverloadMiddleware
 from vllm_aici.backends.vllm.api_server.service import VllmService
 from vllm_aici.config import Config
 from vllm_aici.registry import Registry
@@ -24,17 +20,9 @@ def attach(app: FastAPI, config: Config) -> None:
     api_keys = [key for key in app.state.args.api_key or [envs.VLLM_API_KEY] if key]
     app.state.aici = service = VllmService(needs_key=bool(api_keys))
     add_routes(app, service, registry)
-    for request_type in ChatCompletionRequest, CompletionRequest:
-        wrap(request_type, "to_beam_search_params", _refuse_beam_search)
+    app.add_middleware(OverloadMiddleware)
     wrap(OpenAIServingChat, "_engine_reasoning_kwargs", keep_template_kwargs)
 
     # vLLM adds its own middleware after this, and whatever is added last runs first.
     build = app.build_middleware_stack
     app.build_middleware_stack = lambda: KeyMiddleware(build(), config.admin_key, api_keys)  # type: ignore[method-assign]
-
-
-def _refuse_beam_search(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    # vLLM drops `vllm_xargs` here, and would go on to answer with no controller at all.
-    if "controller" in (request.vllm_xargs or {}):
-        raise VLLMValidationError("a controller cannot be combined with beam search")
-    return convert(request, *args, **kwargs)

@@ -11,6 +11,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from vllm_aici.api.auth import require_key
+from vllm_aici.backends.vllm.api_server import conversions, errors, overload
 from vllm_aici.backends.vllm.api_server.errors import RunError, to_exception
 from vllm_aici.backends.vllm.api_server.options import format_of, reply_options
 from vllm_aici.backends.vllm.engine.carriers import ERROR_CODE, METRICS_KEY, REPORT_KEY, SPEC_KEY
@@ -34,9 +35,10 @@ class Frontend:
         self.registry.install_folder()
         self.stacks = stacks.Stacks(self.registry)
         self._structured_outputs_config = vllm_config.structured_outputs_config
-        self.needs_key = False  # set by a server that has keys
+        # Both are set by a server. Offline and in `run-batch` there is none.
+        self.is_served = self.needs_key = False
         self._process_inputs = process_inputs
-        _tap_outputs()
+        _install()
 
     def process_inputs(
         self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
@@ -62,18 +64,19 @@ class Frontend:
         self, params: SamplingParams, process: Callable[[SamplingParams], EngineCoreRequest]
     ) -> EngineCoreRequest:
         extra, preset = params.extra_args or {}, ""
-        resolved = self.stacks.resolve(stacks.parse(extra), preset)
+        resolved = self.stacks.resolve(stacks.parse(extra), preset, admin=None)
         params = copy.copy(params)  # they are the caller's
         params.extra_args = {key: value for key, value in extra.items() if key not in stacks.FIELDS}
         if not resolved.entries:
             return process(params)
+        overload.count_runs(params.n, self.registry.config)
         # vLLM's own matcher could not follow a backtrack, and its checks rewrite the grammar.
         structured, params.structured_outputs = params.structured_outputs, None
         reply_format = structured and format_of(structured, self._structured_outputs_config)
         request = process(params)
         options = reply_options(request.params, reply_format)
         program, arg, stack = resolved.arranged(options)
-        spec = RunSpec(program, arg, reply=True, stack=stack)
+        spec = RunSpec(program, arg, reply=True, stack=stack, patient=not self.is_served)
         request.params.extra_args[SPEC_KEY] = msgspec.msgpack.encode(spec)
         return request
 
@@ -87,9 +90,11 @@ class Frontend:
 
 
 @functools.cache
-def _tap_outputs() -> None:
-    """vLLM merges outputs for a slow reader and loses `kv_transfer_params`, so read them first."""
+def _install() -> None:
+    # vLLM merges outputs for a slow reader and loses `kv_transfer_params`, so read them first.
     wrap(OutputProcessor, "process_outputs", _process_outputs)
+    conversions.install()
+    errors.install()
 
 
 def _process_outputs(

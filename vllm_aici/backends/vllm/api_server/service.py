@@ -1,6 +1,7 @@
 """What the routes ask of vLLM's server: tokenizing, adapters, and the engines."""
 
 import asyncio
+import contextlib
 from typing import Any
 
 import msgspec
@@ -13,17 +14,20 @@ from vllm.entrypoints.serve.tokenize.protocol import TokenizeCompletionRequest
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from vllm_aici.api.metrics import Metrics
 from vllm_aici.api.service import Description, RunRequest, request_info
 from vllm_aici.api.stream import RunStream
-from vllm_aici.backends.vllm.api_server import frontend
+from vllm_aici.backends.vllm.api_server import conversions, frontend
 from vllm_aici.backends.vllm.api_server.chat_format import IS_CHAT
 from vllm_aici.backends.vllm.engine.carriers import SPEC_KEY
 from vllm_aici.backends.vllm.setup import config_of, tokenizer_spec
 from vllm_aici.core.events import RunSpec
+from vllm_aici.core.sampling import resolve
 from vllm_aici.core.transcript import Transcript
 from vllm_aici.errors import Refusal
+from vllm_aici.protocol import Sampling
 from vllm_aici.vocabulary import Vocabulary
 
 
@@ -33,6 +37,8 @@ class VllmService:
 
     async def start(self, engine: Any, state: Any) -> None:
         self._engine = engine
+        _end_requests_at_shutdown(engine)
+        engine.input_processor.aici.is_served = True
         engine.input_processor.aici.needs_key = self._needs_key
         self._models = state.openai_serving_models
         self._tokenization = state.serving_tokenization
@@ -86,7 +92,7 @@ class VllmService:
         if not body.model or self._models.is_base_model(body.model):
             return None
         if body.model not in self._models.lora_requests:
-            raise Refusal(f"the model {body.model!r} does not exist", 404)
+            raise Refusal(f"the model {body.model[:80]!r} does not exist", 404)
         return self._models.lora_requests[body.model]
 
     async def _render(self, body: RunRequest, request: Request) -> tuple[list[int], Any]:
@@ -116,7 +122,8 @@ class VllmService:
         return reply.tokens, tokens_input(tokens, cache_salt=body.cache_salt)
 
     def _params(self, body: RunRequest, spec: RunSpec, prompt_len: int) -> SamplingParams:
-        values = request_info(body, prompt_len, self._engine.model_config.max_model_len)
+        asked = request_info(body, prompt_len, self._engine.model_config.max_model_len)
+        values = resolve(Sampling(), asked)
         return SamplingParams(
             max_tokens=values.max_tokens,
             temperature=values.temperature,
@@ -126,5 +133,24 @@ class VllmService:
             seed=values.seed,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
-            extra_args={SPEC_KEY: msgspec.msgpack.encode(spec)},
+            extra_args={SPEC_KEY: msgspec.msgpack.encode(spec), **conversions.truncation(body)},
         )
+
+
+def _end_requests_at_shutdown(engine: Any) -> None:
+    """vLLM can cancel its reader of outputs before that has told anyone that the engine is gone.
+
+    The streams would stay open for ever, and the server would wait for them.
+    """
+    loop, shutdown = asyncio.get_running_loop(), engine.shutdown
+
+    def shutdown_and_tell(*args: Any, **kwargs: Any) -> None:
+        try:
+            shutdown(*args, **kwargs)
+        finally:
+            with contextlib.suppress(RuntimeError):  # the loop is closed, and nobody is left
+                loop.call_soon_threadsafe(
+                    engine.output_processor.propagate_error, EngineDeadError()
+                )
+
+    engine.shutdown = shutdown_and_tell

@@ -16,13 +16,17 @@ from vllm.v1.request import Request
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec, Spliced
 from vllm_aici.core.run import Run
-from vllm_aici.core.sampling import MIN_TEMPERATURE
+from vllm_aici.core.sampling import MIN_TEMPERATURE, overridden
 from vllm_aici.errors import Refusal
 from vllm_aici.host.supervisor import Supervisor
-from vllm_aici.protocol import RequestInfo
+from vllm_aici.protocol import RequestInfo, Sampling
 
 # In `extra_args`, an encoded `RunSpec`. JSON has no bytes, so an HTTP client cannot forge one.
 SPEC_KEY = "aici"
+# Also there, an encoded `Sampling` with the request's own top-p, top-k and min-p.
+TRUNCATION_KEY = "aici_truncation"
+# How a `stop_reason` that holds a controller's result begins.
+RESULT_PREFIX = '{"result": '
 # In an output's `kv_transfer_params`, from where `frontend` takes them out again.
 REPORT_KEY = "aici_report"
 METRICS_KEY = "aici_metrics"
@@ -68,6 +72,8 @@ class Carrier:
             params.seed,
             request.cache_salt,
         )
+        if type(truncation := params.extra_args.get(TRUNCATION_KEY)) is bytes:
+            info = overridden(info, msgspec.msgpack.decode(truncation, type=Sampling))
         request.record_event(EngineCoreEventType.QUEUED)
         return cls(request, Run(context, spec, prompt, info), refusal)
 
@@ -111,7 +117,7 @@ class Carrier:
             cut = run.chosen.finish_reason == "length"
             # Of all the fields of a choice, only `stop_reason` reaches every kind of caller.
             json = run.outcome().result
-            result = json and f'{{"result": {json.decode(errors="replace")}}}'
+            result = json and RESULT_PREFIX + json.decode(errors="replace") + "}"
             # An output of its own, because the detokenizer drops the last token of a stop.
             reason = FinishReason.LENGTH if cut else FinishReason.STOP
             outputs.append(self._output([], reason, result or None))

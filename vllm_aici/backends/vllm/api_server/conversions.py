@@ -1,0 +1,63 @@
+"""Keeps vLLM from losing, on the way to `SamplingParams` and back, what a controller needs."""
+
+from typing import Any
+
+import msgspec
+from vllm.entrypoints.anthropic import serving as anthropic
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
+from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
+from vllm.exceptions import VLLMValidationError
+
+from vllm_aici.backends.vllm.api_server import overload
+from vllm_aici.backends.vllm.engine.carriers import RESULT_PREFIX, TRUNCATION_KEY
+from vllm_aici.protocol import Sampling
+from vllm_aici.registry import stacks
+from vllm_aici.wrapping import wrap
+
+
+def install() -> None:
+    for kind in ChatCompletionRequest, CompletionRequest, TranscriptionRequest, TranslationRequest:
+        wrap(kind, "to_beam_search_params", _refuse_beam_search)
+    for kind in ChatCompletionRequest, CompletionRequest, ResponsesRequest:
+        wrap(kind, "to_sampling_params", _to_sampling_params)
+    wrap(anthropic, "_to_anthropic_stop_reason", _without_result)
+
+
+def truncation(request: Any) -> dict[str, bytes]:
+    """For `extra_args`. vLLM resets these in a greedy request, but a controller may turn it hot."""
+    top_k = request.top_k and min(request.top_k, (1 << 31) - 1)
+    values = Sampling(top_p=request.top_p, top_k=top_k, min_p=request.min_p)
+    return {TRUNCATION_KEY: msgspec.msgpack.encode(values)}
+
+
+def _has_controller(request: Any) -> bool:
+    return any(field in (request.vllm_xargs or {}) for field in stacks.FIELDS)
+
+
+def _refuse_beam_search(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    # vLLM drops `vllm_xargs` here, and would go on to answer with no controller at all.
+    if _has_controller(request):
+        raise VLLMValidationError("a controller cannot be combined with vLLM's beam search")
+    return convert(request, *args, **kwargs)
+
+
+def _to_sampling_params(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _has_controller(request):
+        return convert(request, *args, **kwargs)
+    overload.expect_runs()
+    if isinstance(request, ChatCompletionRequest) and not request.logprobs:
+        # `echo` would ask for the prompt's log probabilities, though the client did not.
+        request = request.model_copy(update={"echo": False})
+    params = convert(request, *args, **kwargs)
+    params.extra_args = {**params.extra_args, **truncation(request)}
+    return params
+
+
+def _without_result(convert: Any, finish_reason: Any, stop_reason: Any, **kwargs: Any) -> Any:
+    """`stop_reason` holds a controller's result, which is no stop sequence."""
+    if isinstance(stop_reason, str) and stop_reason.startswith(RESULT_PREFIX):
+        stop_reason = None if stop_reason.endswith("}") else stop_reason
+    return convert(finish_reason, stop_reason, **kwargs)

@@ -1,0 +1,114 @@
+"""Makes a full queue a 429 on vLLM's own endpoints, and a request that can never fit a 400."""
+
+import asyncio
+import json
+from contextvars import ContextVar
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from starlette.datastructures import MutableHeaders
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vllm_aici.config import Config, flag
+from vllm_aici.errors import RETRY_HEADERS, Refusal
+
+# An engine refuses a run between two steps. A stream that has no word by then gets its headers.
+HOLD_S = 2.0
+
+
+@dataclass
+class _Exchange:
+    expects_runs: bool = False
+    num_runs: int = 0
+
+
+_exchange: ContextVar[_Exchange | None] = ContextVar("aici_exchange", default=None)
+
+
+def expect_runs() -> None:
+    """Say, before its stream starts, that the request being served has a controller."""
+    if exchange := _exchange.get():
+        exchange.expects_runs = True
+
+
+def count_runs(count: int, config: Config) -> None:
+    """`n`, and each of a list of prompts, multiplies the runs that one request starts at once."""
+    if exchange := _exchange.get():
+        exchange.num_runs += count
+        if exchange.num_runs > 2 * config.max_sequences:
+            raise Refusal(
+                f"n times the number of prompts may be at most {2 * config.max_sequences} with a "
+                f"controller (twice {flag('max_sequences')})"
+            )
+
+
+class OverloadMiddleware:
+    """vLLM starts a stream with status 200 before the engine has seen the request."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        _exchange.set(exchange := _Exchange())
+        reply = _Reply(exchange, scope, receive, send)
+        try:
+            await self._app(scope, receive, reply.send)
+        finally:
+            if reply.timer:
+                reply.timer.cancel()
+
+
+class _Reply:
+    def __init__(self, exchange: _Exchange, scope: Scope, receive: Receive, send: Send) -> None:
+        self.timer: asyncio.Task[None] | None = None
+        self._exchange = exchange
+        self._connection = scope, receive, send
+        self._send = send
+        self._held: Message | None = None
+        self._replaced = False
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start" and self._exchange.expects_runs:
+            headers = MutableHeaders(scope=message)
+            if message["status"] == HTTPStatus.TOO_MANY_REQUESTS:
+                headers.update(RETRY_HEADERS)
+            elif headers.get("content-type", "").startswith("text/event-stream"):
+                self._held = message
+                self.timer = asyncio.create_task(self._release_later())
+                return
+        elif self.timer:
+            timer, self.timer = self.timer, None
+            if self._held is None:
+                await timer  # it may be in the middle of sending
+            else:
+                timer.cancel()
+                await self._release(self._held, message.get("body", b""))
+        if not self._replaced:
+            await self._send(message)
+
+    async def _release_later(self) -> None:
+        await asyncio.sleep(HOLD_S)
+        start, self._held = self._held, None
+        assert start is not None
+        await self._send(start)
+
+    async def _release(self, start: Message, first_event: bytes) -> None:
+        if (error := _overload_in(first_event)) is None:
+            return await self._send(start)
+        self._replaced = True
+        response = JSONResponse(error, HTTPStatus.TOO_MANY_REQUESTS, RETRY_HEADERS)
+        await response(*self._connection)
+
+
+def _overload_in(event: bytes) -> dict | None:
+    """The event's JSON if it reports a 429. It is then what an unstreamed reply would hold."""
+    try:
+        document = json.loads(event.partition(b"data: ")[2])
+        error = document["error"]
+    except (ValueError, KeyError):
+        return None
+    is_overload = error.get("code") == 429 or error.get("type") == "rate_limit_error"
+    return document if is_overload else None
