@@ -4,6 +4,8 @@
 
 `n` forks write a sentence each. The `keep` with the best mean log probability go on and fork
 again, sharing their KV cache. When those have all finished, the best is the reply.
+
+With further controllers inside it, or a `response_format`, each fork writes a whole reply.
 """
 
 from typing import Annotated
@@ -35,14 +37,18 @@ async def main() -> None:
     width, rounds, ended, done = arg.n, 0, False, False
 
     while True:
-        if not done:
+        if not done and aici.get_request().inner:
+            await aici.fork(width)
+            await aici.rest()
+            ended = done = True
+        elif not done:
             await aici.fork(width)
             limit = min(arg.sentence_tokens, aici.get_request().tokens_left)
             tokens = await aici.gen_tokens(stop_at=SENTENCE_ENDS, max_tokens=limit)
             ended = tokens[-1] in aici.eos_tokens()
             done = ended or not aici.get_request().tokens_left
         rounds += 1
-        score = start.logprob_since() / (len(aici.get_tokens()) - start.ptr)
+        score = start.logprob_since() / max(1, len(aici.get_tokens()) - start.ptr)
 
         beams = await aici.gather({"score": score, "done": done})
         ranked = sorted(beams, key=lambda seq_id: -beams[seq_id]["score"])

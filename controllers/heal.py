@@ -17,12 +17,19 @@ class Arg(Struct, forbid_unknown_fields=True):
     prefill: str = ""  # added to the prompt first: in a chat, the start of the reply
     stop: list[Annotated[str, Meta(min_length=1)]] = []
 
+    def __post_init__(self) -> None:
+        if self.stop and (inner := aici.get_request().inner):
+            raise ValueError(f"with `stop`, {inner[0]} cannot follow: use the request's own stop")
+
 
 async def main() -> None:
     arg = aici.get_arg(Arg)
     await aici.FixedTokens(arg.prefill, special=False)
     await aici.heal()
-    await aici.gen_tokens(stop_at=arg.stop, keep_stop=False, max_tokens=None)
+    if arg.stop:
+        await aici.gen_tokens(stop_at=arg.stop, keep_stop=False, max_tokens=None)
+    else:
+        await aici.rest()
 
 
 aici.log_level = 0

@@ -13,6 +13,7 @@ import operator
 from fractions import Fraction
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
 import pyaici.server as aici
@@ -34,22 +35,45 @@ OPERATORS: dict[type, Any] = {
 
 class Tool(Struct, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^[\w.-]+\Z")]
-    parameters: dict[str, Any]
+    parameters: dict[str, Any] | None = None
     # Unused, and accepted because OpenAI's function objects have them. Calls are always strict.
     description: str = ""
     strict: bool | None = None
 
+    @property
+    def schema(self) -> dict[str, Any]:
+        """As in OpenAI's API, arguments are an object, and no `parameters` means an empty one."""
+        if self.parameters is None:
+            return {"type": "object", "additionalProperties": False}
+        if self.parameters.get("type", "object") != "object":
+            raise ValueError(f"the `parameters` of {self.name} must describe an object")
+        return {**self.parameters, "type": "object"}
+
 
 class Arg(Struct, forbid_unknown_fields=True):
-    tools: list[Tool] = []
+    tools: Annotated[
+        list[dict[str, Any]],
+        Meta(description="OpenAI's function objects, each bare or in its `function` wrapper"),
+    ] = []
     calculator: bool = True
     required: bool = False  # begin with a call
     max_calls: Annotated[int, Meta(ge=1)] = 8
 
     def __post_init__(self) -> None:
-        names = [tool.name for tool in self.tools] + ["calculator"] * self.calculator
+        names = [name for name, _ in self.schemas()] + ["calculator"] * self.calculator
         if not names or len(set(names)) < len(names):
             raise ValueError("`tools` needs at least one tool, and no name twice")
+
+    def schemas(self) -> list[tuple[str, dict[str, Any]]]:
+        bare = [unwrapped(tool) for tool in self.tools]
+        return [(tool.name, tool.schema) for tool in msgspec.convert(bare, list[Tool])]
+
+
+def unwrapped(tool: dict[str, Any]) -> Any:
+    """Chat completions nest a function under its type, and the Responses API sets it beside."""
+    if tool.get("type") != "function":
+        return tool
+    return tool.get("function") or {key: value for key, value in tool.items() if key != "type"}
 
 
 def evaluate(node: ast.expr) -> Fraction:
@@ -76,7 +100,7 @@ def calculate(expression: str) -> int | float | str:
 
 async def main() -> None:
     arg = aici.get_arg(Arg)
-    schemas = {tool.name: tool.parameters for tool in arg.tools}
+    schemas = dict(arg.schemas())
     if arg.calculator:
         schemas["calculator"] = CALCULATOR
     for schema in schemas.values():

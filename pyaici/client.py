@@ -45,6 +45,7 @@ class RunOptions(TypedDict, total=False):
     priority: int | None
     ignore_eos: bool | None
     stop: str | Sequence[str] | None
+    logprobs: int | None
     response_format: dict[str, Any] | None
 
 

@@ -18,15 +18,18 @@ _KINDS = {kind.__struct_config__.tag: kind for kind in wire.StreamEvent.__args__
 def result_of(choice: Any) -> Any:
     """What the controller gave `set_result`, or `None`.
 
-    `choice` is an OpenAI choice, as an object or a dict, or vLLM's `CompletionOutput`.
+    `choice` is an OpenAI choice, as an object or a dict, or vLLM's `CompletionOutput`, or a reply
+    of `/v1/responses` or `/v1/messages`. Of a stack, this is the innermost result.
     """
-    if isinstance(choice, dict):
-        is_response, reason = "choices" in choice, choice.get("stop_reason")
-    else:
-        is_response = hasattr(choice, "choices") or hasattr(choice, "outputs")
-        reason = getattr(choice, "stop_reason", None)
-    if is_response:
+
+    def get(name: str) -> Any:
+        return choice.get(name) if isinstance(choice, dict) else getattr(choice, name, None)
+
+    if get("choices") is not None or get("outputs") is not None:
         raise TypeError("result_of takes one choice, such as response.choices[0]")
+    if aici := get("aici"):
+        return aici["result"]
+    reason = get("stop_reason")
     try:
         document = json.loads(reason) if isinstance(reason, str) else None
     except ValueError:  # a stop string

@@ -80,6 +80,7 @@ class ReplyOptions(Value, frozen=True):
     allowed_token_ids: list[int] | None = None
     bad_words: list[list[int]] = []
     logprobs: int | None = None  # how many alternatives to list with each token
+    keep_stop: bool = True  # the server itself cuts the reply at a stop string
 
 
 class Stack(Value, frozen=True):
@@ -89,6 +90,18 @@ class Stack(Value, frozen=True):
     options: ReplyOptions = ReplyOptions()
     preset: str = ""
     private: int = 0  # this many entries, from the outermost on, are the preset's
+
+    def name_of(self, outermost: Program, depth: int) -> str:
+        if depth < self.private:
+            return f"the preset {self.preset}"
+        program = self.inner[depth - 1].program if depth else outermost
+        return program.name or program.filename
+
+    def names(self, outermost: Program | None, depth: int = 0) -> list[str]:
+        """For errors: the entries from `depth` on, and then the reply's format."""
+        depths = range(depth, 1 + len(self.inner))
+        names = [self.name_of(outermost, each) for each in depths] if outermost else []
+        return [*dict.fromkeys(names), *([self.options.format.name] if self.options.format else [])]
 
 
 class RequestInfo(Value, frozen=True):

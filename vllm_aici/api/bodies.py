@@ -21,7 +21,10 @@ async def read_body(request: Request, limit: int, what: str) -> bytes:
 
 
 async def read_json(request: Request, limit: int, kind: type[Body]) -> Body:
-    body = await read_body(request, limit, "the request")
+    return decode_json(await read_body(request, limit, "the request"), kind)
+
+
+def decode_json(body: bytes, kind: type[Body]) -> Body:
     try:
         return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -11,8 +11,8 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from vllm_aici import wire
-from vllm_aici.api.bodies import read_body, read_json
-from vllm_aici.api.service import Int64, RunRequest, Service, run_spec
+from vllm_aici.api.bodies import decode_json, read_body, read_json
+from vllm_aici.api.service import Int64, RunRequest, Service, run_spec, unknown_fields
 from vllm_aici.api.spelling import Speller
 from vllm_aici.api.stream import RunStream
 from vllm_aici.config import MAX_PROGRAM_BYTES, MIB
@@ -34,12 +34,14 @@ def router(service: Service, registry: Registry) -> APIRouter:
 
     @routes.post("/v1/run")
     async def run(request: Request) -> Response:
-        body = await _parse(request)
+        body, names = await _parse(request)
         if body.spell_tokens and body.stream is False:
             raise Refusal("spell_tokens needs a stream")
-        initial = wire.InitialRun(f"run-{uuid.uuid4()}", int(time.time()), service.model(body))
-        spec = run_spec(stacks, initial.id, body, request.state.aici_admin)
+        preset = body.model if body.model in stacks.presets else None
+        spec = run_spec(stacks, f"run-{uuid.uuid4()}", body, request.state.aici_admin)
+        initial = wire.InitialRun(spec.run_id, int(time.time()), preset or service.model(body))
         stream = await service.start_run(spec, body, request)
+        stream.transcript.warnings += unknown_fields(names)
         if body.stream is not False:
             return _EventResponse(initial, stream, bool(body.spell_tokens))
         await _read_all(stream, request)
@@ -56,13 +58,15 @@ def router(service: Service, registry: Registry) -> APIRouter:
     return routes
 
 
-async def _parse(request: Request) -> RunRequest:
+async def _parse(request: Request) -> tuple[RunRequest, Iterable[str]]:
+    """The request, and the names of the fields that it gave."""
     if "controller" not in request.query_params:
-        return await read_json(request, MAX_BODY_BYTES, RunRequest)
+        json = await read_body(request, MAX_BODY_BYTES, "the request")
+        return decode_json(json, RunRequest), decode_json(json, dict[str, msgspec.Raw])
     raw = await read_body(request, MAX_PROGRAM_BYTES, "controller_arg")
     try:
         fields = {**request.query_params, "controller_arg": raw.decode("utf-8-sig")}
-        return msgspec.convert(fields, RunRequest, strict=False)
+        return msgspec.convert(fields, RunRequest, strict=False), fields
     except (UnicodeDecodeError, msgspec.ValidationError) as error:
         raise Refusal(f"bad request: {error}") from None
 

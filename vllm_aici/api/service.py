@@ -1,5 +1,6 @@
 """What the routes ask of a back end's server."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
@@ -20,7 +21,7 @@ Stop = Annotated[str, Meta(min_length=1, max_length=4096)]
 
 
 class RunRequest(msgspec.Struct):
-    """`null` means the default, and unknown fields are ignored, as in AICI."""
+    """`null` means the default, and unknown fields are ignored, as in AICI, with a warning."""
 
     controller: str | None = None
     controller_arg: Any = None
@@ -38,6 +39,7 @@ class RunRequest(msgspec.Struct):
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=64)] | None = None
     response_format: dict[str, Any] | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     ignore_eos: bool | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     priority: Int64 | None = None
@@ -67,12 +69,22 @@ class Service(Protocol):
         """Resume an `ask`. Return whether it was open."""
 
 
+def unknown_fields(names: Iterable[str]) -> list[str]:
+    """Warnings for them."""
+    unknown = [name for name in names if name not in RunRequest.__struct_fields__]
+    return [f"the field {name[:80]!r} is unknown, and was ignored" for name in unknown[:16]]
+
+
 def run_spec(stacks: Stacks, run_id: str, body: RunRequest, admin: bool) -> RunSpec:
     """With no controller, this also moves the argument to `body.prompt`, as AICI has it."""
-    if body.controllers is None and (body.controller is None or body.controller_arg is None):
+    named = body.controllers is not None or body.model in stacks.presets
+    if body.controller_arg is None if body.controller is not None else not named:
         raise Refusal("give controller and controller_arg, neither of them null, or controllers")
     fields = {name: value for name in FIELDS if (value := getattr(body, name)) is not None}
-    resolved = stacks.resolve(parse(fields), admin=admin)
+    preset = stacks.preset_for(body.model)
+    resolved = stacks.resolve(parse(fields), preset, admin=admin)
+    if body.model == preset:
+        body.model = None
     if body.controller == "none" and isinstance(body.controller_arg, str) and body.messages is None:
         body.prompt = body.controller_arg
     if body.messages is not None and body.prompt:
@@ -81,10 +93,19 @@ def run_spec(stacks: Stacks, run_id: str, body: RunRequest, admin: bool) -> RunS
         reply_format(body.response_format),
         [body.stop] if isinstance(body.stop, str) else body.stop or [],
         ignore_eos=body.ignore_eos is True,
+        keep_stop=False,
     )
     program, arg, stack = resolved.arranged(options)
     can_ask, ignore_eos = body.stream is not False, body.ignore_eos is not False
-    return RunSpec(program, arg, run_id, can_ask=can_ask, ignore_eos=ignore_eos, stack=stack)
+    return RunSpec(
+        program,
+        arg,
+        run_id,
+        reply=bool(preset),
+        can_ask=can_ask,
+        ignore_eos=ignore_eos,
+        stack=stack,
+    )
 
 
 def request_info(body: RunRequest, prompt_len: int, max_model_len: int) -> RequestInfo:

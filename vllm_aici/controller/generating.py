@@ -9,6 +9,8 @@ from msgspec import structs
 from vllm_aici.controller.delegation import Outcome, Recording, Step, delegate, open_job
 from vllm_aici.controller.link import Channel
 from vllm_aici.controller.session import Generated, Session, swap_session
+from vllm_aici.errors import ControllerError
+from vllm_aici.generation.bans import BanCheck
 from vllm_aici.generation.checks import Check
 from vllm_aici.generation.constraints import Constraint
 from vllm_aici.generation.instruction import Generate
@@ -49,6 +51,18 @@ def generate(
     return generation
 
 
+def check_outer_bans(session: Session, position: int, tokens: list[int], final: bool) -> None:
+    """A program may write what it bans itself, but not what an entry around it bans."""
+    link, detokenize = session.link, session.vocabulary.detokenize
+    for scope in session.bans:
+        if scope.depth < link.depth:
+            before = detokenize(session.tokens[scope.start : position])
+            check = BanCheck(structs.replace(scope.ban, before=before))
+            if fault := check.inspect(detokenize(tokens), final):
+                owner = link.name_of(scope.depth)
+                raise ControllerError(f"its own text breaks {fault.reason}, in {owner}")
+
+
 def do_job(channel: Channel, vocabulary: Vocabulary, data: bytes) -> bytes:
     """In a shared worker: carry out what a guest has delegated, and return the outcome."""
     job, session = open_job(channel, vocabulary, data)
@@ -66,7 +80,7 @@ def _drive(session: Session, generation: Generation | Recording, sampling: Sampl
     while not isinstance(action := generation.next(), Stop):
         for scope, check in zip(session.bans, generation.bans, strict=True):
             if check.faults:
-                scope.count(check.faults)
+                scope.count(check.faults, session.link)
                 check.faults = 0
         steps.append(action if isinstance(action, Splice) else action.hold)
         if isinstance(action, Splice):

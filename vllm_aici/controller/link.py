@@ -60,10 +60,10 @@ class Link:
         return self.depth < self.stack.private
 
     def name_of(self, depth: int) -> str:
-        if depth < self.stack.private:
-            return f"the preset {self.stack.preset}"
-        program = self.entries[depth].program
-        return program.name or program.filename
+        return self.stack.name_of(self.entries[0].program, depth)
+
+    def names(self, depth: int = 0) -> list[str]:
+        return self.stack.names(self.entries[0].program, depth)
 
     def notify(self, notice: Notice) -> None:
         if not (self._repeated or self._silent):

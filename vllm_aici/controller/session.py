@@ -19,6 +19,7 @@ from msgspec import structs
 from vllm_aici import protocol
 from vllm_aici.controller import callbacks
 from vllm_aici.controller.link import Link
+from vllm_aici.errors import ControllerError
 from vllm_aici.generation.instruction import Ban, Source
 from vllm_aici.generation.stops import Stop
 from vllm_aici.protocol import Lease, Sampled, Sampling, Splice
@@ -46,13 +47,18 @@ class Position:
 class BanScope:
     ban: Ban
     on_rewind: Callable[[int], object] | None
+    depth: int = 0  # the entry of the stack that opened it
     start: int = 0  # a position
     rewinds: int = 0
 
-    def count(self, rewinds: int) -> None:
+    def count(self, rewinds: int, link: Link) -> None:
         self.rewinds += rewinds
         if self.on_rewind:
-            self.on_rewind(self.rewinds)
+            inner, link.depth = link.depth, self.depth  # it may set its own entry's result
+            try:
+                self.on_rewind(self.rewinds)
+            finally:
+                link.depth = inner
 
 
 class Generated(NamedTuple):
@@ -114,6 +120,16 @@ class Session:
             self.link.depth -= 1
             self.main, self.log_level, self.sampling = outer
             self.loading = False
+
+    def leave_to_callbacks(self) -> None:
+        """The entry that runs now will use the link directly, past all that is in scope here."""
+        link = self.link
+        if link.depth and (self.bans or self.sampling != Sampling()):
+            outer = ", ".join(dict.fromkeys(map(link.name_of, range(link.depth))))
+            raise ControllerError(
+                f"it takes each step by itself, so the bans and sampling of {outer} cannot reach it"
+            )
+        self.undo_heal()
 
     def splice(self, backtrack: int, tokens: list[int], heal: bool = False) -> None:
         if backtrack or tokens:

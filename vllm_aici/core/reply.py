@@ -4,14 +4,16 @@ It is the lowest-numbered fork that was not cancelled. A token is released only 
 take it back: its fork is the only candidate left, and its controller has settled it.
 """
 
+from vllm_aici.core.restrictions import Restrictions
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.errors import ControllerError
-from vllm_aici.protocol import Splice
+from vllm_aici.protocol import ReplyOptions, Splice
 from vllm_aici.vocabulary import Vocabulary
 
 
 class Reply:
-    def __init__(self, prompt: list[int], vocabulary: Vocabulary) -> None:
+    def __init__(self, prompt: list[int], vocabulary: Vocabulary, options: ReplyOptions) -> None:
+        self._options = options
         self._prompt = prompt
         self._vocabulary = vocabulary
         self._released: int | None = None  # a position, once there is one
@@ -32,8 +34,10 @@ class Reply:
                 "before the first await lies before the prompt: await GetPrompt() first"
             )
 
-    def release(self, sequence: Sequence) -> list[int]:
+    def release(self, sequence: Sequence, restrictions: Restrictions | None) -> list[int]:
         end = sequence.settled if sequence.finish_reason is None else len(sequence)
+        if restrictions:
+            restrictions.check_reply(sequence, self._released or sequence.prompt_kept, end)
         if self._released is not None:
             tokens = sequence.tokens(self._released, end)
         elif end <= sequence.prompt_kept:
@@ -44,7 +48,12 @@ class Reply:
                 return []
             tokens = after_prompt
         self._released = end
-        return [token for token in tokens if token not in self._vocabulary.eos_ids]
+        if self._options.ignore_eos:
+            return tokens
+        # As in a plain request, the EOS that ends a reply is its last token.
+        last = len(tokens) - 1 if sequence.finish_reason in ("aici-stop", "eos") else None
+        eos_ids = self._vocabulary.eos_ids
+        return [token for i, token in enumerate(tokens) if token not in eos_ids or i == last]
 
     def _after_prompt(self, sequence: Sequence, end: int) -> list[int] | None:
         """Leave out what only spells the end of a healed prompt; `None` while that goes on."""

@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import structs
+
 from vllm_aici import protocol as p
 from vllm_aici.config import MAX_LOG_BYTES, MIB, flag
 from vllm_aici.core import events
@@ -19,6 +21,7 @@ from vllm_aici.core.checks import check_json, is_banned
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import FinishReason, Outcome, Report, RunSpec, Usage
 from vllm_aici.core.reply import Reply
+from vllm_aici.core.restrictions import Restrictions
 from vllm_aici.core.sequence import Draw, Sequence
 from vllm_aici.core.variables import Variables
 from vllm_aici.errors import ControllerError
@@ -46,7 +49,12 @@ class Run:
         self.usage = Usage()
         self.recomputed = 0  # positions that the engine computed again after an edit
         self.actions: list[Action] = []
-        self.reply = Reply(prompt, context.vocabulary) if spec.reply else None
+        options = spec.stack.options
+        self.reply = Reply(prompt, context.vocabulary, options) if spec.reply else None
+        self.restrictions = None
+        if Restrictions.are_in(options):
+            writers = ", ".join(spec.stack.names(spec.program))
+            self.restrictions = Restrictions(options, context.vocabulary, writers)
         self.error = ""  # of the first fork to fail
 
         first = Sequence(0, array("i"), 0, request.seed)
@@ -103,7 +111,7 @@ class Run:
         if self.reply is None or self.error or (chosen := self.chosen) is None:
             return []
         try:
-            return self.reply.release(chosen)
+            return self.reply.release(chosen, self.restrictions)
         except ControllerError as error:
             self.error = str(error)
             self.stop("fail", self.error)
@@ -119,11 +127,27 @@ class Run:
         return Outcome([results.get(entry) for entry in entries], list(self._warnings), logs)
 
     def report(self) -> Report:
+        if self.spec.stack.preset:
+            self._events = self._linear_events()
         outcome = self.outcome() if self.done else Outcome()
         report = Report(self._events, dict(self._micros), self.usage, self.done, outcome)
         self._events = []
         self._micros.clear()
         return report
+
+    def _linear_events(self) -> list:
+        """Under a preset a client sees the reply alone. What was taken back could be banned."""
+        shown: list[events.Event] = [
+            structs.replace(event, seq_id=0)
+            for event in self._events
+            if isinstance(event, events.Logged | events.Asked | events.Wrote)
+        ]
+        if tokens := self.release():
+            shown.append(events.Spliced(0, 0, tokens, forced=False))
+        if self.done:
+            reason = "fail" if self.error else self.chosen and self.chosen.finish_reason
+            shown.append(events.Finished(0, reason or "abort", self.error))
+        return shown
 
     # From a guest.
 
@@ -213,7 +237,7 @@ class Run:
         self.context.checks.tokens(tokens)
         sequence.set_prompt(tokens)
         if self.reply:
-            self.reply = Reply(tokens, self.context.vocabulary)
+            self.reply = Reply(tokens, self.context.vocabulary, self.spec.stack.options)
         self._emit(events.PromptSet(sequence.id, tokens))
 
     def _sample(self, sequence: Sequence, sample: p.Sample) -> None:
@@ -230,6 +254,8 @@ class Run:
         mask = checks.mask(sample.mask)
         sequence.mask_repeats = sequence.mask_repeats + 1 if mask == sequence.mask else 0
         sequence.mask = mask
+        if self.restrictions:
+            self.restrictions.check_mask(sequence)
         if sample.sampling is not None and sample.sampling != sequence.sampling:
             if sample.sampling.bias and sample.sampling.bias != sequence.sampling.bias:
                 checks.bias(sample.sampling.bias)

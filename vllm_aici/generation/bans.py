@@ -31,6 +31,7 @@ class BanCheck:
     def __init__(self, ban: Ban) -> None:
         self.searches = searches_for(ban)
         self.faults = 0
+        self._secret = ban.secret
         self._before = ban.before
         if ban.phrases and not ban.regexes:
             self._before = ban.before[-_MAX_CHAR_BYTES * 3 * max(map(len, ban.phrases)) :]
@@ -48,8 +49,9 @@ class BanCheck:
         self.faults += 1
         start, end = min(spans)
         shown = whole[start:end].decode(errors="replace")[:100]
+        reason = "a ban" if self._secret else f"the ban on {shown!r}"
         # What follows a match can be what makes it one, so only this very text is ruled out.
-        return Fault(start - old, len(text) + final, f"the ban on {shown!r}", avoid=True)
+        return Fault(start - old, len(text) + final, reason, avoid=True)
 
     def rewind(self, length: int) -> None:
         for search in self.searches:

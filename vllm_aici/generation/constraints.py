@@ -11,7 +11,7 @@ as EOS, and appending one changes nothing.
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -174,6 +174,8 @@ class ChooseConstraint(Constraint):
 class MatcherConstraint(Constraint):
     """The base of the constraints that work on bytes, and so admit any tokenization."""
 
+    warnings: Sequence[str] = ()
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -181,9 +183,10 @@ class MatcherConstraint(Constraint):
         grammar: str | dict[str, Any],
         prefix: bytes,
         is_users: bool = False,
+        canonical: bool = False,
     ) -> None:
         super().__init__(vocabulary, prefix=prefix)
-        self._matcher = Matcher(vocabulary, what, grammar, prefix, is_users)
+        self._matcher = Matcher(vocabulary, what, grammar, prefix, is_users, canonical)
         self._own_checks: list[Check] | None = None  # none are left once a generation runs them
         self._text = bytearray()  # with the prefix
 

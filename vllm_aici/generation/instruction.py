@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from vllm_aici.generation import constraints
+from vllm_aici.generation import constraints, formats
 from vllm_aici.vocabulary import Vocabulary
 
 KINDS: dict[str, Callable[..., constraints.Constraint]] = {
@@ -17,6 +17,7 @@ KINDS: dict[str, Callable[..., constraints.Constraint]] = {
     "lark": constraints.LarkConstraint,
     "gbnf": constraints.GbnfConstraint,
     "one_of": constraints.OneOfConstraint,
+    "format": formats.format_constraint,
 }
 
 
@@ -35,6 +36,7 @@ class Ban(Struct, frozen=True):
     regexes: tuple[str, ...] = ()
     ignore_case: bool = False
     before: bytes = b""  # the text since the ban began. A match may start there, but not end
+    secret: bool = False  # errors do not say what matched
 
 
 class Generate(Struct, frozen=True):
@@ -53,6 +55,7 @@ class Generate(Struct, frozen=True):
     max_tokens: int | None = None
     max_bytes: int | None = None
     max_words: int | None = None
+    whole_characters: bool = False  # `max_tokens` does not cut one in half
     room: int = 1 << 30  # the tokens that the request has left. The host ends the fork there
 
     bans: tuple[Ban, ...] = ()

@@ -25,6 +25,8 @@ from vllm_aici.generation.stops import Reason, Stop, Stops
 from vllm_aici.protocol import Lease, Splice, allows
 from vllm_aici.vocabulary import Vocabulary
 
+_PARTIAL_TOKENS = 3  # the most that an unfinished character can span
+
 
 class Draw(NamedTuple):
     mask: bytes
@@ -46,7 +48,7 @@ class Generation:
         if generate.source is not None:
             constraint = generate.source.make(vocabulary, generate.lead)
         self.constraint = constraint
-        self.warnings: list[str] = getattr(constraint, "warnings", [])
+        self.warnings: list[str] = list(getattr(constraint, "warnings", ()))
         self.output = Output(vocabulary, generate.lead)
         self.bans = [BanCheck(ban) for ban in generate.bans]
         self.stop: Stop | None = None
@@ -154,6 +156,9 @@ class Generation:
         if self._may_cut:
             # Going back to that offset would reopen the stops that had begun there.
             offset = self._stops.pending_from(offset)
+        left = self._tokens_left()
+        if self._generate.whole_characters and left is not None and left <= _PARTIAL_TOKENS:
+            offset = min(offset, output.whole_length)
         return output.tokens_before(offset) if offset < len(output.text) else None
 
     def _lease(self, left: int | None) -> Lease:
@@ -162,6 +167,8 @@ class Generation:
         if self._until is None or min(pending) < length:
             return Lease(1)
         room = self._generate.room - len(self.output.tokens)
+        if left is not None and self._generate.whole_characters:
+            left -= _PARTIAL_TOKENS
         return Lease(max(1, room if left is None else min(left, room)), self._until)
 
     @cached_property
@@ -284,6 +291,8 @@ class Generation:
         # No token will spell the rest of the lead now, and a begun closer is about to be forced.
         begun = (n for n in range(len(closer) - 1, 0, -1) if output.text.endswith(closer[:n]))
         length = 0 if output.owed else len(output.text) - next(begun, 0)
+        if self._generate.whole_characters:
+            length = min(length, output.whole_length)
         stop = Stop(reason, self.constraint is not None and self.constraint.eos_allowed())
         finished = self._finish(stop, token, bytes(output.text[:length]))
         if finished and (output.owed or length < len(output.text)):

@@ -130,13 +130,15 @@ def _narrowed(found: bytes, eligible: bytes) -> _Allowed:
     return _Allowed(bits, bits.to_bytes(len(eligible), "little"), bits.bit_count())
 
 
-def _source(grammar: str | dict[str, Any], prefix: bytes, is_users: bool) -> str:
+def _source(grammar: str | dict[str, Any], prefix: bytes, is_users: bool, canonical: bool) -> str:
+    body = {"lark_grammar": grammar} if isinstance(grammar, str) else grammar
+    if canonical and not prefix:
+        return json.dumps({"grammars": [body]})
     # Each Lark text costs half a millisecond, however short, so nest two only where needed.
     if isinstance(grammar, str) and not (prefix or is_users or "%ignore" in grammar):
         return _NO_FORCING + grammar
     outer = BYTE_MODE + _NO_FORCING
     outer += f"start: /{escape(prefix)}/ @body" if prefix else "start: @body"
-    body = {"lark_grammar": grammar} if isinstance(grammar, str) else grammar
     return json.dumps({"grammars": [{"lark_grammar": outer}, {"name": "body", **body}]})
 
 
@@ -144,7 +146,7 @@ class Matcher:
     """Matches `prefix`, and then `grammar`: Lark text, or an entry of llguidance's JSON format.
 
     `what` names the grammar in errors. `is_users` marks Lark that the user wrote: it may name
-    special tokens, and errors quote it.
+    special tokens, and errors quote it. With `canonical`, forced text has one spelling in tokens.
     """
 
     def __init__(
@@ -154,6 +156,7 @@ class Matcher:
         grammar: str | dict[str, Any],
         prefix: bytes = b"",
         is_users: bool = False,
+        canonical: bool = False,
     ) -> None:
         self._vocabulary = vocabulary
         self._what = what
@@ -164,7 +167,7 @@ class Matcher:
         self._allowed: _Allowed | None = None
         self._at_start = True
 
-        self._source = _source(grammar, prefix, is_users)
+        self._source = _source(grammar, prefix, is_users, canonical)
         self._grammar, self._matcher = _compiled.start(vocabulary, self._source)
         self._check("bad")
 

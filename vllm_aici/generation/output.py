@@ -27,6 +27,13 @@ class Output:
         """The tokens that do more than spell the lead."""
         return len(self.tokens) - self._of_lead
 
+    @property
+    def whole_length(self) -> int:
+        """That of the text without an unfinished last character."""
+        if not _bytes_missing(self.text):
+            return len(self.text)
+        return len(self.text.rstrip(bytes(range(0x80, 0xC0)))) - 1
+
     def piece(self, token: int) -> bytes:
         """What `token` would add to the text."""
         return self._vocabulary.token_bytes(token)[len(self.owed) :]

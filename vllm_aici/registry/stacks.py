@@ -92,14 +92,14 @@ class Stacks:
     def __init__(self, registry: Registry) -> None:
         config = registry.config
         self._registry = registry
-        self._default = config.default_preset
+        self.default = config.default_preset
         self.presets = self._read_presets(config.presets) if config.presets else {}
-        if self._default and self._default not in self.presets:
-            raise Refusal(f"{flag('default_preset')}: {flag('presets')} has no {self._default!r}")
+        if self.default and self.default not in self.presets:
+            raise Refusal(f"{flag('default_preset')}: {flag('presets')} has no {self.default!r}")
 
     def preset_for(self, model: str | None) -> str:
         """The preset under which a request for this model runs, if any."""
-        return model if model in self.presets else self._default
+        return model if model in self.presets else self.default
 
     def resolve(
         self, items: Sequence[Item], preset: str = "", *, admin: bool | None = False

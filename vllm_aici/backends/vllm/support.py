@@ -73,14 +73,9 @@ def why_no_scores(config: "VllmConfig") -> str:
 def check_request(request: "EngineCoreRequest") -> None:
     params = request.sampling_params
     features = {
-        "response_format, structured outputs or a forced tool choice": params.structured_outputs,
         "logprobs": params.num_logprobs is not None,
         "prompt_logprobs": params.prompt_logprobs is not None,
         "prompt_logprob_token_ids": params.prompt_logprob_token_ids is not None,
-        "min_tokens": params.min_tokens,
-        "allowed_token_ids": params.allowed_token_ids,
-        "bad_words": params.bad_words,
-        "thinking_token_budget": params.thinking_token_budget is not None,
         "repetition_detection": params.repetition_detection,
         "trace_decode_token_ids": params.trace_decode_token_ids,
         "kv_transfer_params": params.extra_args.get("kv_transfer_params"),

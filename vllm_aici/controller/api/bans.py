@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
+from msgspec import structs
+
 from vllm_aici.controller.checks import as_bytes, check_list
 from vllm_aici.controller.session import BanScope, current
 from vllm_aici.generation.bans import searches_for
@@ -41,6 +43,8 @@ class ban:  # lower case, as it is used like a function
     def __enter__(self) -> "ban":
         self._session = session = current()
         self._scope.start = len(session.tokens if session.started else session.prompt)
+        self._scope.depth = session.link.depth
+        self._scope.ban = structs.replace(self._scope.ban, secret=session.link.private)
         session.bans.append(self._scope)
         return self
 

@@ -106,6 +106,7 @@ test.__test__ = False  # type: ignore[attr-defined]  # or pytest collects it whe
 def register(controller: AiciCallbacks) -> None:
     """Make low-level callbacks the controller, instead of a coroutine."""
     link = current().link
+    current().leave_to_callbacks()
     _set_main(lambda: callbacks.drive(link, _Registered(controller)))
 
 

@@ -52,6 +52,7 @@ async def gen_tokens(
     gbnf: str | None = None,
     whitespace: Whitespace = "spaced",
     retry_temperature: float | None = None,
+    whole_characters: bool = False,
 ) -> list[Token]:
     """Generate under at most one constraint, and return the tokens.
 
@@ -59,6 +60,7 @@ async def gen_tokens(
     limit; `last_stop` tells which. `max_tokens` is 20 by default, but not with `json`, `lark` or
     `gbnf`. Text that failed a check is written again at `retry_temperature`, if that is given.
     With `special`, a generation under no constraint can write special tokens too.
+    With `whole_characters`, one that `max_tokens` leaves unfinished is taken back.
     """
     session = await ready()
     sources: dict[str, tuple[Any, ...]] = {
@@ -110,6 +112,7 @@ async def gen_tokens(
         max_bytes=max_bytes,
         max_words=max_words,
         retry_temperature=retry_temperature,
+        whole_characters=whole_characters,
     )
     sampling = structs.replace(session.sampling, **overrides)
     generation = generate(session, instruction, sampling, constraint)
@@ -155,6 +158,7 @@ class GenOptions(TypedDict, total=False):
     gbnf: str | None
     whitespace: Whitespace
     retry_temperature: float | None
+    whole_characters: bool
 
 
 async def gen_text(**options: Unpack[GenOptions]) -> str:

@@ -6,7 +6,6 @@ from typing import Any, TypeVar, overload
 import msgspec
 
 from vllm_aici import protocol
-from vllm_aici.controller.api.stack import inner_names
 from vllm_aici.controller.checks import as_json
 from vllm_aici.controller.session import current, ready
 from vllm_aici.errors import ControllerError
@@ -31,7 +30,11 @@ def get_request() -> Request:
     session = current()
     values = msgspec.structs.asdict(session.link.request)
     del values["cache_salt"]
-    return Request(**values, tokens_left=session.tokens_left(), inner=inner_names(session.link))
+    return Request(
+        **values,
+        tokens_left=session.tokens_left(),
+        inner=session.link.names(session.link.depth + 1),
+    )
 
 
 @overload

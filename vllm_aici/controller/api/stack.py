@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from vllm_aici.controller.api.reply import generate_reply, why_unfit
 from vllm_aici.controller.link import Link
-from vllm_aici.controller.session import ready
+from vllm_aici.controller.session import current, ready
 from vllm_aici.errors import ControllerError
+from vllm_aici.protocol import Warn
 
 
 class _Attributed(ControllerError):
@@ -38,15 +39,11 @@ async def rest(*, fast_forward: bool = True) -> str:
         else:
             await generate_reply(session)
     except (ValueError, RuntimeError) as error:
-        raise _Attributed(f"{', '.join(_all_names(link))}: {error}") from None
+        raise _Attributed(f"{', '.join(link.names())}: {error}") from None
     finally:
         link.fast_forward = outer
     text = session.vocabulary.detokenize(session.tokens[start:] + session.healed)
     return text.removeprefix(before).decode(errors="replace")
-
-
-def inner_names(link: Link) -> list[str]:
-    return _all_names(link, link.depth + 1)
 
 
 @contextlib.contextmanager
@@ -54,6 +51,8 @@ def entered(link: Link) -> Iterator[None]:
     """Around the run of an entry: name it in its errors, and see that it left nothing undone."""
     name, start = link.name_of(link.depth), len(link.tokens)
     try:
+        if link.depth and link.entries[link.depth].program.language in ("declctrl", "wasm"):
+            current().leave_to_callbacks()
         yield
     except _Attributed:
         raise
@@ -67,11 +66,12 @@ def entered(link: Link) -> Iterator[None]:
         link.unfit = (
             f"{name} never calls rest(), so {link.name_of(link.depth + 1)} cannot follow it"
         )
-    elif link.stack.options.format and (cause := why_unfit(link, link.tokens[start:])):
-        link.unfit = f"{name} wrote a reply that breaks {link.stack.options.format.name}: {cause}"
-
-
-def _all_names(link: Link, depth: int = 0) -> list[str]:
-    names = [link.name_of(inner) for inner in range(depth, len(link.entries))]
-    reply_format = link.stack.options.format
-    return [*dict.fromkeys(names), *([reply_format.name] if reply_format else [])]
+        return
+    options = link.stack.options
+    if options.stop and not options.keep_stop:
+        link.notify(Warn(f"stop had no effect: it ends rest(), which {name} never calls"))
+    try:
+        if options.format and (cause := why_unfit(link, start)):
+            link.unfit = f"{name} wrote a reply that breaks {options.format.name}: {cause}"
+    except (ValueError, RuntimeError) as error:
+        raise _Attributed(f"{', '.join(link.names())}: {error}") from None

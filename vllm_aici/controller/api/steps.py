@@ -16,7 +16,7 @@ from vllm_aici.controller.api.tokens import (
     tokenize,
     tokens_repr,
 )
-from vllm_aici.controller.generating import generate
+from vllm_aici.controller.generating import check_outer_bans, generate
 from vllm_aici.controller.session import Session, Signal, current, is_server_side, logs_steps, ready
 from vllm_aici.generation.constraints import Constraint, allowed_by
 from vllm_aici.generation.instruction import Generate
@@ -88,8 +88,10 @@ def _take_step(
         return _sample_under_bans(session, branch.mask, branch.splices)
     if branch.mask is not None:
         sampled = session.sample(branch.mask, splices=branch.splices)
+        check_outer_bans(session, len(session.tokens) - len(sampled.tokens), sampled.tokens, False)
         return sampled.backtrack, sampled.tokens
     splice = branch.splices[0]
+    check_outer_bans(session, len(session.tokens) - splice.backtrack, splice.ff_tokens, True)
     if splice.backtrack or splice.ff_tokens:
         session.splice(splice.backtrack, splice.ff_tokens)
     elif may_idle and len(branches) == 1:

@@ -6,7 +6,7 @@ from typing import Literal
 from vllm_aici.controller.api.gen import gen_text
 from vllm_aici.controller.api.steps import FixedTokens
 from vllm_aici.controller.session import Session, current, ready
-from vllm_aici.vocabulary import Reasoning
+from vllm_aici.vocabulary import Reasoning, Vocabulary
 
 Thinking = Literal["no", "due", "open", "closed"]
 
@@ -76,3 +76,11 @@ def _chooses_to_think(session: Session, markers: Reasoning) -> bool:
     first = session.sample(None, hold=len(session.tokens), edit_likely=True).sampled
     session.splice(1, [])
     return first == session.vocabulary.tokenize(markers.open)[0]
+
+
+def answer_tokens(vocabulary: Vocabulary, reply: list[int]) -> list[int]:
+    """What follows the thinking in `reply`, spelled anew."""
+    markers, text = vocabulary.spec.reasoning, vocabulary.spell(reply)
+    if markers is None or markers.close not in text:
+        return reply
+    return vocabulary.tokenize(text.rpartition(markers.close)[2].lstrip())

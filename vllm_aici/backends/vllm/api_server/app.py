@@ -6,6 +6,7 @@ from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 
 from vllm_aici.api.app import add_routes
 from vllm_aici.api.auth import KeyMiddleware
+from vllm_aici.api.exchange import ExchangeMiddleware
 from vllm_aici.backends.vllm.api_server.chat_format import keep_template_kwargs
 from vllm_aici.backends.vllm.api_server.overload import OverloadMiddleware
 from vllm_aici.backends.vllm.api_server.service import VllmService
@@ -21,6 +22,7 @@ def attach(app: FastAPI, config: Config) -> None:
     app.state.aici = service = VllmService(needs_key=bool(api_keys))
     add_routes(app, service, registry)
     app.add_middleware(OverloadMiddleware)
+    app.add_middleware(ExchangeMiddleware, default_preset=config.default_preset)
     wrap(OpenAIServingChat, "_engine_reasoning_kwargs", keep_template_kwargs)
 
     # vLLM adds its own middleware after this, and whatever is added last runs first.

@@ -11,6 +11,7 @@ from vllm.entrypoints.speech_to_text.transcription.protocol import Transcription
 from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
 from vllm.exceptions import VLLMValidationError
 
+from vllm_aici.api.exchange import current_exchange
 from vllm_aici.backends.vllm.api_server import overload
 from vllm_aici.backends.vllm.engine.carriers import RESULT_PREFIX, TRUNCATION_KEY
 from vllm_aici.protocol import Sampling
@@ -34,7 +35,8 @@ def truncation(request: Any) -> dict[str, bytes]:
 
 
 def _has_controller(request: Any) -> bool:
-    return any(field in (request.vllm_xargs or {}) for field in stacks.FIELDS)
+    exchange, given = current_exchange.get(), request.vllm_xargs or {}
+    return bool(exchange and exchange.preset) or any(field in given for field in stacks.FIELDS)
 
 
 def _refuse_beam_search(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +54,7 @@ def _to_sampling_params(convert: Any, request: Any, *args: Any, **kwargs: Any) -
         # `echo` would ask for the prompt's log probabilities, though the client did not.
         request = request.model_copy(update={"echo": False})
     params = convert(request, *args, **kwargs)
-    params.extra_args = {**params.extra_args, **truncation(request)}
+    params.extra_args = {**(params.extra_args or {}), **truncation(request)}
     return params
 
 

@@ -11,10 +11,17 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from vllm_aici.api.auth import require_key
-from vllm_aici.backends.vllm.api_server import conversions, errors, overload
+from vllm_aici.api.exchange import current_exchange
+from vllm_aici.backends.vllm.api_server import conversions, errors, outcomes, overload
 from vllm_aici.backends.vllm.api_server.errors import RunError, to_exception
 from vllm_aici.backends.vllm.api_server.options import format_of, reply_options
-from vllm_aici.backends.vllm.engine.carriers import ERROR_CODE, METRICS_KEY, REPORT_KEY, SPEC_KEY
+from vllm_aici.backends.vllm.engine.carriers import (
+    ERROR_CODE,
+    METRICS_KEY,
+    OUTCOME_KEY,
+    REPORT_KEY,
+    SPEC_KEY,
+)
 from vllm_aici.backends.vllm.support import check_request
 from vllm_aici.config import Config
 from vllm_aici.core.events import RunSpec
@@ -34,9 +41,9 @@ class Frontend:
         self.registry = Registry(config)
         self.registry.install_folder()
         self.stacks = stacks.Stacks(self.registry)
-        self._structured_outputs_config = vllm_config.structured_outputs_config
         # Both are set by a server. Offline and in `run-batch` there is none.
         self.is_served = self.needs_key = False
+        self._vllm_config = vllm_config
         self._process_inputs = process_inputs
         _install()
 
@@ -47,11 +54,15 @@ class Frontend:
             return self._process_inputs(request_id, prompt, params, *args, **kwargs)
 
         extra = getattr(params, "extra_args", None) or {}
-        if any(key in extra for key in stacks.FIELDS):
+        exchange = current_exchange.get()
+        preset = exchange.preset if exchange else self.stacks.default
+        is_new = isinstance(params, SamplingParams) and type(extra.get(SPEC_KEY)) is not bytes
+        if is_new and (preset or any(key in extra for key in stacks.FIELDS)):
             self._check_key()  # first, or a refusal would tell a stranger which tags exist
             try:
-                request = self._make_carrier(params, process)
+                request = self._make_carrier(params, preset, process)
             except Refusal as refusal:
+                overload.record_refusal(refusal)
                 raise to_exception(refusal) from None
         else:
             request = process(params)
@@ -61,9 +72,12 @@ class Frontend:
         return request
 
     def _make_carrier(
-        self, params: SamplingParams, process: Callable[[SamplingParams], EngineCoreRequest]
+        self,
+        params: SamplingParams,
+        preset: str,
+        process: Callable[[SamplingParams], EngineCoreRequest],
     ) -> EngineCoreRequest:
-        extra, preset = params.extra_args or {}, ""
+        extra = params.extra_args or {}
         resolved = self.stacks.resolve(stacks.parse(extra), preset, admin=None)
         params = copy.copy(params)  # they are the caller's
         params.extra_args = {key: value for key, value in extra.items() if key not in stacks.FIELDS}
@@ -72,9 +86,10 @@ class Frontend:
         overload.count_runs(params.n, self.registry.config)
         # vLLM's own matcher could not follow a backtrack, and its checks rewrite the grammar.
         structured, params.structured_outputs = params.structured_outputs, None
-        reply_format = structured and format_of(structured, self._structured_outputs_config)
+        reply_format = structured and format_of(structured, self._vllm_config)
         request = process(params)
-        options = reply_options(request.params, reply_format)
+        outcomes.expect(request)
+        options = reply_options(request.params, reply_format, self._vllm_config)
         program, arg, stack = resolved.arranged(options)
         spec = RunSpec(program, arg, reply=True, stack=stack, patient=not self.is_served)
         request.params.extra_args[SPEC_KEY] = msgspec.msgpack.encode(spec)
@@ -100,11 +115,11 @@ def _install() -> None:
 def _process_outputs(
     process: Any, self: Any, outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any
 ) -> Any:
-    rest = [o for o in outputs if not (o.kv_transfer_params or o.error) or _take_ours(o)]
+    rest = [o for o in outputs if not (o.kv_transfer_params or o.error) or _take_ours(self, o)]
     return process(self, rest, *args, **kwargs)
 
 
-def _take_ours(output: EngineCoreOutput) -> bool:
+def _take_ours(processor: OutputProcessor, output: EngineCoreOutput) -> bool:
     """Take what is ours out of `output`. Return whether anything is left for vLLM."""
     if output.error and output.error.code.startswith(ERROR_CODE):
         output.error = RunError(output.error.code, output.error.message)
@@ -113,6 +128,9 @@ def _take_ours(output: EngineCoreOutput) -> bool:
         for reader in metrics_readers:
             reader(*params[METRICS_KEY])
         return False
+    if OUTCOME_KEY in params:
+        outcomes.deliver(processor.request_states.get(output.request_id), *params[OUTCOME_KEY])
+        output.kv_transfer_params = None
     if REPORT_KEY in params:
         run_id, report = params[REPORT_KEY]
         output.kv_transfer_params = None

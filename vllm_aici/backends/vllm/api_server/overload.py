@@ -21,6 +21,7 @@ HOLD_S = 2.0
 class _Exchange:
     expects_runs: bool = False
     num_runs: int = 0
+    refusal: Refusal | None = None
 
 
 _exchange: ContextVar[_Exchange | None] = ContextVar("aici_exchange", default=None)
@@ -30,6 +31,12 @@ def expect_runs() -> None:
     """Say, before its stream starts, that the request being served has a controller."""
     if exchange := _exchange.get():
         exchange.expects_runs = True
+
+
+def record_refusal(refusal: Refusal) -> None:
+    """A stream that has yet to start then gets the refusal's status, not an error event."""
+    if exchange := _exchange.get():
+        exchange.refusal = refusal
 
 
 def count_runs(count: int, config: Config) -> None:
@@ -96,19 +103,22 @@ class _Reply:
         await self._send(start)
 
     async def _release(self, start: Message, first_event: bytes) -> None:
-        if (error := _overload_in(first_event)) is None:
+        document, refusal = _error_in(first_event), self._exchange.refusal
+        error = document.get("error", {})
+        if error.get("code") == 429 or error.get("type") == "rate_limit_error":
+            response = JSONResponse(document, HTTPStatus.TOO_MANY_REQUESTS, RETRY_HEADERS)
+        elif error and refusal:
+            response = JSONResponse(document, refusal.status)
+        else:
             return await self._send(start)
         self._replaced = True
-        response = JSONResponse(error, HTTPStatus.TOO_MANY_REQUESTS, RETRY_HEADERS)
         await response(*self._connection)
 
 
-def _overload_in(event: bytes) -> dict | None:
-    """The event's JSON if it reports a 429. It is then what an unstreamed reply would hold."""
+def _error_in(event: bytes) -> dict:
+    """The event's JSON if it reports an error. It is then what an unstreamed reply would hold."""
     try:
         document = json.loads(event.partition(b"data: ")[2])
-        error = document["error"]
-    except (ValueError, KeyError):
-        return None
-    is_overload = error.get("code") == 429 or error.get("type") == "rate_limit_error"
-    return document if is_overload else None
+    except ValueError:
+        return {}
+    return document if document.get("error") else {}

@@ -21,6 +21,7 @@ from vllm_aici.api.service import Description, RunRequest, request_info
 from vllm_aici.api.stream import RunStream
 from vllm_aici.backends.vllm.api_server import conversions, frontend
 from vllm_aici.backends.vllm.api_server.chat_format import IS_CHAT
+from vllm_aici.backends.vllm.api_server.presets import serve_as_models
 from vllm_aici.backends.vllm.engine.carriers import SPEC_KEY
 from vllm_aici.backends.vllm.setup import config_of, tokenizer_spec
 from vllm_aici.core.events import RunSpec
@@ -41,6 +42,7 @@ class VllmService:
         engine.input_processor.aici.is_served = True
         engine.input_processor.aici.needs_key = self._needs_key
         self._models = state.openai_serving_models
+        serve_as_models(self._models, engine.input_processor.aici.stacks.presets)
         self._tokenization = state.serving_tokenization
         self._vocabulary = Vocabulary(tokenizer_spec(engine.vllm_config))
         frontend.metrics_readers.append(Metrics(self._models.model_name()).record)

@@ -5,7 +5,7 @@ through its detokenizer, stop strings and parsers.
 """
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -29,6 +29,7 @@ TRUNCATION_KEY = "aici_truncation"
 RESULT_PREFIX = '{"result": '
 # In an output's `kv_transfer_params`, from where `frontend` takes them out again.
 REPORT_KEY = "aici_report"
+OUTCOME_KEY = "aici_outcome"  # in `extra_args` too, where it says who waits for it
 METRICS_KEY = "aici_metrics"
 # The code of a `RequestError` of ours is this, then the HTTP status.
 ERROR_CODE = "aici-"
@@ -49,6 +50,7 @@ class Carrier:
     run: Run
     refusal: Refusal | None = None
     num_cached_tokens: int | None = None  # of the prompt, once a segment is scheduled
+    _tail: list[int] = field(default_factory=list)  # of the reply
 
     @classmethod
     def of(cls, request: Request, context: Context) -> "Carrier":
@@ -86,7 +88,7 @@ class Carrier:
         """Return what is new. If the last one is finished, so is the carrier."""
         if self.refusal:
             return [self._error(str(self.refusal), self.refusal.status)]
-        return self._reply_outputs() if self.run.reply else self._event_outputs()
+        return self._event_outputs() if self.run.spec.run_id else self._reply_outputs()
 
     def _event_outputs(self) -> list[EngineCoreOutput]:
         report = self.run.report()
@@ -106,22 +108,46 @@ class Carrier:
         tokens = run.release()
         if run.error:
             return [self._error(run.error)]
-        stop_ids = self.request.sampling_params.stop_token_ids
+        params, eos_ids = self.request.sampling_params, run.context.vocabulary.eos_ids
+        ending = [tokens.pop()] if tokens and tokens[-1] in eos_ids and run.done else []
         for index, token in enumerate(tokens):
-            if token in stop_ids:
-                return [self._output(tokens[: index + 1], FinishReason.STOP, token)]
+            if token in params.stop_token_ids:
+                return [
+                    self._concluding(self._output(tokens[: index + 1], FinishReason.STOP, token))
+                ]
         outputs = [self._output(tokens)] if tokens else []
         if run.done:
             if run.chosen is None:
                 return [self._error("the controller cancelled every fork")]
             cut = run.chosen.finish_reason == "length"
-            # Of all the fields of a choice, only `stop_reason` reaches every kind of caller.
+            # `stop_reason` reaches even a caller that drops the fields that it does not know.
             json = run.outcome().result
             result = json and RESULT_PREFIX + json.decode(errors="replace") + "}"
             # An output of its own, because the detokenizer drops the last token of a stop.
             reason = FinishReason.LENGTH if cut else FinishReason.STOP
-            outputs.append(self._output([], reason, result or None))
+            outputs.append(self._output(ending, reason, result or None))
+        if run.done or (params.stop and self._holds_stop(tokens)):
+            self._concluding(outputs[0])
         return outputs
+
+    def _holds_stop(self, tokens: list[int]) -> bool:
+        """Whether the detokenizer may end the request at these tokens, before the run has ended."""
+        stops, vocabulary = self.request.sampling_params.stop, self.run.context.vocabulary
+        # No stop has more tokens than bytes.
+        self._tail = self._tail[-4 * max(map(len, stops)) :] + tokens
+        texts = (
+            vocabulary.spell(self._tail),
+            vocabulary.detokenize(self._tail).decode(errors="ignore"),
+        )
+        return bool(tokens) and any(stop in text for stop in stops for text in texts)
+
+    def _concluding(self, output: EngineCoreOutput) -> EngineCoreOutput:
+        outcome = self.run.outcome()
+        if not self.run.done:
+            outcome.warnings.append("a stop ended the reply before its controller had finished")
+        key = self.request.sampling_params.extra_args.get(OUTCOME_KEY, "")
+        output.kv_transfer_params = {OUTCOME_KEY: (key, _encode(outcome))}
+        return output
 
     def _error(self, message: str, status: int = 400) -> EngineCoreOutput:
         output = self._output([], FinishReason.ERROR, message)

@@ -71,6 +71,11 @@ class SegmentFactory:
             repetition_penalty=inherited.repetition_penalty,
             logit_bias=inherited.logit_bias,
             watermarking=inherited.watermarking,
+            allowed_token_ids=inherited.allowed_token_ids,
+            thinking_token_budget=inherited.thinking_token_budget,
+            min_tokens=min(inherited.min_tokens, self._max_model_len - num_prompt_tokens),
+            _all_stop_token_ids=inherited.all_stop_token_ids,
+            _bad_words_token_ids=inherited.bad_words_token_ids,
         )
 
     def prefill(

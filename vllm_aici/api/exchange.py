@@ -1,0 +1,137 @@
+"""What a request to an OpenAI-style route has to do with controllers, from its body to its reply.
+
+Those routes are an engine's own, and know nothing of us. So a middleware refuses controller fields
+that they would ignore, and writes each run's results into their replies, as the field `aici`.
+"""
+
+import json
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vllm_aici.core.events import Outcome
+from vllm_aici.core.transcript import outcome_fields
+from vllm_aici.registry.stacks import FIELDS
+
+_OWN_ROUTES = "/v1/run", "/v1/controllers"
+_TopLevel = msgspec.defstruct("_TopLevel", [(name, Any, None) for name in (*FIELDS, "extra_body")])
+# An event without one of these ends no choice and no response, and need not be parsed.
+_ENDINGS = b'"finish_reason":"', b'"type":"message_delta"', b'"response":{'
+
+
+@dataclass
+class Prompt:
+    name: str  # the engine's, which ends in the prompt's number if there are several
+    choices: list[Outcome | None]
+
+
+@dataclass
+class Exchange:
+    preset: str = ""
+    names_preset: bool = False  # as its model; otherwise `preset` is the default
+    prompts: list[Prompt] = field(default_factory=list)  # those that run under controllers
+
+    def choices(self) -> list[Outcome | None]:
+        prompts = sorted(self.prompts, key=lambda prompt: (len(prompt.name), prompt.name))
+        return [outcome for prompt in prompts for outcome in prompt.choices]
+
+
+current_exchange: ContextVar[Exchange | None] = ContextVar("aici_exchange", default=None)
+
+
+def aici_field(outcome: Outcome) -> dict[str, Any]:
+    return {**outcome_fields(outcome), "logs": outcome.logs}
+
+
+class ExchangeMiddleware:
+    def __init__(self, app: ASGIApp, default_preset: str) -> None:
+        self._app = app
+        self._default_preset = default_preset
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or any(own in scope["path"] for own in _OWN_ROUTES):
+            await self._app(scope, receive, send)
+            return
+        exchange, chunks = Exchange(self._default_preset), []
+        current_exchange.set(exchange)
+
+        async def checked_receive() -> Message:
+            message = await receive()
+            if message["type"] == "http.request":
+                chunks.append(message.get("body", b""))
+                if not message.get("more_body"):
+                    _refuse_misplaced(b"".join(chunks))
+                    chunks.clear()
+            return message
+
+        await self._app(scope, checked_receive, _Annotator(exchange, send).send)
+
+
+def _refuse_misplaced(body: bytes) -> None:
+    if b'"controller' not in body:
+        return
+    try:
+        given = msgspec.structs.asdict(msgspec.json.decode(body, type=_TopLevel))
+    except (ValueError, RecursionError):
+        return  # the route says what is wrong with it
+    if name := next((name for name in FIELDS if given[name] is not None), None):
+        example = json.dumps({"vllm_xargs": {name: "..."}})
+        raise HTTPException(400, f"{name} belongs inside vllm_xargs, as in {example}")
+    if isinstance(extra := given["extra_body"], dict) and extra.keys() & {"vllm_xargs", *FIELDS}:
+        raise HTTPException(
+            400, "extra_body is an argument of client libraries: put vllm_xargs at the top level"
+        )
+
+
+class _Annotator:
+    def __init__(self, exchange: Exchange, send: Send) -> None:
+        self._exchange = exchange
+        self._send = send
+        self._start: Message | None = None  # held until the new length of the body is known
+        self._pending = b""
+
+    async def send(self, message: Message) -> None:
+        if not self._exchange.prompts:
+            await self._send(message)
+        elif message["type"] == "http.response.start":
+            kind = MutableHeaders(scope=message).get("content-type", "")
+            if kind.startswith("application/json"):
+                self._start = message
+            else:
+                await self._send(message)
+        elif self._start is not None:
+            self._pending += message.get("body", b"")
+            if not message.get("more_body"):
+                body = self._annotated(self._pending)
+                MutableHeaders(scope=self._start)["content-length"] = str(len(body))
+                await self._send(self._start)
+                await self._send({**message, "body": body})
+        elif any(ending in message.get("body", b"") for ending in _ENDINGS):
+            lines = message["body"].split(b"\n")
+            for number, line in enumerate(lines):
+                if line.startswith(b"data: {"):
+                    lines[number] = b"data: " + self._annotated(line[6:])
+            await self._send({**message, "body": b"\n".join(lines)})
+        else:
+            await self._send(message)
+
+    def _annotated(self, text: bytes) -> bytes:
+        document, outcomes = json.loads(text), self._exchange.choices()
+        if "choices" in document:
+            ended = (choice for choice in document["choices"] if choice.get("finish_reason"))
+            by_index = dict(enumerate(outcomes))
+            places = [(choice, by_index.get(choice.get("index", 0))) for choice in ended]
+        elif not document.get("error"):
+            # A response that called tools on the server took several runs; the last one answered.
+            places = [(document.get("response", document), outcomes[-1])]
+        else:
+            return text
+        for place, outcome in places:
+            if outcome is not None:
+                place["aici"] = aici_field(outcome)
+        return json.dumps(document, separators=(",", ":")).encode()

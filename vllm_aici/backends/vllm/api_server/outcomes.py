@@ -1,0 +1,39 @@
+"""Takes a run's results, logs and warnings from its carrier's output to whoever asked."""
+
+import secrets
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+from vllm.v1.engine import EngineCoreRequest
+
+from vllm_aici.api.exchange import Prompt, aici_field, current_exchange
+from vllm_aici.backends.vllm.engine.carriers import OUTCOME_KEY
+from vllm_aici.core.events import Outcome
+
+# By a random key: a request's id is its client's to choose, and so could be another's.
+_prompts: WeakValueDictionary[str, Prompt] = WeakValueDictionary()
+
+
+def expect(carrier: EngineCoreRequest) -> None:
+    key = carrier.params.extra_args[OUTCOME_KEY] = secrets.token_hex(16)
+    if exchange := current_exchange.get():
+        _prompts[key] = prompt = Prompt(carrier.request_id, [None] * carrier.params.n)
+        exchange.prompts.append(prompt)
+
+
+def deliver(state: Any, key: str, encoded: bytes) -> None:
+    """`state` is vLLM's `RequestState`, unless the request has ended."""
+    if state is None:
+        return
+    outcome = msgspec.msgpack.decode(encoded, type=Outcome)
+    if prompt := _prompts.get(key):
+        prompt.choices[state.request_index] = outcome
+        return
+
+    def with_outcome(*args: Any, **kwargs: Any) -> Any:
+        output = type(state)._new_completion_output(state, *args, **kwargs)
+        output.aici = aici_field(outcome)
+        return output
+
+    state._new_completion_output = with_outcome  # for an offline caller
