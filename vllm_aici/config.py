@@ -51,6 +51,9 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         int, Meta(ge=0, description="The longest that a batch waits for a controller.")
     ] = 25
     step_cpu_ms: Annotated[int, Meta(ge=1, description="CPU time per answer.")] = 2000
+    logits_memory_mb: Annotated[
+        int, Meta(ge=1, description="Device memory for one step's logit programs; more rows wait.")
+    ] = 512
     max_fuel: Annotated[
         int, Meta(ge=0, description="Highest usage.cost of a run; 0 is 32 x the context length.")
     ] = 0
@@ -93,6 +96,10 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def allowed_imports(self) -> tuple[str, ...]:
         return tuple(self.allow_import.replace(",", " ").split())
+
+    @property
+    def logits_memory_bytes(self) -> int:
+        return self.logits_memory_mb * MIB
 
     def sized_for(self, max_num_seqs: int, max_model_len: int) -> "Config":
         """Fill in the defaults that depend on the engine."""

@@ -10,11 +10,16 @@ A guest is not trusted. Decoding checks the types and ranges written here, and `
 whatever depends on the run.
 """
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 MAX_TEMPERATURE = 2  # vLLM's workers refuse more
+MAX_TOP = 1024
+MAX_NODES = 256  # of all of a sequence's logit programs together
+MAX_OBSERVED = 32
+MAX_BEAMS = 128
 
 Token = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -131,6 +136,47 @@ class Bias(Value, frozen=True):
     values: bytes
 
 
+class Node(Value, frozen=True):
+    """One operation of a formula. `args` are the places of earlier ones."""
+
+    op: Annotated[str, Meta(max_length=16)]
+    args: Annotated[tuple[Count, ...], Meta(max_length=3)] = ()
+    size: Count = 0
+
+
+class Formula(Value, frozen=True):
+    """A logit program's shape. Rows that share it are evaluated together."""
+
+    nodes: Annotated[tuple[Node, ...], Meta(max_length=MAX_NODES)]
+    output: Count
+    observed: Annotated[tuple[Count, ...], Meta(max_length=MAX_OBSERVED)] = ()
+    updates: tuple[Count, ...] = ()  # for each state
+
+
+class Follower(Value, frozen=True):
+    """A second context: `prompt`, then the sequence's tokens from `start` on."""
+
+    prompt: Annotated[tuple[Token, ...], Meta(min_length=1)]
+    start: Count
+
+
+class LogitProgram(Value, frozen=True):
+    """A formula, and the values that its inputs take in turn."""
+
+    formula: Formula
+    floats: bytes = b""  # packed native float32
+    ints: bytes = b""  # and int64
+    sets: bytes = b""  # masks
+    states: tuple[tuple[Count, float], ...] = ()  # a key, and the value to begin with
+    followers: tuple[Follower, ...] = ()
+    names: tuple[Annotated[str, Meta(max_length=64)], ...] = ()  # of what is observed
+    line: Annotated[str, Meta(max_length=200)] = ""
+
+    @property
+    def title(self) -> str:
+        return f"the logit program at {self.line}"
+
+
 class Sampling(Value, frozen=True):
     """How tokens are drawn. `None` is the request's value."""
 
@@ -139,7 +185,37 @@ class Sampling(Value, frozen=True):
     top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     bias: Bias | None = None
-    track: bool = False  # fill in `Sampled.logprobs` and `Sampled.dropped_mass`
+    track: bool = False  # give a `Step` for each token, with what the next three ask for
+    entropy: bool = False
+    top: Annotated[int, Meta(ge=0, le=MAX_TOP)] = 0
+    top_of_result: bool = False  # `Step.top` counts what masks, biases and programs changed
+    programs: Annotated[tuple[LogitProgram, ...], Meta(max_length=16)] = ()  # outermost first
+
+    @property
+    def followers(self) -> list[Follower]:
+        return [follower for program in self.programs for follower in program.followers]
+
+
+class Step(Value, frozen=True):
+    """A sampled token, and the model's own probabilities there: before any mask or temperature."""
+
+    token: int
+    logprob: float
+    log_kept_mass: float = 0.0
+    entropy: float | None = None  # in nats
+    top: list[tuple[int, float]] = []  # ids and log probabilities, best first
+    observed: dict[str, float] = {}
+
+    @property
+    def dropped_mass(self) -> float:
+        """The probability that masks, biases and the bans of logit programs took away."""
+        return 0.0 - math.expm1(self.log_kept_mass)
+
+
+class Beam(Value, frozen=True):
+    tokens: list[int]
+    logprob: float
+    score: float  # what beams are ranked by: `logprob` after the length penalty
 
 
 class Lease(Value, frozen=True):
@@ -278,7 +354,17 @@ class Score(Message, frozen=True):
 class TopLogprobs(Message, frozen=True):
     """The reply is `Likeliest`."""
 
-    k: Annotated[int, Meta(ge=1, le=1024)]
+    k: Annotated[int, Meta(ge=1, le=MAX_TOP)]
+
+
+class Beams(Message, frozen=True):
+    """The reply is `Continuations`."""
+
+    width: Annotated[int, Meta(ge=1, le=MAX_BEAMS)]
+    max_tokens: Count
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
+    mask: bytes | None = None
+    sampling: Sampling = Sampling()  # for its bias and its programs
 
 
 class Delegate(Message, frozen=True):
@@ -320,8 +406,7 @@ class Sampled(Message, frozen=True):
     backtrack: int
     tokens: list[int]
     sampled: int
-    logprobs: list[float] = []  # of each token drawn, before mask, bias and temperature
-    dropped_mass: float | None = None  # at the last one
+    steps: list[Step] = []  # of each token drawn, if they are tracked
 
 
 class Resumed(Message, frozen=True):
@@ -362,6 +447,10 @@ class Likeliest(Message, frozen=True):
     tokens: list[tuple[int, float]]
 
 
+class Continuations(Message, frozen=True):
+    beams: list[Beam]
+
+
 class Refused(Message, frozen=True):
     """The call raises in the controller, which may catch it."""
 
@@ -383,6 +472,7 @@ Call = (
     | Ask
     | Score
     | TopLogprobs
+    | Beams
     | Delegate
 )
 GuestMessage = Notice | Call
@@ -398,6 +488,7 @@ HostMessage = (
     | Answered
     | Scores
     | Likeliest
+    | Continuations
     | Delegated
     | Refused
 )

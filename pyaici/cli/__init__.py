@@ -22,6 +22,7 @@ _COMMANDS = {
     "tag": ("pyaici.cli.tag", "point tags at a stored controller, as to roll back"),
     "tags": ("pyaici.cli.tags", "list the controllers that can be called by name"),
     "describe": ("pyaici.cli.describe", "show a controller's help and its argument's fields"),
+    "detect": ("pyaici.cli.detect", "test a text for a watermark, with no server"),
     "jsinit": ("pyaici.cli.jsinit", "start a JavaScript controller in this folder"),
     "doctor": ("pyaici.cli.doctor", "check vLLM, the sandbox and the server"),
     "bench": ("aici_bench.cli", "measure what controllers cost"),

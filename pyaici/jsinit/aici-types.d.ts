@@ -188,6 +188,8 @@ declare module "aici" {
   ): Promise<Token[]>;
   /** At least every token in which one of the texts, or a match of a regex, can end. */
   export function tokensCompleting(texts?: string[], regexes?: (string | RegExp)[]): TokenSet;
+  /** Every token that holds one of the texts whole. */
+  export function tokensContaining(texts: string[]): TokenSet;
   export function backtrack(count: number): Promise<void>;
   /** Let all but the last `keep` tokens be streamed, whatever labels there are. */
   export function commit(keep?: number): void;
@@ -201,6 +203,8 @@ declare module "aici" {
     textSince(): string;
     /** Needs `track({logprobs: true})`. */
     logprobSince(): number;
+    /** One for each token sampled since. Needs `track`. */
+    stepsSince(): Step[];
     /** Replace all that follows the label. */
     fixedAfter(text: Forced, options?: ForceOptions): Promise<Token[]>;
   }
@@ -229,11 +233,109 @@ declare module "aici" {
     minP?: number | null;
     logitBias?: Map<Token, number> | Record<Token, number> | null;
   }): void;
-  export function track(options?: { logprobs?: boolean; droppedMass?: boolean }): void;
+  export function track(options?: {
+    logprobs?: boolean;
+    droppedMass?: boolean;
+    entropy?: boolean;
+    topK?: number;
+  }): void;
+  export interface Step {
+    token: Token;
+    logprob: number;
+    droppedMass: number;
+    logKeptMass: number;
+    entropy: number | null;
+    top: [Token, number][];
+    observed: Record<string, number>;
+  }
   export function droppedMass(): number;
   export function topLogprobs(k: number): Promise<[Token, number][]>;
   export function score(texts: Forced[], options?: { end?: string | Token }): Promise<number[]>;
 
+  /** The best continuations of a beam search, best first. Appends nothing. */
+  export function beams(
+    width: number,
+    options?: { maxTokens?: number; lengthPenalty?: number },
+  ): Promise<{ tokens: Token[]; logprob: number; score: number }[]>;
+
+  export type Operand = Expr | number | number[] | TokenSet;
+  /** A number, or a row of them, that will be known when a token is sampled. */
+  export class Expr {
+    add(other: Operand): Expr;
+    sub(other: Operand): Expr;
+    mul(other: Operand): Expr;
+    div(other: Operand): Expr;
+    pow(other: Operand): Expr;
+    remainder(other: Operand): Expr;
+    minimum(other: Operand): Expr;
+    maximum(other: Operand): Expr;
+    lt(other: Operand): Expr;
+    le(other: Operand): Expr;
+    gt(other: Operand): Expr;
+    ge(other: Operand): Expr;
+    eq(other: Operand): Expr;
+    ne(other: Operand): Expr;
+    logicalAnd(other: Operand): Expr;
+    logicalOr(other: Operand): Expr;
+    logicalXor(other: Operand): Expr;
+    neg(): Expr;
+    abs(): Expr;
+    exp(): Expr;
+    log(): Expr;
+    sqrt(): Expr;
+    tanh(): Expr;
+    logicalNot(): Expr;
+    float(): Expr;
+    long(): Expr;
+    max(): Expr;
+    min(): Expr;
+    sum(): Expr;
+    mean(): Expr;
+    std(): Expr;
+    logsumexp(): Expr;
+    entropy(): Expr;
+    argmax(): Expr;
+    any(): Expr;
+    all(): Expr;
+    softmax(): Expr;
+    logSoftmax(): Expr;
+    cumsum(): Expr;
+    cumprod(): Expr;
+    flip(): Expr;
+    clamp(min: Operand | null, max?: Operand | null): Expr;
+    maskedFill(mask: Operand, value: Operand): Expr;
+    at(index: Operand): Expr;
+    slice(start?: number, end?: number): Expr;
+    topk(k: number): { values: Expr; indices: Expr };
+    sort(options?: { descending?: boolean }): { values: Expr; indices: Expr };
+    argsort(options?: { descending?: boolean }): Expr;
+    scatterReduce(index: Operand, src: Operand, reduce: "sum" | "prod" | "amin" | "amax"): Expr;
+    /** Of `context()`: the length of the repeat that each of its tokens would extend. */
+    repeatLengths(limit: number): Expr;
+  }
+  /** A number that changes with each sampled token, and follows backtracks and forks. */
+  export class State extends Expr {
+    constructor(initial: number);
+    update(value: Operand): void;
+  }
+  export function logits(options?: { raw?: boolean }): Expr;
+  export function tokenIds(): Expr;
+  export function context(): Expr;
+  export function position(): Expr;
+  export function sampled(): Expr;
+  export function uniform(): Expr;
+  export function tokenHash(key: string, ...tokens: Operand[]): Expr;
+  export function tensor(value: Operand): Expr;
+  export function where(condition: Operand, a: Operand, b: Operand): Expr;
+  export function follower(prompt: string | Token[] | object[]): { logits(): Expr };
+  /** Sample from the formula from the next token on; `null` ends that. */
+  export function setLogits(formula: Expr | null): void;
+  /** The same while `body` runs. Programs that it sets come after this one. */
+  export function withLogits<T>(formula: Expr, body: () => Promise<T>): Promise<T>;
+  export function observe(scalars?: Record<string, Operand>): void;
+
+  /** Once every live fork has called it, draws the forks again by weight. */
+  export function resample(logWeight: number, options?: { population?: number }): Promise<number>;
   /** Gives this fork's position among the new ones, from 0. */
   export function fork(forks: number | Branch[]): Promise<number>;
   export function waitVars(...names: string[]): Promise<Buffer[]>;

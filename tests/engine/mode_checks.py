@@ -20,7 +20,7 @@ import pyaici
 from tests import conformance
 from tests.engine import tiny
 from tests.engine.serving import main_of
-from vllm_aici.backends.vllm.worker import sampler_hook
+from vllm_aici.backends.vllm.worker import warmup
 from vllm_aici.protocol import allows
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -49,8 +49,8 @@ class Engine:
                 "kv_role": "kv_both",
                 "kv_connector_extra_config": {"cpu_bytes_to_use": 50_000_000},
             }
-        copy = sampler_hook.copy_kv_cache_blocks_inplace
-        with mock.patch.object(sampler_hook, "copy_kv_cache_blocks_inplace", wraps=copy) as copying:
+        copy = warmup.copy_kv_cache_blocks_inplace
+        with mock.patch.object(warmup, "copy_kv_cache_blocks_inplace", wraps=copy) as copying:
             self.llm = LLM(self.model, **options)
         self.warmed_sizes = [len(call.args[2]) for call in copying.call_args_list]
         self.scheduler = self.llm.llm_engine.engine_core.engine_core.scheduler

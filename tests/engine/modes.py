@@ -29,20 +29,35 @@ class Mode:
 
 SMALL = {"runs": 4, "edits": 12}
 COMMON = ("random_edits", "numbers", "structured_neighbours")
+LOGITS = ("samplers", "bad_rows", "state_follows_edits", "guidance", "beam_search")
 MODES = {
     "real-sync": Mode("real", checks=("random_edits", "numbers"), **SMALL),
     "real-async": Mode("real", ASYNC, **SMALL),
     "sync": Mode(
-        checks=(*COMMON, "seeds", "vocabulary_edges", "salts", "offline_errors", "unresolved_names")
+        checks=(
+            *("nothing_compiles", *COMMON, "seeds", "vocabulary_edges", "salts", "offline_errors"),
+            *("unresolved_names", *LOGITS, "readouts", "changes_of_sampling", "one_pass_a_token"),
+        )
     ),
     "async": Mode(
-        env=ASYNC, checks=(*COMMON, "seeds", "vocabulary_edges", "penalties", "tokens_in_flight")
+        env=ASYNC,
+        checks=(
+            *(*COMMON, "seeds", "vocabulary_edges", "penalties", "tokens_in_flight", *LOGITS),
+            *("changes_of_sampling", "budget", "weighted_particles"),
+        ),
     ),
     "tight": Mode(engine=TIGHT, checks=("warm_up", "random_edits", "preemption", "numbers")),
     "tight-async-priority": Mode(
         env=ASYNC,
         engine={**TIGHT, "scheduling_policy": "priority"},
-        checks=("random_edits", "preemption", "seeds"),
+        checks=(
+            "random_edits",
+            "preemption",
+            "seeds",
+            "state_follows_edits",
+            "guidance",
+            "beam_search",
+        ),
     ),
     "no-prefix-cache": Mode(env=ASYNC, engine={"enable_prefix_caching": False}, checks=COMMON),
     "sliding-window": Mode(
@@ -75,7 +90,7 @@ MODES = {
     ),
     "lora-bfloat16": Mode(
         engine={"enable_lora": True, "max_loras": 2, "dtype": "bfloat16"},
-        checks=("adapters", "low_temperatures"),
+        checks=("adapters", "low_temperatures", "small_numbers"),
         tolerance=0.3,
     ),
     "float16": Mode(
@@ -84,7 +99,14 @@ MODES = {
     "gpu-runner-ngram": Mode(
         env={**GPU_RUNNER, **ASYNC},
         engine={"speculative_config": NGRAM, "max_num_seqs": 8},
-        checks=("warm_up", "random_edits", "numbers", "speculation"),
+        checks=(
+            "warm_up",
+            "random_edits",
+            "numbers",
+            "speculation",
+            *LOGITS,
+            "drafts_under_formulas",
+        ),
         runs=2,
         edits=10,
     ),
@@ -94,13 +116,13 @@ MODES = {
 def main(name):
     mode = MODES[name]
     os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0", **mode.env)
-    from tests.engine import mode_checks
+    from tests.engine import logit_checks, mode_checks
 
     with tempfile.TemporaryDirectory() as folder:
         engine = mode_checks.Engine(mode, Path(folder), MODEL)
         try:
             for check in mode.checks:
-                getattr(mode_checks, check)(engine)
+                (vars(logit_checks) | vars(mode_checks))[check](engine)
                 engine.assert_nothing_is_held()
                 print(f"passed: {check}", flush=True)
         finally:

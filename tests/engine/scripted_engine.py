@@ -37,7 +37,7 @@ from vllm_aici import protocol as p
 from vllm_aici import wire
 from vllm_aici.backends.vllm.engine import carriers, driver, timing
 from vllm_aici.backends.vllm.engine.scheduler import AiciScheduler
-from vllm_aici.backends.vllm.worker.sampler_hook import EXTRAS_KEY, Extras
+from vllm_aici.backends.vllm.worker.messages import Instruction, ReadoutKey, StepInput
 from vllm_aici.config import Config
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import Report, RunSpec
@@ -160,7 +160,7 @@ class _Row:
     computed: int
     blocks: list[list[int]]  # for each group
     params: SamplingParams
-    extras: Extras
+    instruction: Instruction | None = None
     has_sampled: bool = False
 
 
@@ -205,8 +205,12 @@ class ScriptedExecutor:
         return _done(None)
 
     def sample_tokens(self, grammar, non_block=False):
-        masks = {}
-        if grammar:
+        masks, self._instructed = {}, ()
+        if isinstance(grammar, StepInput):
+            self._instructed = grammar.instructed
+            for request_id, instruction in grammar.changes.items():
+                self._rows[request_id].instruction = instruction
+        if grammar and grammar.structured_output_request_ids:
             ids, stride = grammar.structured_output_request_ids, 1 + self._mode.drafts
             assert set(ids) <= set(self._batch)
             assert grammar.grammar_bitmask.shape == (len(ids) * stride, VOCAB_SIZE // 32)
@@ -224,9 +228,10 @@ class ScriptedExecutor:
 
     def _sample(self, request_id, drafts, masks, output):
         row = self._rows[request_id]
-        # The sampler hook runs only for a request with a mask.
-        extras = row.extras if request_id in masks else Extras()
-        banned = extras.bias and array("i", extras.bias.ids)[0]
+        told = row.instruction if request_id in self._instructed else Instruction(p.Sampling())
+        sampling = told.sampling
+        temperature = told.sharpness and row.params.temperature / told.sharpness
+        banned = sampling.bias and array("i", sampling.bias.ids)[0]
         prefix = row.tokens[:]
         if (start := row.params.prompt_logprob_start) is not None:
             scores = [[logprob(prefix[:i], prefix[i])] for i in range(start + 1, len(prefix))]
@@ -234,17 +239,19 @@ class ScriptedExecutor:
             output.prompt_logprobs_dict[request_id] = tensors
         for index, draft in enumerate([*drafts, None]):
             mask = masks[request_id][index].tobytes() if request_id in masks else None
-            ban = None if index else banned
-            row.tokens.append(choose(row.tokens, mask, row.params.temperature, ban))
+            row.tokens.append(choose(row.tokens, mask, temperature, banned))
             if row.tokens[-1] != draft:
                 break
         row.computed, row.has_sampled = len(row.tokens) - 1, True
         tokens = row.tokens[len(prefix) :]
-        readouts = output.prompt_token_id_logprobs_dict
-        if extras.track:
-            readouts[request_id] = torch.tensor([logprob(prefix, tokens[0]), 0])
-        if top := list(range(extras.top_k)):
-            readouts[request_id] = torch.tensor([top, [logprob(prefix, token) for token in top]])
+        readouts = []
+        for index, token in enumerate(tokens):
+            before, top = prefix + tokens[:index], list(range(sampling.top))
+            tracked = [0, *top, *(logprob(before, t) for t in top), logprob(before, token)]
+            readouts.append([0] * bool(sampling.bias) + tracked * sampling.track)
+        if sampling.bias or sampling.track:
+            key = ReadoutKey((request_id,), (len(tokens),))
+            output.prompt_token_id_logprobs_dict[key] = torch.tensor(readouts)
         return tokens
 
     def _drafts(self, row, scheduled):
@@ -258,10 +265,8 @@ class ScriptedExecutor:
 
     def _update_rows(self, output):
         for new in output.scheduled_new_reqs:
-            encoded = (new.sampling_params.extra_args or {}).get(EXTRAS_KEY)
-            extras = msgspec.msgpack.decode(encoded, type=Extras) if encoded else Extras()
             tokens, blocks = list(new.prefill_token_ids), [list(ids) for ids in new.block_ids]
-            row = _Row(tokens, new.num_computed_tokens, blocks, new.sampling_params, extras)
+            row = _Row(tokens, new.num_computed_tokens, blocks, new.sampling_params)
             self._rows[new.req_id] = row
         cached = output.scheduled_cached_reqs
         for request_id, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):

@@ -152,7 +152,7 @@ class ScriptedGuest:
                 self._splice(splice)
                 break
         assert (told, reply.sampled) == (self.tokens, token), "wrong token"
-        assert reply.logprobs == (logprobs if self.sampling.track else [])
+        assert [step.logprob for step in reply.steps] == (logprobs if self.sampling.track else [])
 
     def _score(self, tokens):
         return sum(logprob(self.context + tokens[:i], token) for i, token in enumerate(tokens))

@@ -1,29 +1,55 @@
 """From a row of logits to a token, for back ends whose logits are in this process."""
 
+import random
+from collections.abc import Iterable
+
 import numpy as np
 
 from vllm_aici import protocol as p
 from vllm_aici.core.run import Run
 from vllm_aici.core.sampling import resolve
 from vllm_aici.core.sequence import Draw, Sequence
+from vllm_aici.core.states import values_for
+from vllm_aici.logits.arrays import NumpyArrays
+from vllm_aici.logits.batch import Batch
+from vllm_aici.logits.evaluator import Inputs
+from vllm_aici.logits.readouts import decode
 
 
-def draw(raw: np.ndarray, run: Run, sequence: Sequence) -> Draw:
-    """`raw` is the model's row for the next token of `sequence`. It is left unchanged."""
-    mask, sampling = sequence.mask, sequence.sampling
-    logits = raw
+def draw(
+    raw: np.ndarray, run: Run, sequence: Sequence, followers: Iterable[np.ndarray] = ()
+) -> Draw:
+    """`raw` is the model's row for the next token of `sequence`. It is left unchanged.
+
+    `followers` has the row after each of `sequence.follower_contexts()`.
+    """
+    how, context = resolve(sequence.sampling, run.request), sequence.context
+    mask, sampling, logits = sequence.mask, sequence.sampling, raw
     if mask is not None:
         allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(raw), bitorder="little")
         logits = np.where(allowed.view(bool), raw, -np.inf)
-    if bias := sampling.bias:
-        logits = logits.copy()
-        np.add.at(logits, np.frombuffer(bias.ids, np.int32), np.frombuffer(bias.values, np.float32))
-    token = _choose(logits, resolve(sampling, run.request), sequence)
-    if not sampling.track:
-        return Draw(token, mask)
-    logprobs = log_softmax(raw)
-    kept = np.exp(np.minimum(logits, raw) + (logprobs.max() - raw.max())).sum()
-    return Draw(token, mask, float(logprobs[token]), max(0.0, 1 - float(kept)))
+    if not (sampling.track or sampling.bias or sampling.programs):
+        return Draw(_choose(logits, how, sequence), mask, sampling)
+
+    seed = random.getrandbits(63) if sequence.seed is None else sequence.seed % (1 << 63)
+    batch = Batch(NumpyArrays(), [sampling], [seed], len(raw))
+    states = values_for(sampling, sequence.states)
+    tokens = np.concatenate([np.full(max(0, batch.window - len(context)), -1), context])
+    inputs = Inputs(
+        raw=_as_batch(raw),
+        context=tokens[None],
+        length=np.array([[len(context)]]),
+        states=_as_batch(states) if states else None,
+        followers=[_as_batch(row) for row in followers],
+    )
+    with np.errstate(all="ignore"):
+        token = _choose(batch.transform(_as_batch(logits), inputs)[0], how, sequence)
+        readouts, _ = batch.finish(np.array([[token]]))
+    return Draw(token, mask, sampling, decode(sampling, token, readouts[0].tolist(), len(raw)))
+
+
+def _as_batch(row: Iterable[float]) -> np.ndarray:
+    return np.array([row], np.float32)
 
 
 def likeliest(raw: np.ndarray, k: int) -> p.Likeliest:

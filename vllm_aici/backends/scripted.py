@@ -8,7 +8,7 @@ import numpy as np
 from vllm_aici import protocol as p
 from vllm_aici.backends import sampling
 from vllm_aici.core.run import Run
-from vllm_aici.core.sequence import Sequence
+from vllm_aici.core.sequence import Draw, Sequence
 from vllm_aici.host.backend import Birth, Output, Pass, Result
 from vllm_aici.vocabulary import Vocabulary
 
@@ -32,7 +32,7 @@ class ScriptedModel:
 
     def schedule(self) -> bool:
         self._runs = {s: run for s, run in self._runs.items() if s.finish_reason is None}
-        calls = p.Sample | p.Score | p.TopLogprobs
+        calls = p.Sample | p.Score | p.TopLogprobs | p.Beams
         self._due = [(s, run) for s, run in self._runs.items() if isinstance(s.call, calls)]
         return bool(self._due)
 
@@ -47,7 +47,14 @@ class ScriptedModel:
                 return p.Scores([self._score(run, tokens, more) for more in continuations])
             case p.TopLogprobs(k):
                 return sampling.likeliest(self._logits(run, tokens), k)
-        return [sampling.draw(self._logits(run, tokens), run, sequence)]
+            case p.Beams():
+                return [self._draw(run, beam.sequence) for beam in run.searches[sequence].live]
+        return [self._draw(run, sequence)]
+
+    def _draw(self, run: Run, sequence: Sequence) -> Draw:
+        tokens = sequence.tokens(0, len(sequence))
+        followers = [self._logits(run, other.tolist()) for other in sequence.follower_contexts()]
+        return sampling.draw(self._logits(run, tokens), run, sequence, followers)
 
     def _logits(self, run: Run, tokens: list[int]) -> np.ndarray:
         vocabulary = self._vocabulary

@@ -87,6 +87,8 @@ def delegate(session: Session, instruction: Generate, sampling: Sampling) -> Rec
         return None
     if instruction.retry_temperature is not None:  # a recording does not say where it applied
         return None
+    if session.watchers:
+        return None  # they are called as tokens come
     job = Job(instruction, sampling, session.sent_sampling, len(link.tokens), session.held_from())
     try:
         data = _encode(job)

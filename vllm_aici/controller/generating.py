@@ -45,8 +45,8 @@ def generate(
     finally:
         session.link.repeat()
     if (source := instruction.source) and source.kind in ("json", "lark"):
-        tracked = itertools.takewhile(lambda entry: entry[0] >= start, reversed(session.logprobs))
-        logprobs = {at - start: logprob for at, logprob in tracked} if sampling.track else None
+        tracked = itertools.takewhile(lambda entry: entry[0] >= start, reversed(session.steps))
+        logprobs = {at - start: step.logprob for at, step in tracked} if sampling.track else None
         session.last_structured = Generated(source, lead, generation.output.tokens, logprobs)
     return generation
 

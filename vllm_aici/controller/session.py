@@ -19,10 +19,11 @@ from msgspec import structs
 from vllm_aici import protocol
 from vllm_aici.controller import callbacks
 from vllm_aici.controller.link import Link
+from vllm_aici.controller.programs import Programs
 from vllm_aici.errors import ControllerError
 from vllm_aici.generation.instruction import Ban, Source
 from vllm_aici.generation.stops import Stop
-from vllm_aici.protocol import Lease, Sampled, Sampling, Splice
+from vllm_aici.protocol import Lease, Sampled, Sampling, Splice, Step
 
 
 class Cancelled(BaseException):
@@ -70,6 +71,13 @@ class Generated(NamedTuple):
     logprobs: dict[int, float] | None  # of those that were sampled, by index
 
 
+@dataclass(eq=False)
+class Watcher:
+    interval: int
+    call: Callable[[], None]
+    seen: int = 0  # tokens sampled since it was last called
+
+
 class Session:
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -89,12 +97,15 @@ class Session:
         self.last_structured: Generated | None = None
         self.result_type: object = None  # a typed program's
         self.bans: list[BanScope] = []
+        self.watchers: list[Watcher] = []
+        self.lineage: int | None = None  # tells the forks of `resample` apart
         self.healed: list[int] = []  # removed by `heal`, and not yet spelled again
 
         self.sampling = self.sent_sampling = Sampling()
-        self.logprobs: list[tuple[int, float]] = []  # by position, of tokens that still stand
+        self.programs = Programs(self.vocabulary.size, self.update_sampling)
+        self.steps: list[tuple[int, Step]] = []  # by position, of tokens that still stand
         self.tracked_from = 0  # no token from here on was sampled without its log probability
-        self.dropped_mass: float | None = None
+        self.last_step: Step | None = None
 
         self._labels: list[tuple[int, int, weakref.ref[Position]]] = []  # a heap, by position
         self._serial = itertools.count()
@@ -115,7 +126,8 @@ class Session:
         self.main, self.log_level = None, 1
         self.link.depth += 1
         try:
-            yield
+            with self.programs.nested():
+                yield
         finally:
             self.link.depth -= 1
             self.main, self.log_level, self.sampling = outer
@@ -153,8 +165,10 @@ class Session:
         edit_likely: bool = False,
     ) -> Sampled:
         """`sampling` is for this call alone. `hold` adds to what the labels hold."""
+        if self.watchers:
+            lease = self._watch(lease)
         sampling = sampling or self.sampling
-        # A change costs the engine an edit, so an equal value is not sent again.
+        # A change costs the host a check, so an equal value is not sent again.
         changed = sampling is not self.sent_sampling and sampling != self.sent_sampling
         held = self.held_from()
         if hold is None or (held is not None and held < hold):
@@ -172,17 +186,29 @@ class Session:
             )
         )
         self.sent_sampling = sampling
+        for watcher in self.watchers:
+            watcher.seen += len(sampled.tokens) if lease else 1
         if hold is None:
             hold = position if lease is None else len(self.tokens) - 1
         self.settled = max(self.settled, hold)
-        self.dropped_mass = sampled.dropped_mass
+        steps = [_as_asked(step, sampling) for step in sampled.steps] if sampling.track else []
+        self.last_step = steps[-1] if steps else None
         if sampled.backtrack or (sampled.tokens[:1] != [sampled.sampled] and lease is None):
             self._forget_from(position - sampled.backtrack)  # a splice replaced the token
         elif sampling.track:
-            self.logprobs += enumerate(sampled.logprobs, position)
+            self.steps += enumerate(steps, position)
         else:
             self.tracked_from = len(self.tokens)
         return sampled
+
+    def _watch(self, lease: Lease | None) -> Lease | None:
+        """Call the watchers that are due, and end `lease` where the next one will be."""
+        for watcher in self.watchers[:]:
+            if watcher.seen >= watcher.interval:
+                watcher.seen = 0
+                watcher.call()
+        due = min(watcher.interval - watcher.seen for watcher in self.watchers)
+        return lease and Lease(min(lease.max_tokens, due), lease.until)
 
     def update_sampling(self, **changes: Any) -> None:
         self.sampling = structs.replace(self.sampling, **changes)
@@ -221,8 +247,16 @@ class Session:
         for scope in self.bans:
             scope.start = min(scope.start, position)
         self.tracked_from = min(self.tracked_from, position)
-        while self.logprobs and self.logprobs[-1][0] >= position:
-            self.logprobs.pop()
+        while self.steps and self.steps[-1][0] >= position:
+            self.steps.pop()
+
+
+def _as_asked(step: Step, sampling: Sampling) -> Step:
+    """The client may have asked for more."""
+    if len(step.top) <= sampling.top and (sampling.entropy or step.entropy is None):
+        return step
+    entropy = step.entropy if sampling.entropy else None
+    return structs.replace(step, entropy=entropy, top=step.top[: sampling.top])
 
 
 _session: Session | None = None

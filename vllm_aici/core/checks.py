@@ -63,14 +63,3 @@ def check_json(json: bytes) -> None:
         msgspec.json.decode(json, type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ControllerError(f"invalid JSON value: {error}") from None
-
-
-def is_banned(bias: Bias | None, token: int) -> bool:
-    """Whether `bias` gives `token` -inf. It searches the packed ids, which may be very many."""
-    if bias is None:
-        return False
-    packed = array("i", [token]).tobytes()
-    offset = bias.ids.find(packed)
-    while offset > 0 and offset % 4:
-        offset = bias.ids.find(packed, offset + 1)
-    return offset >= 0 and array("f", bias.values[offset : offset + 4])[0] == -math.inf

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vllm_aici.protocol import ChatFormat, Message, Program, Stack, Value, WriteVar
+from vllm_aici.protocol import ChatFormat, Message, Program, Stack, Step, Value, WriteVar
 
 FinishReason = Literal[
     "aici-stop", "length", "eos", "abort", "fail", "deadlock", "aici-out-of-fuel"
@@ -26,6 +26,7 @@ class RunSpec(Value, frozen=True):
     priority: int = 0  # the lowest goes first; vLLM reads its own request instead
     stack: Stack = Stack()  # `program` is the outermost entry
     media_end: int = 0  # the prompt's tokens up to here stand for images or sound, or lead to them
+    top_logprobs: int | None = None  # track every token, with its entropy and this many others
 
 
 class Usage(Struct, gc=False):
@@ -55,7 +56,7 @@ class Spliced(Event, frozen=True):
     backtrack: int
     tokens: list[int]
     forced: bool
-    dropped_mass: float | None = None
+    step: Step | None = None
 
 
 class Logged(Event, frozen=True):

@@ -17,14 +17,18 @@ from vllm_aici.config import MAX_LOG_BYTES, MIB, flag
 from vllm_aici.core import events
 from vllm_aici.core.actions import Action, End, Split, Tell, TimeAsk
 from vllm_aici.core.admission import Share
-from vllm_aici.core.checks import check_json, is_banned
+from vllm_aici.core.beams import BeamSearch
+from vllm_aici.core.checks import check_json
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import FinishReason, Outcome, Report, RunSpec, Usage
 from vllm_aici.core.reply import Reply
 from vllm_aici.core.restrictions import Restrictions
+from vllm_aici.core.sampling import check_change, with_followers_by, with_readouts
 from vllm_aici.core.sequence import Draw, Sequence
+from vllm_aici.core.states import advanced
 from vllm_aici.core.variables import Variables
 from vllm_aici.errors import ControllerError
+from vllm_aici.logits.analysis import takes_drafts
 
 MAX_MESSAGES_PER_STEP = 100_000
 # The API process keeps every fork's tokens until the run ends.
@@ -59,8 +63,10 @@ class Run:
 
         first = Sequence(0, array("i"), 0, request.seed)
         first.set_prompt(prompt)
+        first.sampling = with_readouts(first.sampling, spec.top_logprobs)
         self.sequences = [first]
         self.live: dict[int, Sequence] = {}
+        self.searches: dict[Sequence, BeamSearch] = {}  # of those that have called `Beams`
 
         self._share = Share()
         self._variables = Variables()
@@ -85,10 +91,11 @@ class Run:
 
     def limit(self, sequence: Sequence) -> int:
         """The most tokens that `sequence` may have."""
-        return min(
-            sequence.prompt_len + self.request.max_tokens,
-            self.context.max_model_len - sequence.pad,
-        )
+        lead = sequence.pad
+        for program in sequence.sampling.programs:
+            for follower in program.followers:
+                lead = max(lead, len(follower.prompt) - follower.start)
+        return min(sequence.prompt_len + self.request.max_tokens, self.context.max_model_len - lead)
 
     def start(self) -> None:
         first = self.sequences[0]
@@ -201,6 +208,8 @@ class Run:
                 self._tell(sequence, p.Sequences(list(self.live)))
             case p.Score() | p.TopLogprobs():
                 self._probe(sequence, message)
+            case p.Beams():
+                self._search(sequence, message)
             case p.Ask():
                 self._ask(sequence, message)
             case p.Delegate():
@@ -244,6 +253,7 @@ class Run:
         checks = self.context.checks
         self._micros[sequence.id] += sample.micros
         self.context.counts["controller_micros"] += sample.micros
+        self._set_sampling(sequence, sample.sampling)
         if len(sequence) >= self.limit(sequence):
             self._finish(sequence, "length")
             return
@@ -256,17 +266,23 @@ class Run:
         sequence.mask = mask
         if self.restrictions:
             self.restrictions.check_mask(sequence)
-        if sample.sampling is not None and sample.sampling != sequence.sampling:
-            if sample.sampling.bias and sample.sampling.bias != sequence.sampling.bias:
-                checks.bias(sample.sampling.bias)
-            sequence.sampling = sample.sampling
-            sequence.discard_draws()
         hold = len(sequence) if sample.hold is None else min(sample.hold, len(sequence))
         sequence.settled = max(sequence.settled, hold)
         sequence.leased = sample.lease is not None
         sequence.call = sample
         self._pad(sequence)
         self._accept(sequence)
+
+    def _set_sampling(self, sequence: Sequence, given: p.Sampling | None) -> None:
+        old = sequence.sampling
+        new = old if given is None else with_readouts(given, self.spec.top_logprobs)
+        if new.programs:
+            new = with_followers_by(new, len(sequence))
+        if new is not old and new != old:
+            longest = min(sequence.prompt_len + self.request.max_tokens, self.context.max_model_len)
+            check_change(old, new, self.context, longest)
+            sequence.sampling = new
+            self.usage.ff_tokens += sum(len(f.prompt) for f in {*new.followers} - {*old.followers})
 
     def _splice(self, sequence: Sequence, splice: p.Splice, unreported: int = 0) -> None:
         """`unreported` is 1 if the last token was just sampled and is in no event yet."""
@@ -324,6 +340,20 @@ class Run:
         self._step(sequence)
         sequence.call = call
 
+    def _search(self, sequence: Sequence, call: p.Beams) -> None:
+        self._pad(sequence)
+        self._step(sequence)
+        limit = self.limit(sequence)
+        check_change(p.Sampling(), call.sampling, self.context, limit)
+        if not takes_drafts(call.sampling):
+            raise ControllerError("beams can have neither state nor followers")
+        if (length := min(call.max_tokens, limit - len(sequence))) <= 0:
+            self._tell(sequence, p.Continuations([p.Beam([], 0.0, 0.0)]))
+            return
+        sequence.call = call = structs.replace(call, max_tokens=length)
+        mask, eos_ids = self.context.checks.mask(call.mask), self.context.vocabulary.eos_ids
+        self.searches[sequence] = BeamSearch(sequence, call, mask, eos_ids)
+
     def _gather(self, sequence: Sequence, gather: p.Gather) -> None:
         check_json(gather.json)
         # Every fork gets every value, and the engine's thread does the sending.
@@ -362,10 +392,13 @@ class Run:
     # From the engine and the client.
 
     def on_draws(self, sequence: Sequence, draws: list[Draw]) -> None:
-        """Take draws that continue `sequence` as of its current `edits`."""
-        sequence.ahead.extend(draws)
+        """Take draws that continue `sequence` as of its current `edits`, or one for each beam."""
         try:
-            self._accept(sequence)
+            if search := self.searches.get(sequence):
+                self._advance_search(sequence, search, draws)
+            else:
+                sequence.ahead.extend(draws)
+                self._accept(sequence)
         except ControllerError as error:
             self._finish(sequence, "fail", str(error))
         self._wake(stepped=True)
@@ -394,16 +427,24 @@ class Run:
             self._tell(sequence, p.Answered(json))
         return True
 
+    def _advance_search(self, sequence: Sequence, search: BeamSearch, draws: list[Draw]) -> None:
+        self.usage.ff_tokens += len(draws)
+        search.advance(draws)
+        if not search.live:
+            del self.searches[sequence]
+            self._tell(sequence, p.Continuations(search.finished))
+
     def _accept(self, sequence: Sequence) -> None:
         while sequence.ahead and isinstance(sample := sequence.call, p.Sample):
             draw = sequence.ahead.popleft()
-            if draw.mask != sequence.mask:
+            if not sequence.continued_by(draw):
                 sequence.discard_draws()
                 return
-            masked = draw.mask is not None and not p.allows(draw.mask, draw.token)
-            if masked or is_banned(sequence.sampling.bias, draw.token):
+            if draw.readout.fault:
+                raise ControllerError(draw.readout.fault)
+            if draw.mask is not None and not p.allows(draw.mask, draw.token):
                 # A sampler returns some id even when nothing is left to choose from.
-                raise ControllerError("the mask and the logit biases together allow no token")
+                raise ControllerError("the mask and the request's own limits allow no token")
             self._append(sequence, sample, draw)
 
     def _append(self, sequence: Sequence, sample: p.Sample, draw: Draw) -> None:
@@ -412,12 +453,14 @@ class Run:
         sequence.context.append(token)
         sequence.unfed += 1
         sequence.drawn.append(draw)
+        if values := draw.readout.next_states:
+            sequence.states = advanced(draw.sampling, sequence.states, len(sequence), values)
         self.context.counts["sampled_tokens"] += 1
 
         splice = p.splice_for(token, sample.splices) if sample.splices else None
         replaced = 1 if splice and splice.backtrack else 0
         if not replaced:
-            self._emit(events.Spliced(sequence.id, 0, [token], False, draw.dropped_mass))
+            self._emit(events.Spliced(sequence.id, 0, [token], False, draw.readout.step))
         if splice:
             self._splice(sequence, splice, unreported=replaced)
 
@@ -448,8 +491,7 @@ class Run:
             backtrack=splice.backtrack - replaced if splice else 0,
             tokens=tokens + splice.ff_tokens if splice else tokens,
             sampled=drawn[-1].token,
-            logprobs=[draw.logprob for draw in drawn if draw.logprob is not None],
-            dropped_mass=drawn[-1].dropped_mass,
+            steps=[draw.readout.step for draw in drawn if draw.readout.step],
         )
         self._tell(sequence, sampled)
 
@@ -512,7 +554,8 @@ class Run:
             own = sequence.id, json
             self._results[entry] = min(self._results.get(entry, own), own)
         # A run may go through a thousand forks, so a finished one keeps nothing large.
-        sequence.call = sequence.mask = None
+        self.searches.pop(sequence, None)
+        sequence.call = sequence.mask = sequence.states = None
         sequence.results = {}
         sequence.sampling = p.Sampling()
         sequence.discard_draws()

@@ -1,8 +1,14 @@
-"""How a controller's sampling values combine with the request's."""
+"""How a controller's sampling values are checked, and combine with the request's."""
+
+import math
 
 import msgspec
 
-from vllm_aici.protocol import RequestInfo, Sampling
+from vllm_aici.config import MIB, flag
+from vllm_aici.core.context import Context
+from vllm_aici.errors import ControllerError
+from vllm_aici.logits.analysis import check_programs, row_cost
+from vllm_aici.protocol import Follower, LogitProgram, RequestInfo, Sampling
 
 # Dividing by less can overflow half-precision logits, and is greedy in all but name.
 MIN_TEMPERATURE = 0.01
@@ -23,3 +29,48 @@ def resolve(sampling: Sampling, request: RequestInfo) -> RequestInfo:
     if values.temperature < MIN_TEMPERATURE:
         return msgspec.structs.replace(values, temperature=0.0, top_p=1.0, top_k=0, min_p=0.0)
     return values
+
+
+def with_readouts(sampling: Sampling, top: int | None) -> Sampling:
+    """Add what the client has asked to see."""
+    if top is None:
+        return sampling
+    return msgspec.structs.replace(sampling, track=True, entropy=True, top=max(top, sampling.top))
+
+
+def with_followers_by(sampling: Sampling, length: int) -> Sampling:
+    """After a backtrack past a follower's start, it follows from where the sequence ends."""
+    if all(follower.start <= length for follower in sampling.followers):
+        return sampling
+
+    def moved(program: LogitProgram) -> LogitProgram:
+        followers = tuple(Follower(f.prompt, min(f.start, length)) for f in program.followers)
+        return msgspec.structs.replace(program, followers=followers)
+
+    return msgspec.structs.replace(sampling, programs=tuple(map(moved, sampling.programs)))
+
+
+def check_change(old: Sampling, new: Sampling, context: Context, longest: int) -> None:
+    """`longest` is the most tokens that the sequence may come to have."""
+    if new.bias and new.bias != old.bias:
+        context.checks.bias(new.bias)
+    if new.programs == old.programs or not new.programs:
+        return
+    size = context.vocabulary.size
+    try:
+        check_programs(new.programs, size)
+    except ValueError as error:
+        raise ControllerError(str(error)) from None
+    title = new.programs[-1].title
+    fixed, per_token = row_cost(new, size)
+    if (needed := fixed + per_token * longest) > context.config.logits_memory_bytes:
+        limit = f"{flag('logits_memory_mb')} is {context.config.logits_memory_mb}"
+        raise ControllerError(f"{title} needs {math.ceil(needed / MIB)} MiB, and {limit}")
+    for program in new.programs:
+        if any(math.isnan(initial) for _, initial in program.states):
+            raise ControllerError(f"{program.title} has a state that begins as NaN")
+        for follower in program.followers:
+            if len(follower.prompt) >= context.max_model_len:
+                too_long = f"a follower's prompt of {len(follower.prompt)} tokens"
+                raise ControllerError(f"{program.title}: {too_long} fills the model's context")
+            context.checks.tokens(list(follower.prompt))

@@ -1,8 +1,9 @@
 """One fork of a run.
 
-The tokens here are the truth; an engine only offers `Draw`s. A draw is labelled with the mask it
-was made under, and is accepted only if the controller turns out to ask for that same mask at that
-position. So an engine may sample ahead of a controller, under any guess, and can lose nothing but
+The tokens here are the truth; an engine only offers `Draw`s. A draw is labelled with the mask,
+sampling and state that it was made under, and is accepted only if the controller turns out to ask
+for the same at that position.
+So an engine may sample ahead of a controller, under any guess, and can lose nothing but
 work. Whenever draws made so far no longer continue the sequence, `edits` goes up and the engine
 starts again from `context`.
 """
@@ -15,14 +16,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm_aici.core.events import FinishReason
+from vllm_aici.core.states import States, cut_to, values_for
+from vllm_aici.logits.readouts import Readout
 from vllm_aici.protocol import Call, Sampling
+
+_UNCHANGED, _NOTHING_READ = Sampling(), Readout()
 
 
 class Draw(NamedTuple):
     token: int
     mask: bytes | None
-    logprob: float | None = None
-    dropped_mass: float | None = None
+    sampling: Sampling = _UNCHANGED
+    readout: Readout = _NOTHING_READ
 
 
 @dataclass(eq=False, slots=True)
@@ -40,6 +45,7 @@ class Sequence:
     leased: bool = False  # whether that had a lease
     mask_repeats: int = 0  # how many `Sample`s in a row before that had the same mask
     sampling: Sampling = field(default_factory=Sampling)
+    states: States | None = None  # of its logit programs
     edits: int = 0
     ahead: deque[Draw] = field(default_factory=deque)  # offered before they were asked for
     drawn: list[Draw] = field(default_factory=list)  # accepted for `call`, not yet delivered
@@ -67,6 +73,22 @@ class Sequence:
     def tokens(self, start: int, stop: int) -> list[int]:
         return self.context[self.pad + start : self.pad + stop].tolist()
 
+    def follower_contexts(self) -> "list[array[int]]":
+        return [
+            array("i", follower.prompt) + self.context[self.pad + follower.start :]
+            for follower in self.sampling.followers
+        ]
+
+    def continued_by(self, draw: Draw) -> bool:
+        sampling = self.sampling
+        return (
+            draw.mask == self.mask
+            and (draw.sampling is sampling or draw.sampling == sampling)
+            and (
+                not draw.readout.states or draw.readout.states == values_for(sampling, self.states)
+            )
+        )
+
     def set_prompt(self, prompt: list[int]) -> None:
         self.context, self.pad = array("i", prompt), 0
         self.prompt_len = self.settled = self.prompt_kept = self.unfed = len(prompt)
@@ -78,6 +100,7 @@ class Sequence:
         del self.context[self.pad + kept :]
         self.context.fromlist(tokens)
         self.settled = min(self.settled, kept)
+        self.states = cut_to(self.states, kept)
         self.prompt_kept = min(self.prompt_kept, kept)
         if backtrack:
             # Noise depends on seed and position, so the same seed would repeat the same mistake.

@@ -56,7 +56,7 @@ class _Fork:
             len(before[len(kept) :].encode()),
             event.tokens,
             self.text[len(kept) :],
-            event.dropped_mass,
+            event.step.dropped_mass if event.step else None,
         )
 
     def flush(self) -> str:

@@ -11,7 +11,14 @@ from vllm_aici import protocol as p
 from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Draw, Sequence
 
-Result = list[Draw] | p.Scores | p.Likeliest | p.Refused
+
+class Failure(NamedTuple):
+    """The back end cannot serve the sequence."""
+
+    error: str
+
+
+Result = list[Draw] | p.Scores | p.Likeliest | p.Refused | Failure
 
 
 class Birth(NamedTuple):

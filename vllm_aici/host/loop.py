@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 
 from vllm_aici.core.run import Run
-from vllm_aici.host.backend import Backend, Model, Output
+from vllm_aici.host.backend import Backend, Failure, Model, Output
 from vllm_aici.host.supervisor import Supervisor
 
 # With nothing to compute, how long to wait for controllers before looking for new requests.
@@ -69,6 +69,8 @@ class Host:
             return
         if isinstance(result, list):
             run.on_draws(sequence, result)
+        elif isinstance(result, Failure):
+            run.fail(sequence, result.error)
         else:
             run.on_probed(sequence, result)
         self.supervisor.act(run)

@@ -57,7 +57,9 @@ class Rig:
     def draw(self, tokens, mask=None, fork=0):
         """The model's draws, made under `mask` or else with no mask of a controller's."""
         mask = mask or VOCABULARY.valid_mask
-        self.run.on_draws(self.forks[fork], [Draw(token, mask) for token in tokens])
+        self.run.on_draws(
+            self.forks[fork], [Draw(token, mask, self.forks[fork].sampling) for token in tokens]
+        )
         return self.told()
 
     def told(self):

@@ -7,6 +7,8 @@ import pytest
 
 from tests.fast.core.rig import CONTEXT, UNUSED, Rig, force, only
 from vllm_aici import protocol as p
+from vllm_aici.core.sequence import Draw
+from vllm_aici.logits.readouts import decode
 
 A, B, C = b"abc"
 
@@ -99,10 +101,12 @@ def test_a_failure_leaves_the_other_forks_running():
     assert rig.reasons == ["fail", "aici-stop"] and rig.run.done
 
 
-def test_a_banned_token_is_never_accepted():
+def test_a_token_from_a_bad_row_is_never_accepted():
     rig = Rig()
     rig.send(biased([B, A], [1, -math.inf]))
-    rig.draw(b"a")
+    sequence = rig.forks[0]
+    readout = decode(sequence.sampling, A, [-math.inf], 260)
+    rig.run.on_draws(sequence, [Draw(A, sequence.mask, sequence.sampling, readout)])
     assert "allow no token" in rig.run.error and rig.result.forks[0].text == ""
 
 

@@ -60,11 +60,19 @@ def _init_input_processor(
 
 
 def _initialize_kv_caches(initialize: Any, core: Any, vllm_config: Any) -> Any:
+    if (config := config_of(vllm_config)) and not vllm_config.cache_config.kv_cache_memory_bytes:
+        _reserve_memory(core.model_executor, config.logits_memory_bytes)
     kv_cache_config = initialize(core, vllm_config)
     # Sizing the cache may have changed the context length, so read the options only now.
     if config := config_of(vllm_config):
         _attach_to_engine(core, vllm_config, config)
     return kv_cache_config
+
+
+def _reserve_memory(executor: Any, num_bytes: int) -> None:
+    """vLLM gives the KV cache whatever its profile run left, and that ran no logit program."""
+    measure = executor.determine_available_memory
+    executor.determine_available_memory = lambda: [max(0, free - num_bytes) for free in measure()]
 
 
 def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
@@ -125,5 +133,8 @@ def _step_in_wave(core: Any, step: Any) -> bool:
 
 def _install_sampler_hook(worker: Any) -> None:
     from vllm_aici.backends.vllm.worker.sampler_hook import SamplerHook
+    from vllm_aici.backends.vllm.worker.warmup import warm_up
 
-    SamplerHook(worker.model_runner).warm_up(worker.model_runner)
+    # Only the last stage of a pipeline has logits, and a sampler.
+    if (runner := worker.model_runner).is_last_pp_rank:
+        warm_up(runner, SamplerHook(runner).processor.xp)

@@ -6,6 +6,7 @@ import math
 from vllm_aici.controller.api.tokens import Token, detokenize, tokenize
 from vllm_aici.controller.checks import as_bytes, check_count
 from vllm_aici.controller.session import Position, current, ready
+from vllm_aici.protocol import Step
 
 
 class Label(Position):
@@ -27,15 +28,20 @@ class Label(Position):
     def text_since(self) -> str:
         return detokenize(self.tokens_since())[len(self.lead) :].decode(errors="replace")
 
+    def steps_since(self) -> list[Step]:
+        """A `Step` for each token sampled since that still stands. It needs `track`."""
+        return self._steps("steps_since")
+
     def logprob_since(self) -> float:
         """The summed log probability of the tokens sampled since. It needs `track`."""
+        return math.fsum(step.logprob for step in self._steps("logprob_since"))
+
+    def _steps(self, caller: str) -> list[Step]:
         session = current()
         if self.ptr < session.tracked_from:
-            raise RuntimeError(
-                "logprob_since needs track(logprobs=True) before the tokens are sampled"
-            )
-        since = itertools.takewhile(lambda entry: entry[0] >= self.ptr, reversed(session.logprobs))
-        return math.fsum(logprob for _, logprob in since)
+            raise RuntimeError(f"{caller} needs track(logprobs=True) before the tokens are sampled")
+        since = itertools.takewhile(lambda entry: entry[0] >= self.ptr, reversed(session.steps))
+        return [step for _, step in since][::-1]
 
 
 async def backtrack(n: int) -> None:

@@ -38,6 +38,15 @@ async def sample_until(
     ).output.tokens
 
 
+def tokens_containing(texts: Iterable[str | bytes]) -> TokenSet:
+    """Every token that holds one of the texts whole."""
+    check_list("texts", texts)
+    tokens = TokenSet()
+    for text in texts:
+        tokens.add_mask(current().vocabulary.tokens_containing(as_bytes("a text", text)))
+    return tokens
+
+
 def tokens_completing(
     texts: Iterable[str | bytes] = (), regexes: Iterable[str | bytes] = ()
 ) -> TokenSet:

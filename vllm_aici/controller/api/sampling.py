@@ -11,6 +11,7 @@ from vllm_aici import protocol
 from vllm_aici.controller.api.tokens import Token, tokenize
 from vllm_aici.controller.callbacks import MAX_ITEMS, check_tokens
 from vllm_aici.controller.checks import as_bytes, check_count, check_list, check_number
+from vllm_aici.controller.programs import Tracking
 from vllm_aici.controller.session import current, ready
 from vllm_aici.protocol import MAX_TEMPERATURE
 
@@ -62,17 +63,24 @@ def _packed(bias: Mapping[Token, float]) -> protocol.Bias | None:
     return protocol.Bias(ids.tobytes(), array("f", bias.values()).tobytes()) if bias else None
 
 
-def track(*, logprobs: bool = False, dropped_mass: bool = False) -> None:
-    """Turn on `Label.logprob_since` and `dropped_mass`, which cost time. `track()` ends that."""
-    current().update_sampling(track=bool(logprobs or dropped_mass))
+def track(
+    *, logprobs: bool = False, dropped_mass: bool = False, entropy: bool = False, top_k: int = 0
+) -> None:
+    """Record a `Step` for each sampled token, with no further pass. `track()` ends that.
+
+    Each has the log probability and the dropped mass. `entropy` and `top_k` add to it.
+    """
+    top = check_count("top_k", top_k, 0, protocol.MAX_TOP)
+    on = bool(logprobs or dropped_mass or entropy or top)
+    current().programs.track(Tracking(on, bool(entropy), top))
 
 
 def dropped_mass() -> float:
     """The probability that mask and bias took away at the last sampled token."""
-    mass = current().dropped_mass
-    if mass is None:
+    step = current().last_step
+    if step is None:
         raise RuntimeError("dropped_mass needs a token sampled after track(dropped_mass=True)")
-    return mass
+    return step.dropped_mass
 
 
 async def top_logprobs(k: int) -> list[tuple[Token, float]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_aici.controller import api as aici
+from vllm_aici.controller.api.formulas import observe_at, set_logits_at
 from vllm_aici.controller.session import current
 from vllm_aici.generation.constraints import allowed_by
 from vllm_aici.generation.tokenset import TokenSet
@@ -123,6 +124,12 @@ ADAPTERS: dict[str, Hook] = {
     "fork_group": lambda: current().fork_group,
     "set_log_level": lambda level: setattr(current(), "log_level", level),
     "last_fields": lambda: list(aici.last_fields().items()),
+    "slice": lambda formula, start, end: formula[start:end],
+    "set_logits_at": set_logits_at,
+    "observe_at": observe_at,
+    "steps_since": lambda label: [
+        (step, step.dropped_mass, list(step.observed.items())) for step in label.steps_since()
+    ],
     "step": _step,
     "fork": _fork,
     "get_prompt": _get_prompt,

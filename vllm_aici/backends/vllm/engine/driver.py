@@ -17,9 +17,12 @@ from vllm.v1.request import Request
 
 from vllm_aici.backends.vllm.engine.carriers import Carrier, MetricsFeed
 from vllm_aici.backends.vllm.engine.decision import Phase
+from vllm_aici.backends.vllm.engine.followers import out_of_step
+from vllm_aici.backends.vllm.engine.instructions import Conditions, Rows, instruct, keep_up
 from vllm_aici.backends.vllm.engine.sequence_manager import SequenceManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.engine.timing import NEGLIGIBLE_S, SLOW_STEP_S, StepClock
+from vllm_aici.backends.vllm.worker.messages import Instruction
 from vllm_aici.core.context import Context
 from vllm_aici.core.run import Rest, Run
 from vllm_aici.errors import Refusal
@@ -38,7 +41,8 @@ class Step:
 
     scheduled_at: float
     sampling: list[str]  # the segments that it samples for
-    masks: dict[str, bytes | None] = field(default_factory=dict)
+    conditions: dict[str, Conditions] = field(default_factory=dict)
+    missed: list[tuple[SequenceState, Request]] = field(default_factory=list)  # by a follower
     waits: dict[SequenceState, float] = field(default_factory=dict)  # seconds, for each mask
     mostly_edits: bool = False  # most of its requests will edit once they have its tokens
 
@@ -60,7 +64,7 @@ class Driver:
         self._run_ended = False
         self._synchronous = scheduler.vllm_config.max_concurrent_batches == 1
         self._scheduled_at = 0.0
-        self._postponed: list[tuple[SequenceState, EngineCoreOutput, bytes | None]] = []
+        self._postponed: list[tuple[SequenceState, EngineCoreOutput, Conditions]] = []
         self._outputs: list[tuple[int, EngineCoreOutput]] = []
 
     # Runs.
@@ -151,13 +155,18 @@ class Driver:
         if output.total_num_scheduled_tokens:
             self._steps.append(step)
 
-    def masks(self, output: SchedulerOutput) -> dict[str, bytes]:
-        """While the model runs: the mask of each segment that samples in the newest step."""
+    def masks(
+        self, output: SchedulerOutput
+    ) -> tuple[dict[str, bytes], dict[str, Instruction | None]]:
+        """While the model runs: the mask of each segment that samples in the newest step.
+
+        Also the segments that the sampler hook has to treat, each with any new instruction.
+        """
         if self._synchronous:
             self._begin_step(output)
             self._deliver_postponed()
         if not output.total_num_scheduled_tokens or not (step := self._steps[-1]).sampling:
-            return {}
+            return {}, {}
         self.host.pump(0)
         states = {i: state for i in step.sampling if (state := self.sequences.by_segment.get(i))}
         due = [state for state in states.values() if state.current and not state.sequence.leased]
@@ -165,37 +174,42 @@ class Driver:
         self._catch_up(states.values())
         editing = sum(state.edits_next for state in states.values())
         step.mostly_edits = 2 * editing > len(output.num_scheduled_tokens)
-        masks = {}
+        step.missed = [(s, s.segment) for s in out_of_step(states, output.num_scheduled_tokens)]
+        masks, instructed = {}, {}
         for request_id, state in states.items():
             segment = self._scheduler.requests[request_id]
             # Without an answer the last mask is a guess, which `core` checks afterwards.
-            mask = step.masks[request_id] = (
-                state.sequence.mask if segment is state.segment else None
-            )
+            mask = state.sequence.mask if segment is state.segment else segment.mask
             if mask is not None:
                 masks[request_id] = mask
-            elif segment.has_extras:
-                # The sampler hook runs as part of applying a mask.
-                masks[request_id] = b"\xff" * len(self.context.vocabulary.valid_mask)
+            keep_up(state)
+            instruction = instruct(state, segment)
+            if segment.instructed:
+                instructed[request_id] = instruction
+            step.conditions[request_id] = Conditions(mask, segment.sampling)
         if self._synchronous:
             self._collect_outputs(list(self.supervisor.changed))
-        return masks
+        return masks, instructed
 
-    def on_outputs(self, outputs: list[EngineCoreOutput]) -> None:
+    def on_outputs(self, outputs: list[EngineCoreOutput], rows: dict[str, Rows]) -> None:
         """After a forward pass: hand each controller its tokens."""
         step = self._steps.popleft()
         duration = self._clock.on_step_end(step.scheduled_at)
         for awaited, seconds in step.waits.items():
             if seconds > max(NEGLIGIBLE_S, 0.8 * duration):
                 awaited.backoff.on_late()  # in time, but it held up every other request
+        for missed, segment in step.missed:
+            if missed.segment is segment:
+                self.sequences.on_missed(missed)
         may_postpone = self._synchronous and not self._careful
         for output in outputs:
             if state := self.sequences.by_segment.get(output.request_id):
-                mask = step.masks.get(output.request_id)
+                mask, sampling, _ = step.conditions[output.request_id]
+                under = Conditions(mask, sampling, rows.get(output.request_id))
                 if may_postpone and self.sequences.postpone(state, output):
-                    self._postponed.append((state, output, mask))
+                    self._postponed.append((state, output, under))
                 else:
-                    self.sequences.on_output(state, output, mask)
+                    self.sequences.on_output(state, output, under)
         self.sequences.flush()
 
     def take_outputs(self) -> list[tuple[int, EngineCoreOutput]]:
@@ -229,8 +243,8 @@ class Driver:
 
     def _deliver_postponed(self) -> None:
         postponed, self._postponed = self._postponed, []
-        for state, output, mask in postponed:
-            self.sequences.on_output(state, output, mask)
+        for state, output, under in postponed:
+            self.sequences.on_output(state, output, under)
 
     def _collect_outputs(self, runs: list[Run]) -> None:
         for run in runs:

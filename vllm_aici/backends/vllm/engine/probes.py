@@ -6,6 +6,7 @@ from collections.abc import Callable
 from vllm.v1.engine import EngineCoreOutput
 
 from vllm_aici import protocol as p
+from vllm_aici.backends.vllm.engine.instructions import Conditions
 from vllm_aici.backends.vllm.engine.segment_manager import SegmentManager
 from vllm_aici.backends.vllm.engine.sequence_state import Probe, SequenceState
 from vllm_aici.backends.vllm.engine.shared_prefills import SharedPrefills
@@ -63,15 +64,18 @@ class Probes:
             probe.jobs[job] = index
             self._segments.submit(state, job)
 
-    def on_output(self, state: SequenceState, probe: Probe, output: EngineCoreOutput) -> None:
+    def on_output(
+        self, state: SequenceState, probe: Probe, output: EngineCoreOutput, under: Conditions
+    ) -> None:
         job = next((job for job in probe.jobs if job.request_id == output.request_id), None)
         if job is None:
             return
         index = probe.jobs.pop(job)
         self._segments.set_pin(state, self._segments.end(job))
         if isinstance(state.sequence.call, p.TopLogprobs):
-            ids, logprobs = output.prompt_token_id_logprobs.tolist()
-            self._finish(state, p.Likeliest(list(zip(map(int, ids), logprobs, strict=True))))
+            (draw,) = under.draws(output.new_token_ids, state.run.context.vocabulary.size)
+            assert draw.readout.step is not None
+            self._finish(state, p.Likeliest(draw.readout.step.top))
         elif isinstance(state.sequence.call, p.Score):
             probe.scores[index] = float(output.new_prompt_logprobs_tensors.logprobs[:, 0].sum())
             if not probe.todo and not probe.jobs:

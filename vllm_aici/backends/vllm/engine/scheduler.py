@@ -14,7 +14,9 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_aici.backends.vllm.engine.carriers import is_carrier
 from vllm_aici.backends.vllm.engine.driver import Driver
+from vllm_aici.backends.vllm.engine.instructions import rows_by_request
 from vllm_aici.backends.vllm.engine.segments import SEGMENT_CLIENT, Segment
+from vllm_aici.backends.vllm.worker.messages import StepInput
 from vllm_aici.core.context import Context
 from vllm_aici.sandbox.base import Pool
 
@@ -82,12 +84,20 @@ class AiciScheduler(Scheduler):
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
         theirs = super().get_grammar_bitmask(scheduler_output)
-        masks = self.aici.masks(scheduler_output)
+        masks, instructed = self.aici.masks(scheduler_output)
         # A loop with steps in flight may hold outputs here that have to go first.
         if self.vllm_config.max_concurrent_batches == 1:
             self._send_last_outputs()
-        if not masks:
-            return theirs
+        ours = self._add_masks(theirs, masks) if masks else theirs
+        if not instructed:
+            return ours
+        ours = ours or GrammarOutput([], np.zeros((0, 0), np.int32))
+        changes = {request_id: new for request_id, new in instructed.items() if new}
+        return StepInput(
+            ours.structured_output_request_ids, ours.grammar_bitmask, list(instructed), changes
+        )
+
+    def _add_masks(self, theirs: GrammarOutput | None, masks: dict[str, bytes]) -> GrammarOutput:
         # A request owns one row for each draft token, and one for the token after them.
         rows = [mask for mask in masks.values() for _ in range(1 + self.num_spec_tokens)]
         bitmask = np.frombuffer(bytearray().join(rows), np.int32).reshape(len(rows), -1)
@@ -104,7 +114,8 @@ class AiciScheduler(Scheduler):
         by_client = super().update_from_output(scheduler_output, model_runner_output)
         ours = by_client.pop(SEGMENT_CLIENT, None)
         if scheduler_output.total_num_scheduled_tokens:
-            self.aici.on_outputs(ours.outputs if ours else [])
+            rows = rows_by_request(model_runner_output.prompt_token_id_logprobs_dict)
+            self.aici.on_outputs(ours.outputs if ours else [], rows)
         if ours or self.aici.carriers:
             # A run ends between two steps' statistics. If they went to different API processes,
             # the older could be recorded last, and an idle engine's gauges would keep it.

@@ -42,6 +42,7 @@ class SegmentManager:
     def retire(self, state: SequenceState) -> None:
         if state.segment is not None:
             state.pin, state.segment = self.end(state.segment), None
+            state.follower_pins, state.followers = [self.end(f) for f in state.followers], []
 
     def set_pin(self, state: SequenceState, pin: Pin | None) -> None:
         self.pins.release(state.pin)

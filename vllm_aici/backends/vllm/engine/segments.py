@@ -8,17 +8,15 @@ import itertools
 from array import array
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 import numpy as np
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
 from vllm_aici.backends.vllm.compat import SegmentBase
 from vllm_aici.backends.vllm.engine.pins import Pin
-from vllm_aici.backends.vllm.worker.sampler_hook import EXTRAS_KEY, Extras
 from vllm_aici.core.sampling import resolve
 from vllm_aici.core.sequence import Sequence
-from vllm_aici.protocol import RequestInfo
+from vllm_aici.protocol import RequestInfo, Sampling
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -36,7 +34,12 @@ class Segment(SegmentBase):
     num_shared: int = 0  # tokens that it has in common with the pin
     num_seen: int = 0  # of those, how many the model has read before
     continues_run = True  # admitted ahead of new requests, and while the engine drains
-    has_extras = False  # the sampler hook has work to do for it
+    num_given = 0  # tokens that it began with
+    mask: bytes | None = None  # of a probe; a sequence's own segment gets one in each step
+    sampling = Sampling()  # what the sampler hook is to apply
+    sent: Sampling | None = sampling  # what it has been told to,
+    sent_after = 0  # after this many preemptions
+    instructed = False  # whether that gives it anything to do
 
 
 class SegmentFactory:
@@ -52,15 +55,13 @@ class SegmentFactory:
         """A segment that draws the tokens of `sequence`."""
         inherited = carrier.sampling_params
         values = resolve(sequence.sampling, request)
-        extras = Extras(sequence.sampling.bias, sequence.sampling.track)
         # The rest goes in as output tokens, so that presence and frequency penalties count it.
         num_prompt_tokens = max(1, sequence.pad + sequence.prompt_kept)
-        return self._make(
+        segment = self._make(
             carrier,
             sequence.context,
             num_prompt_tokens,
             pin,
-            extras if extras != Extras() else None,
             top_p=values.top_p,
             top_k=values.top_k,
             min_p=values.min_p,
@@ -77,21 +78,26 @@ class SegmentFactory:
             _all_stop_token_ids=inherited.all_stop_token_ids,
             _bad_words_token_ids=inherited.bad_words_token_ids,
         )
+        segment.sampling = sequence.sampling
+        return segment
 
     def prefill(
         self, carrier: Request, context: "array[int]", pin: Pin | None, top_k: int = 0
     ) -> Segment:
         """A segment that computes `context`, and can report the likeliest tokens after it."""
-        extras = Extras(top_k=top_k) if top_k else None
-        return self._make(carrier, context, len(context), pin, extras, temperature=0.0)
+        segment = self._make(carrier, context, len(context), pin, temperature=0.0)
+        if top_k:
+            segment.sampling = Sampling(track=True, top=top_k)
+        return segment
 
     def scoring(
         self, carrier: Request, context: "array[int]", continuation: list[int], pin: Pin | None
     ) -> Segment:
         """A segment whose prompt log probabilities are those of `continuation`."""
         tokens = context + array("i", continuation)
-        scored = {"prompt_logprobs": 0, "prompt_logprob_start": len(context) - 1}
-        return self._make(carrier, tokens, len(tokens), pin, None, temperature=0.0, **scored)
+        # vLLM compiles its kernels for 1 as it starts. With 0, the first score would stall all.
+        scored = {"prompt_logprobs": 1, "prompt_logprob_start": len(context) - 1}
+        return self._make(carrier, tokens, len(tokens), pin, temperature=0.0, **scored)
 
     def _make(
         self,
@@ -99,7 +105,6 @@ class SegmentFactory:
         tokens: "array[int]",
         num_prompt_tokens: int,
         pin: Pin | None,
-        extras: Extras | None,
         **sampling: Any,
     ) -> Segment:
         options = dict(
@@ -108,7 +113,6 @@ class SegmentFactory:
             ignore_eos=True,
             detokenize=False,
             skip_reading_prefix_cache=bool(carrier.sampling_params.skip_reading_prefix_cache),
-            extra_args=extras and {EXTRAS_KEY: msgspec.msgpack.encode(extras)},
             **sampling,
         )
         source = pin or Pin(carrier)
@@ -126,7 +130,7 @@ class SegmentFactory:
             cache_salt=carrier.cache_salt,
             priority=carrier.priority,
         )
-        segment.options, segment.has_extras = options, extras is not None
+        segment.options, segment.num_given = options, len(tokens)
         segment.prefill_stats = None  # assumes that a cache hit lies within the prompt
         segment.append_output_token_ids(tokens[num_prompt_tokens:])
 

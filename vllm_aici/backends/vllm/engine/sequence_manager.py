@@ -12,15 +12,20 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request
 
 from vllm_aici import protocol as p
+from vllm_aici.backends.vllm.engine import followers
+from vllm_aici.backends.vllm.engine.beams import Beams
+from vllm_aici.backends.vllm.engine.budget import Budget
 from vllm_aici.backends.vllm.engine.decision import Action, Phase, decide
+from vllm_aici.backends.vllm.engine.instructions import Conditions, keep_up
 from vllm_aici.backends.vllm.engine.probes import Probes
 from vllm_aici.backends.vllm.engine.segment_manager import SegmentManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.engine.shared_prefills import SharedPrefills
 from vllm_aici.backends.vllm.engine.timing import FORK_S
 from vllm_aici.backends.vllm.support import why_no_scores
-from vllm_aici.core.sequence import Draw, Sequence
-from vllm_aici.host.backend import Birth, Output
+from vllm_aici.core.sequence import Sequence
+from vllm_aici.host.backend import Birth, Failure, Output
+from vllm_aici.logits.analysis import takes_drafts
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -30,7 +35,9 @@ class SequenceManager:
     def __init__(self, scheduler: "Scheduler", deliver: Callable[[Output], None]) -> None:
         self._scheduler = scheduler
         self._deliver = deliver
+        self._budget = Budget(scheduler)
         self._segments = segments = SegmentManager(scheduler)
+        self._beams = Beams(segments, deliver)
         self.pins = segments.pins
         self.by_segment = segments.by_segment
         self.flush = segments.flush
@@ -55,8 +62,12 @@ class SequenceManager:
         self._advance_prefills(launch=True)
         running, waiting = self._scheduler.get_request_counts()
         crowded = waiting > 0 and running >= self._scheduler.max_num_active_reqs
+        over_budget = self._budget.over(self.by_sequence.values())
         for state in list(self.by_sequence.values()):
-            self._advance(state, careful, crowded)
+            if state in over_budget:
+                state.action = Action.HOLD
+            else:
+                self._advance(state, careful, crowded)
         self.flush()
         return self._hold()
 
@@ -78,10 +89,10 @@ class SequenceManager:
         for request_id, state in self.by_segment.items():
             if (segment := self._scheduler.requests.get(request_id)) is None:
                 continue  # a shared prefill's, which vLLM stopped at the end of the context
-            if segment is state.segment:
+            if segment is state.segment or segment in state.followers:
                 runs = state.action is Action.RUN
             else:
-                runs = segment.num_computed_tokens < segment.num_prompt_tokens
+                runs = segment.num_computed_tokens < segment.num_given
             if runs:
                 any_runs = True
             else:
@@ -89,8 +100,10 @@ class SequenceManager:
                 # A pipeline may already have put it off for longer.
                 step = max(segment.next_decode_eligible_step, self._scheduler.current_step + 2)
                 segment.next_decode_eligible_step = step
-            # Drafts pay only where one mask lasts, and the sampler hook handles one row.
-            if segment.has_extras or not state.mask_lasts:
+            # Drafts pay only where one mask lasts.
+            if segment.spec_token_ids and not (
+                state.mask_lasts and takes_drafts(state.sequence.sampling)
+            ):
                 segment.spec_token_ids = []
         return any_runs
 
@@ -109,22 +122,24 @@ class SequenceManager:
             state.between_calls = Phase.POSTPONED
         return may
 
-    def on_output(self, state: SequenceState, output: EngineCoreOutput, mask: bytes | None) -> None:
+    def on_output(self, state: SequenceState, output: EngineCoreOutput, under: Conditions) -> None:
         if state.between_calls is Phase.POSTPONED:
             state.between_calls = Phase.THINKING
         if state.segment is not None and state.segment.request_id == output.request_id:
             if state.current:
-                self._on_draws(state, output, mask)
+                self._on_draws(state, output, under)
             if output.finished:  # at the end of the context
                 self._segments.retire(state)
+        elif state.beams and output.request_id in state.beams.jobs:
+            self._beams.on_output(state, state.beams, output, under)
         elif state.probe:
-            self._probes.on_output(state, state.probe, output)
+            self._probes.on_output(state, state.probe, output, under)
 
-    def _on_draws(self, state: SequenceState, output: EngineCoreOutput, mask: bytes | None) -> None:
-        readout = output.prompt_token_id_logprobs
-        tracked = () if readout is None else readout.tolist()
+    def _on_draws(self, state: SequenceState, output: EngineCoreOutput, under: Conditions) -> None:
         sample = state.sequence.call
-        draws = [Draw(token, mask, *tracked) for token in output.new_token_ids]
+        draws = under.draws(output.new_token_ids, state.run.context.vocabulary.size)
+        if len(draws) < len(output.new_token_ids):
+            state.outdate()  # vLLM accepted a draft that the sampler hook did not treat
         self._deliver(Output(state.run, state.sequence, draws))
         if isinstance(sample, p.Sample) and state.sequence.thinking:
             state.awaited = True
@@ -132,6 +147,7 @@ class SequenceManager:
             state.backoff.on_question()
 
     def _advance(self, state: SequenceState, careful: bool, crowded: bool) -> None:
+        keep_up(state)
         state.action = decide(state.phase, state.progress, state.backoff.slow, careful, crowded)
         match state.action:
             case Action.RESTART:
@@ -141,9 +157,18 @@ class SequenceManager:
                 self._segments.retire(state)
             case Action.PROBE:
                 self._segments.retire(state)
-                self._probes.advance(state)
+                if search := state.run.searches.get(state.sequence):
+                    self._beams.advance(state, search)
+                else:
+                    self._probes.advance(state)
             case Action.CLOSE:
                 self._close(state)
+
+    def on_missed(self, state: SequenceState) -> None:
+        """After a step that the sequence and its followers did not take together."""
+        state.outdate()
+        if state.futile_tries > followers.MAX_FUTILE_TRIES:
+            self._deliver(Output(state.run, state.sequence, Failure(followers.CANNOT_FIT)))
 
     def _restart(self, state: SequenceState) -> None:
         assert not state.sequence.ahead
@@ -153,11 +178,16 @@ class SequenceManager:
         )
         state.segment, state.edits, state.pin = segment, state.sequence.edits, None
         self._segments.submit(state, segment)
+        followers.start(state, self._segments)
 
     def _close(self, state: SequenceState) -> None:
         # Pinning the last segment is what enters its blocks in flight into the prefix cache.
         self._segments.retire(state)
         self._segments.set_pin(state, None)
+        if state.beams:
+            self._beams.release(state.beams)
+        for pin in state.follower_pins:
+            self.pins.release(pin)
         for job in state.probe.jobs if state.probe else ():
             self._segments.end(job, keep=False)
         del self.by_sequence[state.sequence]

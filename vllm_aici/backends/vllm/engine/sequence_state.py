@@ -12,7 +12,7 @@ from vllm_aici.backends.vllm.engine.pins import Pin
 from vllm_aici.backends.vllm.engine.segments import Segment
 from vllm_aici.backends.vllm.engine.timing import Backoff
 from vllm_aici.core.run import Run
-from vllm_aici.core.sequence import Sequence
+from vllm_aici.core.sequence import Draw, Sequence
 
 # How far a leased sequence may sample beyond a lease's end before its controller has answered.
 MAX_AHEAD = 4
@@ -29,6 +29,16 @@ class Probe:
     jobs: dict[Segment, int] = field(default_factory=dict)
 
 
+@dataclass(eq=False)
+class BeamStep:
+    """A step of `Beams` under way. Beams are known by their place in the search."""
+
+    todo: deque[tuple[int, Pin | None]]
+    jobs: dict[str, tuple[int, Segment]] = field(default_factory=dict)
+    draws: dict[int, Draw] = field(default_factory=dict)
+    pins: dict[int, Pin | None] = field(default_factory=dict)
+
+
 @dataclass(eq=False, slots=True)
 class SequenceState:
     run: Run
@@ -40,6 +50,11 @@ class SequenceState:
     pin: Pin | None = None  # only while there is no segment
     prefills: "deque[SharedPrefill]" = field(default_factory=deque)
     probe: Probe | None = None
+    beams: BeamStep | None = None
+    followers: list[Segment] = field(default_factory=list)  # they begin and end with `segment`
+    follower_pins: list[Pin | None] = field(default_factory=list)
+    headway: int = 0  # the most that they had computed with it at a step that one of them missed
+    futile_tries: int = 0
     started: bool = False
     awaited: bool = False  # the batch has yet to wait for the answer that is due
     between_calls: Phase = Phase.THINKING  # what `core` cannot tell: POSTPONED or EDITING
@@ -56,7 +71,8 @@ class SequenceState:
             return self.between_calls
         if isinstance(call, p.Sample):
             return Phase.SAMPLING_BEFORE_EDIT if call.edit_likely else Phase.SAMPLING
-        return Phase.PROBING if isinstance(call, p.Score | p.TopLogprobs) else Phase.RESTING
+        is_probe = isinstance(call, p.Score | p.TopLogprobs | p.Beams)
+        return Phase.PROBING if is_probe else Phase.RESTING
 
     @property
     def progress(self) -> Progress | None:
@@ -85,6 +101,10 @@ class SequenceState:
     @property
     def current(self) -> bool:
         return self.segment is not None and self.edits == self.sequence.edits
+
+    def outdate(self) -> None:
+        """Drop whatever the segment draws from now on, and replace it."""
+        self.edits = -1
 
 
 @dataclass(eq=False)

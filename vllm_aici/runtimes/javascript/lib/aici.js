@@ -8,6 +8,7 @@ import { FixedTokens, StopToken } from "./steps.js";
 import { inspect, log } from "./text.js";
 import { TokenSet } from "./tokenset.js";
 
+export * from "./formulas.js";
 export * from "./native.js";
 export * from "./steps.js";
 export { AssertionError, TimeoutError } from "./bridge.js";
@@ -84,6 +85,7 @@ export async function ban(options, body) {
     method(scope, "__exit__");
   }
 }
+export const tokensContaining = (texts) => TokenSet.fromBits(call("tokens_containing", [texts]));
 export const lastStop = () => call("last_stop");
 export const backtrack = (count) => callAsync("backtrack", [count]);
 export const commit = (keep = 0) => void call("commit", [keep]);
@@ -121,6 +123,7 @@ export const track = (options) => void call("track", [], options);
 export const droppedMass = () => call("dropped_mass");
 export const topLogprobs = (k) => callAsync("top_logprobs", [k]);
 export const score = (texts, options) => callAsync("score", [texts], options);
+export const beams = (width, options) => callAsync("beams", [width], options);
 
 // Forks.
 
@@ -128,6 +131,7 @@ export const fork = (forks) => callAsync("fork", [forks]);
 export const waitVars = (...names) => callAsync("wait_vars", names);
 export const waitForks = (...ids) => callAsync("wait_forks", ids);
 export const gather = (value) => callAsync("gather", [value]).then(JSON.parse);
+export const resample = (logWeight, options) => callAsync("resample", [logWeight], options);
 export const runningSequences = () => call("running_sequences");
 export const cancel = () => call("cancel");
 export const cancelOthers = () => void call("cancel_others");

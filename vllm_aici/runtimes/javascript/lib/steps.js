@@ -164,6 +164,14 @@ export class Label {
     return method(this.#label, "text_since");
   }
 
+  stepsSince() {
+    return call("steps_since", [this.#label]).map(([step, droppedMass, observed]) => ({
+      ...step,
+      droppedMass,
+      observed: Object.fromEntries(observed),
+    }));
+  }
+
   logprobSince() {
     return method(this.#label, "logprob_since");
   }

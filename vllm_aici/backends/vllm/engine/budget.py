@@ -1,0 +1,90 @@
+"""Bounds the memory and the time that logit programs and readouts take in one step.
+
+Sequences beyond the budget sit the step out, and those that have waited longest go first.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm.v1.request import RequestStatus
+
+from vllm_aici.backends.vllm.engine.decision import Phase
+from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
+from vllm_aici.logits.analysis import row_cost, takes_drafts
+from vllm_aici.protocol import Sampling
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+# Each formula costs the host a call for each operation, however few rows it has.
+MAX_OPERATIONS = 2048
+_NO_ROWS = Phase.RESTING, Phase.FINISHED, Phase.SHARING
+
+
+class _Cost(NamedTuple):
+    sampling: Sampling
+    fixed_bytes: int
+    bytes_per_token: int
+    shape: int
+    operations: int
+
+
+class Budget:
+    def __init__(self, scheduler: "Scheduler") -> None:
+        self._scheduler = scheduler
+        self._costs: dict[SequenceState, _Cost] = {}  # in the order of their turns
+
+    def over(self, states: Iterable[SequenceState]) -> set[SequenceState]:
+        """The sequences that have to wait."""
+        due = {
+            state: self._cost(state)
+            for state in states
+            if ((sampling := _sampling_of(state)).track or sampling.programs)
+            and state.phase not in _NO_ROWS
+        }
+        self._costs = {s: due[s] for s in (*self._costs, *due) if s in due}
+        if not due:
+            return set()
+        room = next(iter(due)).run.context.config.logits_memory_bytes
+        shapes: dict[int, int] = {}
+        served: list[SequenceState] = []
+        waiting = set()
+        # Rows of one shape are padded to the longest context among them.
+        longest = max(len(state.sequence.context) for state in due)
+        # A segment in vLLM's queue cannot be held back.
+        for state in sorted(self._costs, key=_can_wait):
+            cost = due[state]
+            size = cost.fixed_bytes + cost.bytes_per_token * longest
+            if search := state.run.searches.get(state.sequence):
+                size *= len(search.live)
+            too_many = cost.shape not in shapes and sum(shapes.values()) >= MAX_OPERATIONS
+            if served and (size > room or too_many) and _can_wait(state):
+                waiting.add(state)
+            else:
+                room -= size
+                shapes[cost.shape] = cost.operations
+                served.append(state)
+        for state in served if waiting else ():
+            self._costs[state] = self._costs.pop(state)
+        return waiting
+
+    def _cost(self, state: SequenceState) -> _Cost:
+        sampling = _sampling_of(state)
+        if (known := self._costs.get(state)) and known.sampling is sampling:
+            return known
+        rows = 1 + self._scheduler.num_spec_tokens * takes_drafts(sampling)
+        fixed, per_token = row_cost(sampling, state.run.context.vocabulary.size)
+        formulas = tuple(program.formula for program in sampling.programs)
+        operations = 16 + sum(len(formula.nodes) for formula in formulas)
+        shape = hash((formulas, sampling.top))
+        return _Cost(sampling, rows * fixed, rows * per_token, shape, operations)
+
+
+def _sampling_of(state: SequenceState) -> Sampling:
+    return state.run.searches.get(state.sequence, state.sequence).sampling
+
+
+def _can_wait(state: SequenceState) -> bool:
+    if state.beams:
+        return not state.beams.jobs
+    return state.segment is None or state.segment.status == RequestStatus.RUNNING

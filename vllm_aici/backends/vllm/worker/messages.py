@@ -1,0 +1,35 @@
+"""What the engine and the sampler hook tell each other in a step."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm.v1.core.sched.output import GrammarOutput
+
+from vllm_aici.protocol import Sampling
+
+
+class Instruction(NamedTuple):
+    """How to treat a request's logits, until the next one or until it is preempted."""
+
+    sampling: Sampling
+    seed: int = 0
+    # vLLM divides by the temperature that the request was made with. This factor turns that into
+    # the one in force, and 0 makes it greedy.
+    sharpness: float = 1.0
+    states: tuple[float, ...] = ()  # to begin with
+    followers: tuple[str, ...] = ()
+
+
+@dataclass
+class StepInput(GrammarOutput):
+    """vLLM hands this to every rank once the forward pass is under way."""
+
+    instructed: list[str] = field(default_factory=list)  # the requests to treat in this step
+    changes: dict[str, Instruction] = field(default_factory=dict)
+
+
+class ReadoutKey(NamedTuple):
+    """Names a tensor in `prompt_token_id_logprobs_dict`. vLLM copies it to the host unread."""
+
+    request_ids: tuple[str, ...]
+    num_rows: tuple[int, ...]  # of each: one, and one more for each draft token

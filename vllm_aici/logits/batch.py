@@ -1,0 +1,112 @@
+"""All that happens to rows of logits between the mask and the temperature, and what is read off.
+
+A `Batch` takes rows whose sampling has one shape, whatever their constants. Its readouts are one
+array, which `readouts.decode` turns back into values on the host.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from vllm_aici.logits import kernels
+from vllm_aici.logits.arrays import Array, Arrays
+from vllm_aici.logits.evaluator import Evaluator, Inputs
+from vllm_aici.logits.readouts import MAX_LOGIT
+from vllm_aici.protocol import Bias, Sampling
+
+# A larger bias would leave float32 too few digits to tell the logits apart.
+MAX_BIAS = 1e4
+
+
+def shape_of(sampling: Sampling) -> Hashable:
+    formulas = tuple(program.formula for program in sampling.programs)
+    readouts = sampling.track, sampling.entropy, sampling.top, sampling.top_of_result
+    return formulas, sampling.bias is None, readouts
+
+
+def reads_raw(sampling: Sampling) -> bool:
+    ops = (node.op for program in sampling.programs for node in program.formula.nodes)
+    return sampling.track or any(op in ("raw", "follower") for op in ops)
+
+
+class Batch:
+    def __init__(
+        self, xp: Arrays, samplings: Sequence[Sampling], seeds: Sequence[int], vocab_size: int
+    ) -> None:
+        self._xp = xp
+        self._shape = first = samplings[0]
+        self._top = min(first.top, vocab_size)
+        self._bias = first.bias and self._load_biases([s.bias for s in samplings if s.bias])
+        loaded = xp.load(np.array(seeds, np.int64)[:, None])
+        self._evaluators = [
+            Evaluator(xp, [s.programs[index] for s in samplings], loaded, vocab_size)
+            for index in range(len(first.programs))
+        ]
+        analyses = [evaluator.analysis for evaluator in self._evaluators]
+        self.reads_context = any(a.reads_context for a in analyses)
+        self.window = max((a.window for a in analyses), default=0)
+        self._columns: list[Array] = []
+        self._logprobs: Array = None
+
+    def transform(self, logits: Array, inputs: Inputs) -> Array:
+        """Return rows that are safe to sample from. `logits`, in float32, may be overwritten."""
+        xp, lib = self._xp, self._xp.lib
+        peaks = []
+        if self._bias:
+            xp.add_at(logits, *self._bias)
+            peaks.append(lib.amax(logits, 1)[:, None])
+        states, followers = inputs.states, inputs.followers
+        for evaluator, program in zip(self._evaluators, self._shape.programs, strict=True):
+            own = Inputs(inputs.raw, inputs.context, inputs.length, states, followers)
+            logits = evaluator.transform(logits, own)
+            peaks.append(lib.amax(logits, 1)[:, None])
+            states = states[:, len(program.states) :] if program.states else states
+            followers = followers[len(program.followers) :]
+        self._columns = peaks + ([] if inputs.states is None else [inputs.states])
+        if self._shape.track:
+            self._columns += self._read(inputs.raw, logits)
+        if peaks:
+            # The host sees the peak, and fails the fork. Until then the row must do no harm.
+            xp.fill_where(logits, ~(lib.abs(peaks[-1]) < MAX_LOGIT), 0.0)
+        return logits
+
+    def finish(self, sampled: Array) -> tuple[Array, Array]:
+        """Given a column of tokens, return the readouts and the new states, or `None` for none."""
+        xp, columns, self._columns = self._xp, self._columns, []
+        if self._shape.track:
+            columns.append(xp.take(self._logprobs, sampled))
+            self._logprobs = None
+        updates = []
+        for evaluator in self._evaluators:
+            observed, own_updates = evaluator.finish(sampled)
+            columns += observed
+            updates += own_updates
+        readouts: Array = xp.lib.concatenate(columns + updates, 1) if columns else None
+        return readouts, readouts[:, -len(updates) :] if updates else None
+
+    def _read(self, raw: Array, result: Array) -> list[Array]:
+        xp = self._xp
+        self._logprobs = logprobs = xp.log_softmax(raw)
+        kept = xp.where(result == -math.inf, -math.inf, logprobs)
+        if self._bias:
+            rows, ids, values = self._bias
+            xp.add_at(kept, rows, ids, xp.lib.clip(values, None, 0))
+        # As a logarithm, or a tiny mass would round to 0.
+        columns = [xp.logsumexp(kept)]
+        del kept
+        if self._shape.entropy:
+            columns.append(kernels.entropy(xp, logprobs))
+        if self._top:
+            scores = result - xp.logsumexp(raw) if self._shape.top_of_result else logprobs
+            ids = xp.argtopk(scores, self._top)
+            columns += xp.cast(ids, "float32"), xp.take(scores, ids)
+        return columns
+
+    def _load_biases(self, biases: list[Bias]) -> tuple[Array, Array, Array]:
+        ids = np.frombuffer(b"".join(bias.ids for bias in biases), np.int32)
+        values = np.frombuffer(b"".join(bias.values for bias in biases), np.float32)
+        values = np.where(values == -math.inf, values, values.clip(-MAX_BIAS, MAX_BIAS))
+        rows = np.repeat(np.arange(len(biases)), [len(bias.ids) // 4 for bias in biases])
+        load = self._xp.load
+        return load(rows), load(ids.astype(np.int64)), load(values)

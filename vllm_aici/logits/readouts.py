@@ -1,0 +1,60 @@
+"""Turns a row of a `Batch`'s readouts back into values."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from vllm_aici.protocol import Sampling, Step
+
+# Beyond this, dividing by a temperature could overflow.
+MAX_LOGIT = 1e30
+
+
+class Readout(NamedTuple):
+    step: Step | None = None
+    fault: str = ""  # why the token means nothing
+    states: tuple[float, ...] = ()  # those that the token was drawn under
+    next_states: tuple[float, ...] = ()
+
+
+def decode(sampling: Sampling, token: int, row: list[float], vocab_size: int) -> Readout:
+    values = iter(row)
+
+    def take(count: int) -> tuple[float, ...]:
+        return tuple(itertools.islice(values, count))
+
+    fault = ""
+    if sampling.bias and not abs(next(values)) < MAX_LOGIT:
+        fault = "the mask and the logit biases together allow no token"
+    num_states = 0
+    for program in sampling.programs:
+        num_states += len(program.states)
+        if not abs(peak := next(values)) < MAX_LOGIT and not fault:
+            fault = f"{program.title} {_why_bad(peak)}"
+    if not (num_states or sampling.track):
+        return Readout(None, fault)
+
+    states, step = take(num_states), None
+    names = [name for program in sampling.programs for name in program.names]
+    if sampling.track:
+        log_kept = min(0.0, next(values))
+        entropy = next(values) if sampling.entropy else None
+        k = min(sampling.top, vocab_size)
+        top = list(zip(map(int, take(k)), take(k), strict=True))
+        logprob = next(values)
+        observed = dict(zip(names, take(len(names)), strict=True))
+        step = Step(token, logprob, log_kept, entropy, top, observed)
+    next_states = tuple(row[len(row) - num_states :])
+    if not fault and any(map(math.isnan, next_states)):
+        owners = [program for program in sampling.programs for _ in program.states]
+        culprit = next(p for p, x in zip(owners, next_states, strict=True) if math.isnan(x))
+        fault = f"{culprit.title} made a state NaN"
+    return Readout(step, fault, states, next_states)
+
+
+def _why_bad(peak: float) -> str:
+    if math.isnan(peak):
+        return "gave NaN"
+    if peak == -math.inf:
+        return "left no token to sample"
+    return f"gave a largest logit of {peak:g}, and the limit is ±{MAX_LOGIT:g}"
