@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from aici_bench import constrained, latency, machine, overhead, schemas
+from aici_bench import constrained, latency, machine, overhead, samplers, schemas
 from aici_bench.backend import Backend, BenchError
 from aici_bench.formats import FORMATS, Report, printable
 from aici_bench.live import Live
@@ -43,6 +43,9 @@ WORKLOADS = {
     "start": Workload("Start of a run, and of a fork", latency.start),
     "memory": Workload("Memory", overhead.memory, "it reads the server's processes"),
     "slow": Workload("Beside a slow controller", overhead.slow_neighbour, _HIDDEN),
+    "samplers": Workload("Under a sampler", samplers.steps, _HIDDEN),
+    "formulas": Workload("The evaluator", samplers.evaluator, "it calls the worker's own code"),
+    "beams": Workload("Beam search and guidance", samplers.beams),
 }
 
 

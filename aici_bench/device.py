@@ -18,6 +18,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
 from aici_bench.model import Model
+from vllm_aici.backends.vllm.worker.messages import ReadoutKey, StepInput
+from vllm_aici.protocol import Sampling
 
 # About what an 8B model takes on one large GPU.
 STEP_S = 0.010
@@ -48,6 +50,7 @@ class Device(Executor):
         pieces = map(tekken.id_to_byte_piece, range(specials, tekken.n_words))
         self.model = Model([b""] * specials + list(pieces))
         self.own_cpu_s = 0.0  # spent choosing tokens, which is not the engine's work
+        self.last_sampling = Sampling()
         self._free_at = 0.0
         self._step = SchedulerOutput.make_empty()
         self._prefill_lengths: dict[str, int] = {}
@@ -107,4 +110,16 @@ class Device(Executor):
             prefilled = end >= self._prefill_lengths[request_id]
             positions = range(end - drafts, end + 1) if prefilled else ()
             sampled.append([self.model.token(at, masks.get(request_id)) for at in positions])
-        return ModelRunnerOutput(list(step.num_scheduled_tokens), sampled)
+        output = ModelRunnerOutput(list(step.num_scheduled_tokens), sampled)
+        if isinstance(grammar, StepInput):
+            self._add_readouts(grammar, output)
+        return output
+
+    def _add_readouts(self, step: StepInput, output: ModelRunnerOutput) -> None:
+        """Zeros, so that the engine has the work of reading them. All runs count as alike."""
+        for instruction in step.changes.values():
+            self.last_sampling = instruction.sampling
+        sampling, rows = self.last_sampling, 1 + self.vllm_config.num_speculative_tokens
+        width = 1 + len(sampling.programs) + sampling.track * (3 + 2 * sampling.top)
+        key = ReadoutKey(tuple(step.instructed), (rows,) * len(step.instructed))
+        output.prompt_token_id_logprobs_dict = {key: torch.zeros(sum(key.num_rows), width)}

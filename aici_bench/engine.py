@@ -22,6 +22,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from aici_bench.backend import BenchError, Job
 from aici_bench.device import BLOCK_SIZE, Device
 from vllm_aici.core.run import Run
+from vllm_aici.protocol import Sampling
 from vllm_aici.sandbox.host.pool import JailedPool
 
 MAX_SEQUENCES = 256
@@ -114,6 +115,11 @@ class Engine:
             spent = [(now - then) * share for now, then in zip(self._clocks(), before, strict=True)]
             round_s, cpu_s, passes = spent
             return Steady(round_s, cpu_s, passes, self._pss_bytes())
+
+    def sampling_of(self, job: Job) -> Sampling:
+        """What a controller has the model's workers do."""
+        self.steady([job], 1)
+        return self._device.last_sampling
 
     def close(self) -> None:
         self._llm.engine_core.shutdown()

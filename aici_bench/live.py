@@ -112,6 +112,9 @@ class Live:
             "cache_salt": job.salt,
             "stream": job.stream,
         }
+        if job.beam_width:
+            _call(http, "completions", body | {"use_beam_search": True, "n": job.beam_width}, dict)
+            return Reply("")
         names = "controller", "controller_arg", "controller_input"
         fields = {name: getattr(job, name) for name in names}
         if job.controller and not job.completion:
