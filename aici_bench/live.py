@@ -99,6 +99,9 @@ class Live:
         with ThreadPoolExecutor(len(jobs)) as threads:
             return list(threads.map(repeat, self._clients, jobs))
 
+    def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        return _call(self._http, path, body, dict)
+
     def close(self) -> None:
         for client in self._clients:
             client.close()

@@ -28,8 +28,14 @@ class Arg(Struct, forbid_unknown_fields=True):
 
 async def main() -> None:
     arg = aici.get_arg(Arg)
+    gap = []
+    if await aici.think() and not arg.prefill:
+        # Many models leave a blank line after thinking, and would find every label unlikely there.
+        gap = [
+            token for token, _ in await aici.top_logprobs(1) if aici.detokenize([token]).isspace()
+        ]
     await aici.FixedTokens(arg.prefill, special=False)
-    labels = [aici.tokenize(label, special=False) for label in arg.labels]
+    labels = [gap + aici.tokenize(label, special=False) for label in arg.labels]
     endings = [aici.tokenize(arg.end)] if arg.end else [[eos] for eos in aici.eos_tokens()]
     scores = await aici.score([label + ending for label in labels for ending in endings])
 

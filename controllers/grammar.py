@@ -32,6 +32,7 @@ class Arg(Struct, forbid_unknown_fields=True):
 
 async def main() -> None:
     arg = aici.get_arg(Arg)
+    await aici.think()
     await aici.FixedTokens(arg.prefill, special=False)
     text = await aici.gen_text(lark=arg.lark, yacc=arg.yacc, max_tokens=None)
     aici.set_result({"text": text})

@@ -66,6 +66,7 @@ def may_hold(schema: Any, path: str) -> bool:
 
 async def main() -> None:
     arg = aici.get_arg(Arg)
+    await aici.think()
     await aici.FixedTokens(arg.prefill, special=False)
     constraint = aici.JsonConstraint(
         arg.schema, whitespace=arg.whitespace, patterns=arg.checks, max_retries=arg.max_retries

@@ -31,6 +31,7 @@ def locate(text: str, source: str) -> dict[str, str | int]:
 
 async def main() -> None:
     arg = aici.get_arg(Arg)
+    await aici.think()
     await aici.FixedTokens(arg.prefill + '"', special=False)
     quotes = []
     while True:

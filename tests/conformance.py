@@ -1,7 +1,7 @@
 """The suite that every back end passes: random forcing, masks, backtracks and forks, after which
 each sampled token must be the one that a fresh run on the same tokens gives."""
 
-from pathlib import Path
+from importlib.resources import files
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import pytest
 
 from vllm_aici.protocol import allows
 
-SOURCE = (Path(__file__).parent / "engine/programs/random_edits.py").read_text()
+SOURCE = (files("aici_bench") / "random_edits.py").read_text()
 
 
 class Fresh(NamedTuple):

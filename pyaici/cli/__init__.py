@@ -25,6 +25,7 @@ _COMMANDS = {
     "detect": ("pyaici.cli.detect", "test a text for a watermark, with no server"),
     "jsinit": ("pyaici.cli.jsinit", "start a JavaScript controller in this folder"),
     "doctor": ("pyaici.cli.doctor", "check vLLM, the sandbox and the server"),
+    "verify": ("aici_bench.verify", "check a deployment's tokens and speed, for a bug report"),
     "bench": ("aici_bench.cli", "measure what controllers cost"),
 }
 

@@ -43,12 +43,6 @@ class Engine:
             "additional_config": {"aici": {"store": str(folder / "store")}},
             **mode.engine,
         }
-        if mode.offloads:
-            options["kv_transfer_config"] = {
-                "kv_connector": "SimpleCPUOffloadConnector",
-                "kv_role": "kv_both",
-                "kv_connector_extra_config": {"cpu_bytes_to_use": 50_000_000},
-            }
         copy = warmup.copy_kv_cache_blocks_inplace
         with mock.patch.object(warmup, "copy_kv_cache_blocks_inplace", wraps=copy) as copying:
             self.llm = LLM(self.model, **options)

@@ -15,26 +15,25 @@ from unittest import mock
 
 import msgspec
 import torch
+from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import (
-    ChunkedLocalAttentionManager,
-    FullAttentionManager,
-    SlidingWindowManager,
-)
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import DraftTokenIds, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.engine.scripted_guests import VOCAB_SIZE, Clock, ScriptedPool, choose, logprob
+from tests.engine.scripted_offloading import ScriptedOffloading
 from vllm_aici import protocol as p
 from vllm_aici import wire
+from vllm_aici.backends.vllm.compat import IS_0_34
 from vllm_aici.backends.vllm.engine import carriers, driver, timing
 from vllm_aici.backends.vllm.engine.scheduler import AiciScheduler
 from vllm_aici.backends.vllm.worker.messages import Instruction, ReadoutKey, StepInput
@@ -56,6 +55,11 @@ VOCABULARY = Vocabulary(
 )
 MAX_STEPS = 20_000
 WINDOW = 6
+_LAYERS = {
+    None: "FullAttention",
+    "sliding_window": "SlidingWindow",
+    "attention_chunk_size": "ChunkedLocalAttention",
+}
 
 
 @functools.cache
@@ -85,6 +89,7 @@ class Mode:
     token_budget: int = 64
     caching: bool = True
     layers: tuple = ("full",)  # a KV cache group for each; see `groups`
+    offloads: bool = False  # through vLLM's `OffloadingConnector`
     stages: int = 1  # of a pipeline
     policy: str = "fcfs"
     step_s: float = 0.01
@@ -104,11 +109,17 @@ class Mode:
             vars(changed).update(values)
 
         change("model_config", max_model_len=self.max_model_len)
+        if self.offloads:
+            config.kv_transfer_config = KVTransferConfig(
+                kv_connector="OffloadingConnector",
+                kv_role="kv_both",
+                kv_connector_extra_config={"cpu_bytes_to_use": 1 << 20},
+            )
         change("parallel_config", pipeline_parallel_size=self.stages)
         change(
             "scheduler_config",
             async_scheduling=self.in_flight > 1,
-            async_scheduling_depth=self.in_flight,
+            **({} if IS_0_34 else {"async_scheduling_depth": self.in_flight}),
             max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.token_budget,
             max_num_scheduled_tokens=None,
@@ -129,26 +140,28 @@ class Mode:
 
     @functools.cached_property
     def groups(self):
-        """Each group's block size, its manager, and the first position that a position reads."""
+        """Each group's block size, its window, and the first position that a position reads."""
         size, chunk = self.block_size, 3 * self.block_size
-        sliding = SlidingWindowManager.config(sliding_window=WINDOW), lambda at: at + 1 - WINDOW
-        chunked = ChunkedLocalAttentionManager.config(attention_chunk_size=chunk)
+        sliding = {"sliding_window": WINDOW}, lambda at: at + 1 - WINDOW
         kinds = {
-            "full": (size, FullAttentionManager.config(), lambda at: 0),
+            "full": (size, {}, lambda at: 0),
             "sliding": (size, *sliding),
             "sliding-large": (2 * size, *sliding),
-            "chunked": (size, chunked, lambda at: at - at % chunk),
+            "chunked": (size, {"attention_chunk_size": chunk}, lambda at: at - at % chunk),
         }
         return [kinds[layer] for layer in self.layers]
 
     def kv_cache_config(self, num_blocks):
-        def group(name, size, manager):
-            spec = kv.AttentionSpec(
-                block_size=size, num_kv_heads=1, head_size=1, dtype=torch.float32
-            )
-            return kv.KVCacheGroup.from_layers({name: kv.KVCacheLayerConfig(manager, spec)})
+        def group(name, size, window):
+            kind = _LAYERS[next(iter(window), None)]
+            page = {"block_size": size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+            if IS_0_34:
+                return kv.KVCacheGroupSpec([name], getattr(kv, f"{kind}Spec")(**page, **window))
+            manager = getattr(managers, f"{kind}Manager").config(**window)
+            layer = kv.KVCacheLayerConfig(manager, kv.AttentionSpec(**page))
+            return kv.KVCacheGroup.from_layers({name: layer})
 
-        groups = [group(str(i), size, manager) for i, (size, manager, _) in enumerate(self.groups)]
+        groups = [group(str(i), size, window) for i, (size, window, _) in enumerate(self.groups)]
         return kv.KVCacheConfig(num_blocks, [], groups, prefix_cache_retention_interval=0)
 
 
@@ -173,14 +186,18 @@ class ScriptedExecutor:
         self._mode = mode
         self._clock = clock
         self._slots = {}
+        self.offloading = ScriptedOffloading(self._slots, 2 * mode.block_size)
+        self._transfers = None
         self._rows = {}
         self._batch = {}  # the drafts of each request in the last pass
 
     def execute_model(self, output, non_block):
         for request_id in output.finished_req_ids | (output.preempted_req_ids or set()):
             self._rows.pop(request_id, None)
+        if self._mode.offloads:
+            self._transfers = self.offloading.before_pass(output.kv_connector_metadata)
         if not output.total_num_scheduled_tokens:
-            return _done(ModelRunnerOutput([]))
+            return _done(ModelRunnerOutput([], kv_connector_output=self._transfers))
         assert not self.asleep, "a forward pass after the pause was complete"
         self.passes += 1
         self._update_rows(output)
@@ -215,7 +232,7 @@ class ScriptedExecutor:
             assert set(ids) <= set(self._batch)
             assert grammar.grammar_bitmask.shape == (len(ids) * stride, VOCAB_SIZE // 32)
             masks = dict(zip(ids, grammar.grammar_bitmask.reshape(len(ids), stride), strict=True))
-        output = ModelRunnerOutput(list(self._batch))
+        output = ModelRunnerOutput(list(self._batch), kv_connector_output=self._transfers)
         for request_id, drafts in self._batch.items():
             tokens = [] if drafts is None else self._sample(request_id, drafts, masks, output)
             output.sampled_token_ids.append(tokens)

@@ -52,7 +52,15 @@ def read_internals():
 
 
 INTERNALS = read_internals()
-NEW_IN_0_35 = "num_output_placeholder_steps", "validate_prompt_logprobs"  # `compat` stands in
+# `compat` does without them. Setting `_idle_step` is harmless where nothing reads it.
+NEW_IN_0_35 = {
+    "_idle_step",
+    "manager_config",
+    "num_output_placeholder_steps",
+    "prefix_cacheable",
+    "validate_prompt_logprobs",
+}
+MISSING = NEW_IN_0_35 if compat.IS_0_34 else {"kv_cache_spec"}
 LISTED = {name for names in INTERNALS.values() for name in names}
 
 
@@ -94,7 +102,7 @@ def test_vllm_has_every_internal_that_the_plugin_uses():
     for path, names in INTERNALS.items():
         owner = resolve(path)
         for name, expected in names.items():
-            if compat.IS_0_34 and name in NEW_IN_0_35:
+            if name in MISSING:
                 assert name not in members(owner)
             elif name not in members(owner):
                 faults.append(f"{path} has no {name}")

@@ -4,6 +4,7 @@ AICI_PROPERTY_EXAMPLES sets how many histories are tried.
 """
 
 import os
+from dataclasses import replace
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
-from tests.engine.scheduler.test_windows import LAYERS
+from tests.engine.scheduler.test_caches import LAYERS
 from tests.engine.scripted_engine import EOS, Engine, Mode
 from tests.engine.scripted_guests import Branch, Hang, Script, banning, choose, mask_of
 from vllm_aici import protocol as p
@@ -37,13 +38,15 @@ modes = st.builds(
     token_budget=one_of([64, 4, 9]),
     caching=one_of([True, True, True, False]),
     layers=one_of([("full",), ("full",), *LAYERS.values()]),
+    offloads=one_of([False] * 5 + [True]),
     stages=one_of([1, 1, 1, 2, 3]),
     policy=one_of(["fcfs", "priority"]),
     step_s=one_of([0.01, 0.002, 0.1]),
     max_sequences=one_of([0, 2, 16]),
     own_process=one_of([True, True, False]),
     scheduling=st.lists(one_of(SCHEDULING), max_size=2).map(tuple),
-)
+    # The scripted drafter knows nothing of the steps that a pipeline has in flight.
+).map(lambda mode: replace(mode, drafts=0) if mode.stages > 1 else mode)
 # Few tokens, so that requests share prefixes.
 texts = st.builds(
     lambda n, tail: [1] * n + tail, one_of([0, 1, 3, 8]), st.lists(one_of([1, 2]), max_size=4)
@@ -167,6 +170,7 @@ class Serving(RuleBasedStateMachine):
         self.failed = True
         engine.settle()
         engine.model_executor.asleep = True
+        clear &= not engine.mode.offloads
         assert not clear or scheduler.reset_prefix_cache(reset_running_requests=True)
         engine.run(late, [1])
         self.answer(count)
@@ -175,6 +179,7 @@ class Serving(RuleBasedStateMachine):
 
     @rule(running=st.booleans(), count=turns)
     def reset_prefix_cache(self, running, count):
+        running &= not self.engine.mode.offloads  # vLLM raises while a transfer holds blocks
         self.engine.scheduler.reset_prefix_cache(reset_running_requests=running)
         self.turn(count)
 

@@ -27,11 +27,16 @@ class _StepCountingRequest(Request):
 SegmentBase: Any = _StepCountingRequest if IS_0_34 else Request
 
 
+def is_prefix_cacheable(group: Any) -> bool:
+    """`group` is the manager of one KV cache group."""
+    if IS_0_34:
+        return group.kv_cache_spec.prefix_cacheable
+    return group.prefix_cacheable(group.manager_config)
+
+
 def lora_allows_prompt_logprobs(lora: "LoRAConfig") -> bool:
-    if IS_0_34:  # it has the fault, and not yet the check
-        if lora.target_modules is None:
-            return not lora.enable_embedding_modules
-        return "lm_head" not in " ".join(lora.target_modules)
+    if IS_0_34:  # it has no such check, and by default lets an adapter change every module
+        return "lm_head" not in " ".join(lora.target_modules or ["lm_head"])
     try:
         lora.validate_prompt_logprobs(SamplingParams(prompt_logprobs=0))
     except VLLMValidationError:

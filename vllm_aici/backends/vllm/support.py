@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 # They store blocks by their content, as the prefix cache does, and never hand a request over.
 _OFFLOADERS = {
-    "ExampleConnector",
     "FlexKVConnectorV1",
     "HF3FSKVConnector",
     "LMCacheConnectorV1",

@@ -24,6 +24,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_aici.backends.vllm.compat import is_prefix_cacheable
 from vllm_aici.backends.vllm.engine.trails import Trails
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class Pins:
         self.enabled = (
             manager.enable_caching
             and kinds <= _POSITIONAL
-            and all(group.prefix_cacheable(group.manager_config) for group in groups)
+            and all(map(is_prefix_cacheable, groups))
             # A drafter's KV at one position depends on the token after it.
             and not scheduler.num_lookahead_tokens
             and not scheduler.num_hash_lookahead_tokens

@@ -1,4 +1,4 @@
-"""Forces, masks, backtracks and forks at random. Its result lists every token that it sampled."""
+"""A controller that forces, masks, backtracks and forks at random, and lists what it sampled."""
 
 import json
 import random
@@ -11,20 +11,20 @@ IDS = range(*ARG["ids"])
 
 
 class Masked(aici.NextToken):
-    def __init__(self, allowed):
+    def __init__(self, allowed: list[int]) -> None:
         self.allowed = allowed
 
-    def mid_process(self):
+    def mid_process(self) -> aici.MidProcessResult:
         mask = aici.TokenSet()
         for token in self.allowed:
             mask[token] = True
         return aici.MidProcessResult.bias(mask)
 
 
-async def main():
+async def main() -> None:
     await aici.GetPrompt()
     rng = random.Random(ARG["seed"])
-    samples = []
+    samples: list[list] = []
     aici.track(logprobs=ARG["track"])
     keep = aici.Label()  # holds the reply back, so that any backtrack is allowed
     forks_left = 2

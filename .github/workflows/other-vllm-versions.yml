@@ -1,5 +1,6 @@
-# Tells us when a vLLM release changes an internal that the plugin relies on.
-name: Newest vLLM
+# Tells us when a vLLM release changes an internal that the plugin relies on, and runs the engine
+# tests on the older version that it supports.
+name: Other vLLM versions
 
 on:
   schedule:
@@ -24,3 +25,14 @@ jobs:
       # Second, so that its pins win over ours.
       - run: pip install --no-cache-dir --upgrade vllm
       - run: pytest tests/engine/test_contract.py
+
+  older:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: ci/setup
+      - run: ci/with-vllm 0.34.0 pytest tests/engine

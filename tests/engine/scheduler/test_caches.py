@@ -1,4 +1,4 @@
-"""What an edit costs where some layers see only a window, on vLLM's real cache managers."""
+"""What an edit costs under attention windows and offloading, on vLLM's real cache managers."""
 
 import pytest
 
@@ -75,3 +75,13 @@ def test_recomputation_has_a_limit_of_its_own(start, most, reason):
     engine.finish()
     (fork,) = run.result.forks
     assert (fork.finish_reason, "--aici-max-recomputed" in fork.error) == (reason, most == 24)
+
+
+def test_a_run_goes_on_from_offloaded_blocks(start):
+    engine = start(("full",), offloads=True, spare_blocks=0)
+    run = engine.run(Script([*FAR_BACK, draw(3), p.Ask(b"0"), Branch(2), draw(3)]), PROMPT)
+    engine.settle()
+    engine.plain([2] * 100, 20)  # it takes every block of the device
+    engine.finish()
+    assert engine.model_executor.offloading.loaded_blocks == len(PROMPT) // 4
+    assert [fork.finish_reason for fork in run.result.forks] == ["aici-stop"] * 2
