@@ -64,6 +64,7 @@ class Generation:
         self._written: list[int] = []  # what the sequence holds
         self._in_sync = True
         self._due: Draw | None = None
+        self._last_mask = b""
         self._settled = 0  # tokens that cannot be taken back
         self._consumed = 0  # tokens that the constraint has seen
         self._leased_freely = False
@@ -191,7 +192,10 @@ class Generation:
         return _union(mask, self._vocabulary.mask_of(ids)) if ids else mask
 
     def _constrained_mask(self, constraint: Constraint) -> bytes:
-        mask = bytes(allowed_by(constraint, self._vocabulary).bits)
+        # Whoever hashes or compares it next is quicker with the same object.
+        if (bits := allowed_by(constraint, self._vocabulary).bits) != self._last_mask:
+            self._last_mask = bytes(bits)
+        mask = self._last_mask
         if not self._may_close(constraint):
             return mask
         closers = self._vocabulary.tokens_that_may_begin(self._generate.followed_by)

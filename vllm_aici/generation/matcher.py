@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ BYTES = Vocabulary(byte_spec())
 
 # llguidance puts this byte, which UTF-8 never uses, in front of a special token's spelling.
 _MARKER = b"\xff"
+_MAX_KNOWN = 8  # masks that a matcher, or a grammar, remembers
 
 
 def regex_terminal(pattern: str) -> str:
@@ -79,7 +80,9 @@ def token_trie(vocabulary: Vocabulary) -> LLTokenizer:
 class _Grammar:
     start: LLMatcher
     masks: int = 0  # computed by its copies
-    first_mask: bytes | None = None
+    last_mask: bytes = b""
+    # The masks after forced tokens alone, which every run of the grammar meets.
+    opening: dict[tuple[int, ...], bytes] = field(default_factory=dict)
 
 
 class _Compiled:
@@ -165,15 +168,18 @@ class Matcher:
         self._eligible = _eligible(vocabulary, str(grammar)) if is_users else vocabulary.text_mask
         self._named = self._eligible is not vocabulary.text_mask
         self._allowed: _Allowed | None = None
-        self._at_start = True
 
         self._source = _source(grammar, prefix, is_users, canonical)
         self._grammar, self._matcher = _compiled.start(vocabulary, self._source)
         self._check("bad")
+        # Masks already computed, by the tokens since the last one that was a choice.
+        self._known = self._grammar.opening
+        self._path: tuple[int, ...] = ()
+        self._forced = b""
 
     def restart(self, tokens: list[int]) -> None:
         """Begin again and consume `tokens`. llguidance cannot roll every grammar back."""
-        self._allowed, self._at_start = None, False
+        self._allowed, self._known, self._path, self._forced = None, {}, (), b""
         self._grammar, self._matcher = _compiled.start(self._vocabulary, self._source)
         self._matcher.consume_tokens(tokens)
         self._check("cannot go on with the")
@@ -193,7 +199,11 @@ class Matcher:
 
     def consume(self, token: int) -> None:
         """`token` must be allowed, and not an EOS."""
-        self._allowed, self._at_start = None, False
+        self._allowed = None
+        if self._forced and self._forced.startswith(text := self._vocabulary.tokens[token]):
+            self._path, self._forced = (*self._path, token), self._forced[len(text) :]
+        else:
+            self._known, self._path, self._forced = {}, (), b""
         self._matcher.consume_token(token)
         self._check("cannot go on with the")
 
@@ -205,11 +215,7 @@ class Matcher:
 
     def after(self, tokens: list[int]) -> int:
         """What `allowed` would be after `tokens`."""
-        if not tokens:
-            return self.allowed()
-        probe = self._matcher.deep_copy()
-        probe.consume_tokens(tokens)
-        return _narrowed(self._compute(probe), self._eligible).bits
+        return self._after(tokens).bits if tokens else self.allowed()
 
     def captures(self) -> list[tuple[str, bytes]]:
         probe = self._matcher.deep_copy()
@@ -222,20 +228,30 @@ class Matcher:
         matcher = self._matcher.deep_copy() if self._named else self._matcher
         forced = matcher.compute_ff_bytes()
         self._check("cannot go on with the")
-        return forced.partition(_MARKER)[0]
+        self._forced = forced.partition(_MARKER)[0]
+        return self._forced
 
     def _next(self) -> _Allowed:
         if self._allowed is None:
-            found = (self._at_start and self._grammar.first_mask) or self._compute(self._matcher)
+            self._allowed = self._after([])
             self._check("cannot go on with the")
-            if self._at_start:
-                self._grammar.first_mask = found
-            self._allowed = _narrowed(found, self._eligible)
         return self._allowed
 
-    def _compute(self, matcher: LLMatcher) -> bytes:
-        self._grammar.masks += 1
-        return matcher.compute_bitmask()
+    def _after(self, tokens: list[int]) -> _Allowed:
+        path = (*self._path, *tokens)
+        if (found := self._known.get(path)) is None:
+            matcher = self._matcher
+            if tokens:
+                matcher = matcher.deep_copy()
+                matcher.consume_tokens(tokens)
+            found = matcher.compute_bitmask()
+            if found == self._grammar.last_mask:  # whose hash is known
+                found = self._grammar.last_mask
+            self._grammar.last_mask = found
+            self._grammar.masks += 1
+            if len(self._known) < _MAX_KNOWN and not matcher.is_error():
+                self._known[path] = found
+        return _narrowed(found, self._eligible)
 
     def _check(self, lead: str) -> None:
         if not self._matcher.is_error():

@@ -74,6 +74,24 @@ def test_a_grammar_is_compiled_once_and_each_use_starts_afresh():
     assert matches(second, "again") and matches(first, "ce")
 
 
+def test_remembered_masks_are_those_of_a_fresh_grammar():
+    pattern, rng = "abab?c[ab]ab(c|abc)+", random.Random(0)
+
+    def walk(seed, forget):
+        if forget:
+            matcher._compiled.forget()
+        constraint, choices, masks = RegexConstraint(WORDS, pattern), random.Random(seed), []
+        for _ in range(8):
+            forced = constraint.forced_tokens() if choices.random() < 0.7 else []
+            masks.append(sorted(set(mask(constraint).ids()) - set(WORDS.eos_ids)))
+            for token in forced or [choices.choice(masks[-1])]:
+                constraint.append_token(token)
+        return masks
+
+    seeds = [rng.random() for _ in range(40)]
+    assert [walk(seed, False) for seed in seeds] == [walk(seed, True) for seed in seeds]
+
+
 def test_uses_of_one_grammar_do_not_add_up_to_its_lexers_limit(monkeypatch):
     monkeypatch.setattr(matcher, "LIMITS", LLParserLimits(max_lexer_states=6000))
     rng = random.Random(0)
