@@ -12,7 +12,7 @@ MAX_PROGRAM_BYTES = 4 * MIB  # also an argument, a result and the value of an `a
 MAX_UPLOAD_BYTES = 128 * MIB
 MAX_VARIABLE_BYTES = 16 * MIB  # of one run, names included
 MAX_LOG_BYTES = 16 * MIB  # of one run
-MAX_TASK_BYTES = MIB // 4  # to or from one run in a shared worker, masks and tokens aside
+MAX_TASK_BYTES = MIB // 4  # to or from one run in a shared worker, masks aside
 MAX_STACK_ENTRIES = 8
 
 

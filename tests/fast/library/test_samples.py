@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from pyaici import testing
 from vllm_aici.api.playground import STATIC
 from vllm_aici.registry.names import controllers_in
+from vllm_aici.sandbox.host.pool import JailedPool
 
 SAMPLES = json.loads((STATIC / "library.json").read_bytes())
 CONTROLLERS = dict(controllers_in(Path(__file__).parents[3] / "controllers"))
@@ -20,3 +22,16 @@ def test_each_controller_accepts_its_sample(name):
         CONTROLLERS[name], arg=json.dumps(sample["argument"]), prompt=sample["prompt"], max_tokens=8
     )
     assert {fork.error for fork in result.forks} == {""}
+
+
+@pytest.mark.parametrize("name", CONTROLLERS)
+def test_only_a_controller_that_forks_needs_a_process(name, monkeypatch):
+    """And a shared worker gives what the same file gives as a client's program."""
+    sample = SAMPLES[name]
+    options = {"arg": sample["argument"], "prompt": sample["prompt"], "max_tokens": 24, "seed": 1}
+    private = testing.run(CONTROLLERS[name], **options)
+    spawn = mock.create_autospec(JailedPool.spawn, side_effect=JailedPool.spawn)
+    monkeypatch.setattr(JailedPool, "spawn", spawn)
+    shared = testing.run(name, **options)
+    assert (shared.reply, shared.result) == (private.reply, private.result)
+    assert spawn.called == (len(shared.forks) > 1)

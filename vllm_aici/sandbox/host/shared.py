@@ -49,7 +49,7 @@ class Task:
         self.guest = guest
         self.opening = opening
         self.replies: list[HostMessage] = []
-        self.size = len(frames.encode(opening))  # and that of the replies, tokens aside
+        self.size = len(frames.encode(opening))  # and that of the replies
         self.worker: WorkerClient | None = None
         self.workers_lost = 0
 
@@ -143,7 +143,9 @@ class SharedPool:
 
     def reply(self, task: Task, message: HostMessage) -> None:
         task.replies.append(message)
-        if type(message) is not Sampled:
+        if type(message) is Sampled and not message.steps:
+            task.size += 4 * (1 + len(message.tokens))
+        else:
             task.size += len(frames.encode(message))
         if (worker := task.worker) is None or task.size > MAX_TASK_BYTES:
             self._place(task)
