@@ -58,14 +58,15 @@ def regex(backend: Backend, trials: Trials) -> None:
     length = 64 if backend.name == "simulated" else 6
     theirs = Job(PROMPT, length, constraint={"regex": WORDS})
     check = partial(_check_words, length)
+    rivals = backend.grammar_backends
     for count in _counts(backend):
         measure = f"Regex through `grammar`, {length} tokens, {count} at once"
         jobs = [(_words_job(length), theirs, check)] * count
-        _compare(backend, trials, measure, jobs, at_most(1.03))
+        rivals = _compare(backend, trials, measure, jobs, at_most(1.03), rivals)
     program = programs.job(programs.GENERATE, PROMPT, length, regex=WORDS, max_tokens=length)
     jobs = [(replace(program, completion=True), theirs, check)] * 40
     measure = f"Regex in a Python program, {length} tokens, 40 at once"
-    _compare(backend, trials, measure, jobs, at_most(1.1))
+    _compare(backend, trials, measure, jobs, at_most(1.1), rivals)
 
 
 def burst(backend: Backend, trials: Trials) -> None:
@@ -190,8 +191,12 @@ def _compare(
     measure: str,
     cases: Sequence[Case],
     goal: Goal | None,
+    rivals: Sequence[str] = (),
     renew: Callable[[Job], Job] = lambda job: job,
-) -> None:
+) -> list[str]:
+    """Return the grammar back ends that are worth trying on a larger batch."""
+    rivals = rivals or backend.grammar_backends
+
     def run(name: str) -> Batch:
         batch = backend.run(_staggered(renew(_arms(backend, case)[name]) for case in cases))
         for (_, _, check), reply in zip(cases, batch.replies, strict=True):
@@ -201,9 +206,10 @@ def _compare(
     # Each side at its best has seen the grammar before, unless it is renewed.
     arms = _arms(backend, cases[0])
     backend.run([renew(job) for job in arms.values()])
-    batches = trials.interleave({name: partial(run, name) for name in arms})
+    batches = trials.interleave({name: partial(run, name) for name in (_OURS, *rivals)})
     times = {name: [1000 * batch.seconds for batch in each] for name, each in batches.items()}
-    baseline = fastest(times, backend.grammar_backends)
+    baseline = fastest(times, rivals)
     tokens = (mean(r.tokens for r in batches[name][-1].replies) for name in (_OURS, baseline[0]))
     note = "{:.0f} tokens a reply, against {:.0f}".format(*tokens)
     trials.add(measure, "ms", times[_OURS], baseline, goal=goal, note=note)
+    return [name for name in rivals if median(times[name]) < 2 * median(baseline[1])]

@@ -37,7 +37,7 @@ class Server:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, "CPU_ASYNC_SCHEDULING": "1"},
-                start_new_session=True,
+                process_group=0,
             )
         try:
             self.client = self._connect(f"http://127.0.0.1:{port}/v1/", timeout_s, log)

@@ -58,6 +58,7 @@ NEW_IN_0_35 = {
     "manager_config",
     "num_output_placeholder_steps",
     "prefix_cacheable",
+    "should_schedule",
     "validate_prompt_logprobs",
 }
 MISSING = NEW_IN_0_35 if compat.IS_0_34 else {"kv_cache_spec"}

@@ -44,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
             "model": "tiny",
             "forks": [fork | {"error": server.error}],
             "variables": {},
-            "usage": {"steps": 5, "computed_tokens": 42},
+            "usage": {"steps": 5, "computed_tokens": 42, "sampled_tokens": 5},
             "result": {"needed": 40},
         }
         text = server.text or text_for(body)
