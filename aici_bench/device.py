@@ -65,7 +65,10 @@ class Device(Executor):
 
     def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
         """Answer what the engine asks as it starts. There is no worker to tell anything."""
-        spec = AttentionSpec(block_size=BLOCK_SIZE, num_kv_heads=1, head_size=8, dtype=torch.half)
+        # One layer as large as all of an 8B model, so that what the plugin reserves is little.
+        spec = AttentionSpec(
+            block_size=BLOCK_SIZE, num_kv_heads=256, head_size=128, dtype=torch.half
+        )
         answers = {
             "get_kv_cache_layer_configs": {"attention": FullAttentionManager.layer_config(spec)},
             "get_supported_kv_cache_layouts": ["LBHNC"],
