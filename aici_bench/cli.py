@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from aici_bench import constrained, latency, machine, overhead, samplers, schemas
+from aici_bench import constrained, latency, llama, machine, overhead, samplers, schemas
 from aici_bench.backend import Backend, BenchError
 from aici_bench.formats import FORMATS, Report, printable
 from aici_bench.live import Live
@@ -47,6 +48,11 @@ WORKLOADS = {
     "formulas": Workload("The evaluator", samplers.evaluator, "it calls the worker's own code"),
     "beams": Workload("Beam search and guidance", samplers.beams),
 }
+GGUF_WORKLOADS = {
+    "llama-decode": Workload("Plain decoding", llama.decoding),
+    "llama-json": Workload("JSON Schema", llama.json_schema),
+    "llama-fork": Workload("8-way fork", llama.fork),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,12 +61,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument(
         "--simulated", action="store_true", help="use vLLM's engine on a simulated GPU instead"
     )
+    where.add_argument(
+        "--gguf", type=Path, metavar="FILE", help="use llama.cpp on this model instead"
+    )
     parser.add_argument(
         "--only",
         type=_names,
         action="extend",
         metavar="NAME,...",
-        help=f"among {', '.join(WORKLOADS)}",
+        help=f"among {', '.join(WORKLOADS)}; with --gguf, {', '.join(GGUF_WORKLOADS)}",
     )
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="default: 3")
     parser.add_argument(
@@ -86,6 +95,9 @@ def main(args: argparse.Namespace) -> int:
     if not 0 < args.timeout <= 1e6:
         raise ValueError(f"--timeout must be between 0 and a million seconds, not {args.timeout}")
     unseen = [case.schema for case in schemas.read_cases(args.unseen)] if args.unseen else []
+    workloads = GGUF_WORKLOADS if args.gguf else WORKLOADS
+    if other := [name for name in args.only or () if name not in workloads]:
+        raise ValueError(f"{other[0]} runs only {'without' if args.gguf else 'with'} --gguf")
     progress = _Progress(args.quiet)
     started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     setup = machine.describe()
@@ -95,11 +107,11 @@ def main(args: argparse.Namespace) -> int:
         output = sys.stdout
         if args.output:
             output = stack.enter_context(open(args.output, "w", encoding="utf-8", newline=""))
-        names = [name for name in WORKLOADS if not args.only or name in args.only]
+        names = [name for name in workloads if not args.only or name in args.only]
         rows = []
         for index, name in enumerate(names, 1):
             progress.stage = f"{index}/{len(names)} {name}"
-            rows += _run(name, backend, Trials(name, args.repeats, progress, unseen))
+            rows += _run(workloads[name], backend, Trials(name, args.repeats, progress, unseen))
         setup |= backend.describe() | {"repeats": str(args.repeats)}
         label = args.label.encode(errors="replace").decode()
         output.write(FORMATS[args.format](Report(backend.name, started, label, setup, rows)))
@@ -109,7 +121,9 @@ def main(args: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _open(args: argparse.Namespace, progress: Callable[[str], None]) -> Backend:
+def _open(args: argparse.Namespace, progress: Callable[[str], None]) -> Backend | llama.Gguf:
+    if args.gguf:
+        return llama.Gguf(args.gguf, args.timeout)
     if not args.simulated:
         try:
             return Live(args.url or default_url(), args.timeout)
@@ -120,8 +134,7 @@ def _open(args: argparse.Namespace, progress: Callable[[str], None]) -> Backend:
     return Simulated(args.timeout, progress)
 
 
-def _run(name: str, backend: Backend, trials: Trials) -> list[Row]:
-    workload = WORKLOADS[name]
+def _run(workload: Workload, backend: Backend | llama.Gguf, trials: Trials) -> list[Row]:
     if workload.why_not_live and not isinstance(backend, Simulated):
         trials.skip(workload.title, workload.why_not_live)
         return trials.rows
@@ -134,7 +147,7 @@ def _run(name: str, backend: Backend, trials: Trials) -> list[Row]:
 
 def _names(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
-    if unknown := [name for name in names if name not in WORKLOADS]:
+    if unknown := [name for name in names if name not in WORKLOADS | GGUF_WORKLOADS]:
         known = ", ".join(WORKLOADS)
         raise argparse.ArgumentTypeError(f"no workload {unknown[0]!r}; there are {known}")
     return names

@@ -33,7 +33,8 @@ from vllm_aici.registry.formats import reply_format
 from vllm_aici.registry.sources import LANGUAGES
 from vllm_aici.registry.stacks import Item, Resolved, Stacks
 from vllm_aici.sandbox.base import Pool
-from vllm_aici.sandbox.host import has_jail, open_pool, open_portable_pool
+from vllm_aici.sandbox.host import open_pool, open_portable_pool
+from vllm_aici.sandbox.launch import has_jail
 from vllm_aici.vocabulary import TokenizerSpec, Vocabulary, byte_spec, load_spec
 
 CONTEXT_LENGTH = 8192

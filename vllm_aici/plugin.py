@@ -4,9 +4,8 @@ import argparse
 import importlib.metadata
 from typing import Any
 
-import msgspec
-
-from vllm_aici.config import Config, flag, key_digest
+from vllm_aici.config import Config, flag
+from vllm_aici.flags import add_flags, given_flags
 from vllm_aici.wrapping import wrap
 
 SUPPORTED_VLLM = "0.34", "0.35"
@@ -70,13 +69,7 @@ def _add_cli_args(add_cli_args: Any, parser: argparse.ArgumentParser, *args: Any
         group.add_argument(
             "--plugin", action="append", choices=["aici"], help="Switch a plugin on."
         )
-    for field in msgspec.structs.fields(Config):
-        kind, meta = field.type.__origin__, field.type.__metadata__[0]
-        how: dict[str, Any] = {"type": key_digest if field.name == "admin_key" else kind}
-        if kind is bool:
-            how = {"action": "store_true"}
-        default = f" By default {field.default:g}." if field.default else ""
-        group.add_argument(flag(field.name), default=None, help=meta.description + default, **how)
+    add_flags(group, Config, "aici_")
     parse = parser.parse_known_args
 
     def parse_and_fold(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
@@ -94,8 +87,7 @@ def _fold_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> No
     It cannot wait for `EngineArgs.from_cli_args`: an API process calls that before it has loaded
     any plugin.
     """
-    names = (field.name for field in msgspec.structs.fields(Config))
-    flags = {name: v for name in names if (v := getattr(args, f"aici_{name}", None)) is not None}
+    flags = given_flags(args, Config, "aici_")
     additional = args.additional_config or {}
     if "aici" not in (args.plugin or ()) and "aici" not in additional:
         if flags:

@@ -40,3 +40,20 @@ jobs:
           python-version: "3.11"
       - run: pip install .
       - run: aici --help
+
+  llama:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    env:
+      CMAKE_ARGS: -DLLAVA_BUILD=OFF
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install ".[llama]" gguf "mistral-common[sentencepiece]" openai pytest pytest-timeout
+      - run: pytest tests/llama/test_portable.py

@@ -24,6 +24,7 @@ _COMMANDS = {
     "describe": ("pyaici.cli.describe", "show a controller's help and its argument's fields"),
     "detect": ("pyaici.cli.detect", "test a text for a watermark, with no server"),
     "jsinit": ("pyaici.cli.jsinit", "start a JavaScript controller in this folder"),
+    "serve": ("pyaici.cli.serve", "serve a GGUF model with llama.cpp"),
     "doctor": ("pyaici.cli.doctor", "check vLLM, the sandbox and the server"),
     "verify": ("aici_bench.verify", "check a deployment's tokens and speed, for a bug report"),
     "bench": ("aici_bench.cli", "measure what controllers cost"),

@@ -1,15 +1,19 @@
-"""The engine loop on real llama.cpp. Tiny models keep it quick; the last tests use a real one."""
+"""The engine loop on real llama.cpp. Tiny models keep it quick."""
 
 import contextlib
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from pyaici import testing
 from tests import conformance
 from tests.engine.serving import main_of
 from tests.llama.rig import Rig, reference
+from vllm_aici.core.events import Penalties
 
+LIBRARY = Path(__file__).parents[2] / "controllers"
 IDS = 3, 600
 ROUNDING = 0.03  # the cache holds half-precision values
 
@@ -130,24 +134,40 @@ def test_a_failed_pass_fails_its_runs_and_the_engine_goes_on(rig, monkeypatch):
     assert len(rig.run(rig.job(None, prompt(6, 5), max_tokens=3))[0].forks[0].token_ids) == 8
 
 
-@pytest.fixture(scope="module")
-def real(smollm):
-    with contextlib.closing(Rig(smollm, ctx_size=2048)) as rig:
-        yield rig
+def test_penalties_follow_their_definitions(rig, models):
+    context, penalties = prompt(7, 40), Penalties(0.7, 0.4, 1.3, {272: 6.0, 273: 5.0})
+    (result,) = rig.run(rig.job(None, context, max_tokens=20, penalties=penalties))
+    tokens = result.forks[0].token_ids
+    with reference(models["llama"]) as logits_of:
+        for length in range(40, 60):
+            row, written = logits_of(tokens[:length]), tokens[40:length]
+            row[272:274] += 6, 5
+            for token in set(tokens[:length]):
+                row[token] = min(row[token] / 1.3, row[token] * 1.3)
+                row[token] -= 0.7 * (token in written) + 0.4 * written.count(token)
+            assert row[tokens[length]] > row.max() - ROUNDING
+    assert len(set(tokens[40:])) < 20
 
 
-def test_conformance_on_a_real_model(real, smollm):
-    results = edit_at_random(real, [0, 2], edits=8, ids=(100, 20_000))
-    with reference(smollm) as logits_of:
-        conformance.check(results, logits_of, real.vocabulary, 0.1, exact=False)
-
-
-def test_a_request_gives_the_same_tokens_alone_and_in_a_batch(real):
-    texts = "The capital of France is", "One, two, three,", "def add(a, b):", "Roses are red,"
-
-    def jobs(salt):
-        return [real.job(None, real.vocabulary.tokenize(t), max_tokens=6, salt=salt) for t in texts]
-
-    together = [result.forks[0].text for result in real.run(*jobs("together"))]
-    assert together == [real.run(job)[0].forks[0].text for job in jobs("alone")]
-    assert together[0].startswith(" Paris") and together[1].startswith(" four, five")
+@pytest.mark.parametrize(
+    ("name", "arg", "parallel"),
+    [
+        ("beam-search", {"width": 3}, 8),
+        ("beam-search", {"width": 3}, 2),
+        ("cfg", {"negative_prompt": "No, not at all.", "scale": 2}, 1),
+        ("no-repeat-ngram", {"n": 1}, 8),
+    ],
+)
+def test_samplers_equal_the_scripted_model_on_uncached_logits(models, name, arg, parallel):
+    path, source = models["llama"], (LIBRARY / f"{name.replace('-', '_')}.py").read_text()
+    with contextlib.closing(Rig(path, parallel=parallel)) as rig:
+        tokens = rig.vocabulary.tokenize_prompt("Yes")
+        (result,) = rig.run(rig.job(source, tokens, arg, max_tokens=8))
+    with reference(path) as logits_of:
+        expected = testing.run(
+            name, arg=arg, prompt="Yes", tokenizer=path, script=logits_of, max_tokens=8
+        )
+    assert result.forks[0].token_ids == expected.forks[0].token_ids
+    assert len(result.forks[0].token_ids) == len(tokens) + 8
+    if name == "beam-search" and parallel == 8:
+        assert result.usage.computed_tokens <= len(tokens) + 3 * 8

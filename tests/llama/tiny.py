@@ -67,11 +67,15 @@ def build(path, architecture="llama", vocab_size=600):
     for name, shape in shapes.items():
         values = np.ones(shape) if "norm" in name else noise.normal(0, 0.2, shape)
         writer.add_tensor(name, (-abs(values) if "ssm_a" in name else values).astype(np.float32))
+    save(writer)
+    return path
+
+
+def save(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def _add_vocabulary(writer, size):

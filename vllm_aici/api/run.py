@@ -1,19 +1,17 @@
 """`POST /v1/run`, and the answers to a run's `ask`."""
 
-import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
 
 from vllm_aici import wire
 from vllm_aici.api.bodies import decode_json, read_body, read_json
 from vllm_aici.api.service import Int64, RunRequest, Service, run_spec, unknown_fields
 from vllm_aici.api.spelling import Speller
+from vllm_aici.api.sse import EventResponse, while_connected
 from vllm_aici.api.stream import RunStream
 from vllm_aici.config import MAX_PROGRAM_BYTES, MIB
 from vllm_aici.errors import Refusal
@@ -43,8 +41,8 @@ def router(service: Service, registry: Registry) -> APIRouter:
         stream = await service.start_run(spec, body, request)
         stream.transcript.warnings += unknown_fields(names)
         if body.stream is not False:
-            return _EventResponse(initial, stream, bool(body.spell_tokens))
-        await _read_all(stream, request)
+            return EventResponse(_events(initial, stream, bool(body.spell_tokens)), stream.close)
+        await while_connected(request, _read_all(stream), stream.close)
         result = stream.transcript.result(initial.model)
         return Response(msgspec.json.encode(result), media_type="application/json")
 
@@ -71,47 +69,17 @@ async def _parse(request: Request) -> tuple[RunRequest, Iterable[str]]:
         raise Refusal(f"bad request: {error}") from None
 
 
-async def _read_all(stream: RunStream, request: Request) -> None:
-    async def close_on_disconnect() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        stream.close()
-
-    watcher = asyncio.create_task(close_on_disconnect())
-    try:
-        async for _ in stream.events():
-            pass
-    finally:
-        watcher.cancel()
-        stream.close()
+async def _read_all(stream: RunStream) -> None:
+    async for _ in stream.events():
+        pass
 
 
-class _EventResponse(StreamingResponse):
-    def __init__(self, initial: wire.InitialRun, stream: RunStream, spell: bool) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(self._lines(initial), headers=headers, media_type="text/event-stream")
-        self._stream = stream
-        self._speller = Speller(stream.transcript) if spell else None
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Not in `_lines`, which never starts if the client has already gone.
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            self._stream.close()
-
-    async def _lines(self, initial: wire.InitialRun) -> AsyncIterator[bytes]:
-        yield _line(initial)
-        async for event in self._stream.events():
-            for spellings in self._speller.ahead_of(event) if self._speller else ():
-                yield _line(spellings)
-            yield _line(event)
-        yield b"data: [DONE]\n\n"
-
-
-def _line(event: wire.Event) -> bytes:
-    json = msgspec.json.encode(event)
-    # Readers that use `str.splitlines` would break the line at these.
-    for separator in "\x85\u2028\u2029":
-        json = json.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"data: %s\n\n" % json
+async def _events(
+    initial: wire.InitialRun, stream: RunStream, spell: bool
+) -> AsyncIterator[wire.Event]:
+    speller = Speller(stream.transcript) if spell else None
+    yield initial
+    async for event in stream.events():
+        for spellings in speller.ahead_of(event) if speller else ():
+            yield spellings
+        yield event

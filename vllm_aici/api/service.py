@@ -46,6 +46,10 @@ class RunRequest(msgspec.Struct):
     stream: bool | None = None
     spell_tokens: bool | None = None
 
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
 
 class Description(NamedTuple):
     versions: dict[str, str]  # the engine's
@@ -91,7 +95,7 @@ def run_spec(stacks: Stacks, run_id: str, body: RunRequest, admin: bool) -> RunS
         raise Refusal("give prompt or messages, not both")
     options = ReplyOptions(
         reply_format(body.response_format),
-        [body.stop] if isinstance(body.stop, str) else body.stop or [],
+        body.stops,
         ignore_eos=body.ignore_eos is True,
         keep_stop=False,
     )
@@ -108,12 +112,13 @@ def run_spec(stacks: Stacks, run_id: str, body: RunRequest, admin: bool) -> RunS
     )
 
 
-def request_info(body: RunRequest, prompt_len: int, max_model_len: int) -> RequestInfo:
+def request_info(body: RunRequest, prompt_len: int, max_model_len: int, flag: str) -> RequestInfo:
+    """`flag` is the one that sets `max_model_len`."""
     room = max_model_len - prompt_len
     if (body.max_tokens or 1) > room:
         raise Refusal(
             f"a prompt of {prompt_len} tokens and max_tokens of {body.max_tokens or 1} pass "
-            f"the model's context of {max_model_len} (--max-model-len)"
+            f"the model's context of {max_model_len} ({flag})"
         )
     asked = Sampling(body.temperature, body.top_p, body.top_k, body.min_p)
     defaults = RequestInfo(body.max_tokens or room, seed=body.seed, cache_salt=body.cache_salt)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from vllm_aici import protocol as p
+from vllm_aici.backends.penalties import penalized
 from vllm_aici.core.run import Run
 from vllm_aici.core.sampling import resolve
 from vllm_aici.core.sequence import Draw, Sequence
@@ -28,6 +29,8 @@ def draw(
     if mask is not None:
         allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(raw), bitorder="little")
         logits = np.where(allowed.view(bool), raw, -np.inf)
+    if run.spec.penalties:
+        logits = penalized(logits, run.spec.penalties, sequence)
     if not (sampling.track or sampling.bias or sampling.programs):
         return Draw(_choose(logits, how, sequence), mask, sampling)
 

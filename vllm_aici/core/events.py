@@ -2,13 +2,22 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from vllm_aici.protocol import ChatFormat, Message, Program, Stack, Step, Value, WriteVar
 
 FinishReason = Literal[
     "aici-stop", "length", "eos", "abort", "fail", "deadlock", "aici-out-of-fuel"
 ]
+
+
+class Penalties(Value, frozen=True):
+    """OpenAI's, and the repetition penalty. Only the last counts the prompt's tokens."""
+
+    presence: float = 0.0
+    frequency: float = 0.0
+    repetition: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
 
 
 class RunSpec(Value, frozen=True):
@@ -23,7 +32,9 @@ class RunSpec(Value, frozen=True):
     ignore_eos: bool = True  # without a program only
     patient: bool = False  # waits in a queue of any length, since its caller cannot try again
     chat: ChatFormat = ChatFormat()
-    priority: int = 0  # the lowest goes first; vLLM reads its own request instead
+    # vLLM finds these two in its own request instead.
+    priority: int = 0  # the lowest goes first
+    penalties: Penalties | None = None
     stack: Stack = Stack()  # `program` is the outermost entry
     media_end: int = 0  # the prompt's tokens up to here stand for images or sound, or lead to them
     top_logprobs: int | None = None  # track every token, with its entropy and this many others

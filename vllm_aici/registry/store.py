@@ -14,6 +14,7 @@ see a thing whole or not at all, and a killed writer leaves only scratch, which 
 
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -205,13 +206,11 @@ class Store:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        import fcntl  # not on Windows, where the client reads built-in controllers
-
         with self._reporting():
             # Private, because compiled modules are machine code.
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with open(self._folder / "lock", "a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                _lock(lock.fileno())
                 exists = self._exists()
                 if not exists:
                     self._claim()
@@ -260,7 +259,20 @@ def _publish(staged: Path, path: Path) -> None:
     _sync(path.parent)
 
 
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
 def _sync(path: Path) -> None:
+    if sys.platform == "win32":
+        return  # it can flush neither a folder nor a file that is open for reading
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

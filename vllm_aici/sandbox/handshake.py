@@ -28,3 +28,4 @@ class Job(msgspec.Struct, frozen=True):
     unsafe_no_sandbox: bool
     timeout_s: float
     memory_mb: int
+    system_has_jail: bool = True

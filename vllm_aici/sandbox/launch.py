@@ -8,6 +8,10 @@ from pathlib import Path
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; import {0}; {0}.{1}()"
 
 
+def has_jail() -> bool:
+    return sys.platform == "linux"
+
+
 def command(module: str, function: str, *, isolated: bool = True) -> list[str]:
     """Call a function in a new Python that finds the same packages as this one."""
     paths = [path for path in sys.path if os.path.isabs(path)]
@@ -25,8 +29,10 @@ def command(module: str, function: str, *, isolated: bool = True) -> list[str]:
 
 
 def bare_environment() -> dict[str, str]:
-    """Nothing of the server's, but for where some builds of Python find their own library."""
-    return {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+    """Nothing of the server's, but for where some builds of Python find their libraries."""
+    return {
+        name: os.environ[name] for name in ["LD_LIBRARY_PATH", "SYSTEMROOT"] if name in os.environ
+    }
 
 
 def describe_death(status: int) -> str:

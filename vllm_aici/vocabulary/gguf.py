@@ -5,11 +5,14 @@ every model. Once loaded it needs no file and no thread, and so it works in the 
 """
 
 import ctypes
+import itertools
 import logging
 import os
 from collections import deque
 from pathlib import Path
 from typing import Any
+
+import regex
 
 from vllm_aici.vocabulary.spec import TokenizerSpec
 
@@ -22,6 +25,10 @@ logger = logging.getLogger(__name__)
 
 _ERROR_LEVEL = 4  # ggml's; llama-cpp-python's own table of levels is out of date
 _SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+# For many models llama.cpp finds words with std::regex, which recurses for each character and
+# crashes on a long one. So a longer word than this is given to it in parts.
+_MAX_WORD_CHARS = 4096
+_WORDS = regex.compile(r"[\r\n/]{2,}|[\p{L}\p{M}]+|\p{N}+|\s+|[^\s\p{L}\p{N}]+")
 _errors: deque[str] = deque(maxlen=8)
 
 
@@ -77,7 +84,16 @@ class GgufTokenizer:
         return GgufTokenizer(self._path, add_space=False)
 
     def encode(self, text: str, add_bos: bool = False, special: bool = False) -> list[int]:
-        data = text.encode()
+        cuts = [0]
+        if self.kind == llama.LLAMA_VOCAB_TYPE_BPE and len(text) > _MAX_WORD_CHARS:
+            for word in _WORDS.finditer(text):
+                cuts += range(*word.span(), _MAX_WORD_CHARS)[1:]
+        tokens = []
+        for start, end in itertools.pairwise([*cuts, len(text)]):
+            tokens += self._encode(text[start:end].encode(), add_bos and not start, special)
+        return tokens
+
+    def _encode(self, data: bytes, add_bos: bool, special: bool) -> list[int]:
         room = 3 * len(data) + 8  # SentencePiece may spell a space by the three bytes of its mark
         ids = (llama.llama_token * room)()
         return ids[

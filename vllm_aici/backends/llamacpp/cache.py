@@ -51,6 +51,12 @@ class Cache:
         self._users = np.zeros(llama.options.ctx_size, np.int16)  # of each cell
         self._clock = itertools.count(1)
 
+    @property
+    def usage(self) -> float:
+        """The share of the cells that have an owner."""
+        owned = [slot.cells for slot in self.slots if slot.owner]
+        return len(np.unique(np.concatenate([_EMPTY, *owned]))) / len(self._users)
+
     def find(self, claim: Claim, tokens: np.ndarray) -> tuple[Slot | None, int]:
         """The slot that has most of `tokens` ready, and how many."""
         best, most = claim.slot, self._reusable(claim.slot, tokens) if claim.slot else 0

@@ -27,6 +27,9 @@ logger = logging.getLogger(__name__)
 # Called in the engine's thread whenever its run has changed. It returns true to end the run.
 Listener = Callable[[Run], bool]
 T = TypeVar("T")
+# The errors of a run that are no fault of its own.
+FAILED = "the engine failed; see the server's log"
+STOPPING = "the server is shutting down"
 
 
 class Engine:
@@ -70,8 +73,8 @@ class Engine:
     def abort(self, run: Run) -> None:
         self._commands.put(partial(self._remove, run))
 
-    def stop_runs(self, error: str) -> None:
-        self._commands.put(partial(self._fail_all, error))
+    def stop_runs(self) -> None:
+        self._commands.put(partial(self._fail_all, STOPPING))
 
     def close(self) -> None:
         self._commands.put(partial(setattr, self, "_closing", True))
@@ -90,8 +93,9 @@ class Engine:
                 busy = self.host.turn(self.model) or self.host.thinking
             except Exception:
                 logger.exception("A step failed")
-                self._fail_all("the engine failed; see the server's log")
+                self._fail_all(FAILED)
                 self.model.batcher.cache.clear()
+                busy = False
             busy |= self._report()
 
     def _submit(self, listeners: dict[Run, Listener]) -> None:

@@ -16,7 +16,7 @@ from vllm_aici.backends.llamacpp.cache import Claim
 from vllm_aici.backends.llamacpp.native import Llama
 from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Sequence
-from vllm_aici.host.backend import Birth, Output, Pass, Result
+from vllm_aici.host.backend import Birth, Failure, Output, Pass, Result
 
 
 @dataclass(eq=False)
@@ -103,8 +103,11 @@ class LlamaModel:
             return
         match sequence.call:
             case p.Sample():
-                row = self._ask_for_row(state, sequence.context)
-                state.answer = lambda: [sampling.draw(row[0], state.run, sequence)]
+                self._ask_for_draws(state, [sequence])
+            case p.Beams():
+                # Each beam may continue any other, so none may overwrite a slot of the last step.
+                self._release(state, 0)
+                self._ask_for_draws(state, [b.sequence for b in state.run.searches[sequence].live])
             case p.TopLogprobs(k):
                 row = self._ask_for_row(state, sequence.context)
                 state.answer = lambda: sampling.likeliest(row[0], k)
@@ -115,9 +118,24 @@ class LlamaModel:
                 state.queries = []
                 del self._states[sequence]
         # One that rests or has ended keeps its tokens in the cache only while there is room.
-        for claim in state.claims[len(state.queries) :]:
+        self._release(state, len(state.queries))
+
+    def _release(self, state: _State, num_kept: int) -> None:
+        for claim in state.claims[num_kept:]:
             self.batcher.cache.release(claim)
-        del state.claims[len(state.queries) :]
+        del state.claims[num_kept:]
+
+    def _ask_for_draws(self, state: _State, sequences: list[Sequence]) -> None:
+        contexts = [[s.context, *s.follower_contexts()] for s in sequences]
+        most = state.run.context.max_model_len
+        if any(len(context) > most for own in contexts for context in own):
+            state.answer = lambda: Failure(f"a follower has passed the model's context of {most}")
+            return
+        rows = [[self._ask_for_row(state, context) for context in own] for own in contexts]
+        state.answer = lambda: [
+            sampling.draw(row[0], state.run, sequence, [other[0] for other in others])
+            for sequence, (row, *others) in zip(sequences, rows, strict=True)
+        ]
 
     def _ask_for_row(self, state: _State, tokens: Tokens[int]) -> list[np.ndarray]:
         rows: list[np.ndarray] = []

@@ -1,6 +1,7 @@
 """How llama.cpp is set up."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -24,3 +25,10 @@ class LlamaOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prefill_chunk: Annotated[
         int, Meta(ge=1, le=1 << 14, description="Prompt tokens in a step, beside the decoding.")
     ] = 256
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> "LlamaOptions":
+        try:
+            return msgspec.convert(options, cls)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"invalid llama.cpp option: {error}") from None

@@ -3,7 +3,6 @@
 import importlib
 import math
 import os
-import resource
 import signal
 import sys
 from typing import NoReturn
@@ -14,7 +13,6 @@ from vllm_aici.config import MIB, Config
 from vllm_aici.errors import ControllerError
 from vllm_aici.sandbox.child import modules
 from vllm_aici.sandbox.handshake import JOB_FAILED, Job
-from vllm_aici.sandbox.linux import jail, seccomp, syscalls
 
 
 def main() -> None:
@@ -23,7 +21,8 @@ def main() -> None:
     try:
         module, name = job.function.split(":")
         function = getattr(importlib.import_module(module), name)
-        _enter_jail(job, output)
+        if job.system_has_jail:
+            _enter_jail(job, output)
         _finish(output, function(job.data), 0)
     except MemoryError:
         message = f"processing it needs more memory than {job.memory_mb} MiB"
@@ -35,6 +34,10 @@ def main() -> None:
 
 
 def _enter_jail(job: Job, output: int) -> None:
+    import resource
+
+    from vllm_aici.sandbox.linux import jail, seccomp, syscalls
+
     layers = jail.usable_layers(Config(unsafe_no_sandbox=job.unsafe_no_sandbox))
     modules.Archive(modules.OWN_PACKAGES).install()
     syscalls.syscall("prctl", syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -3,11 +3,11 @@
 Importing this package loads nothing that is specific to Linux.
 """
 
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from vllm_aici.config import flag
+from vllm_aici.sandbox import launch
 
 if TYPE_CHECKING:
     from vllm_aici.config import Config
@@ -47,7 +47,7 @@ def open_portable_pool(spec: "TokenizerSpec", config: "Config") -> "ReplayPool":
 def open_pool_for_server(
     spec: "TokenizerSpec", config: "Config", wake: Callable[[], None]
 ) -> "JailedPool | ReplayPool | SharedPool":
-    if has_jail():
+    if launch.has_jail():
         return open_pool(spec, config, wake)
     if not config.unsafe_no_sandbox:
         raise RuntimeError(
@@ -56,7 +56,3 @@ def open_pool_for_server(
             f"pass {flag('unsafe_no_sandbox')}"
         )
     return open_portable_pool(spec, config)
-
-
-def has_jail() -> bool:
-    return sys.platform == "linux"

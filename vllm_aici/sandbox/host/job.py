@@ -5,7 +5,7 @@ import tempfile
 
 import msgspec
 
-from vllm_aici.config import Config
+from vllm_aici.config import Config, flag
 from vllm_aici.errors import ControllerError
 from vllm_aici.sandbox import launch
 from vllm_aici.sandbox.handshake import JOB_FAILED, Job
@@ -20,7 +20,9 @@ def run_job(
 
     It blocks. Any failure raises `ControllerError`.
     """
-    job = Job(function, data, config.unsafe_no_sandbox, timeout_s, memory_mb)
+    if not (launch.has_jail() or config.unsafe_no_sandbox):
+        raise ControllerError(f"only Linux has the jail, so this needs {flag('unsafe_no_sandbox')}")
+    job = Job(function, data, config.unsafe_no_sandbox, timeout_s, memory_mb, launch.has_jail())
     with tempfile.TemporaryFile() as output:
         try:
             status = subprocess.run(

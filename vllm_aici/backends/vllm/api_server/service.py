@@ -124,7 +124,8 @@ class VllmService:
         return reply.tokens, tokens_input(tokens, cache_salt=body.cache_salt)
 
     def _params(self, body: RunRequest, spec: RunSpec, prompt_len: int) -> SamplingParams:
-        asked = request_info(body, prompt_len, self._engine.model_config.max_model_len)
+        max_model_len = self._engine.model_config.max_model_len
+        asked = request_info(body, prompt_len, max_model_len, "--max-model-len")
         values = resolve(Sampling(), asked)
         return SamplingParams(
             max_tokens=values.max_tokens,

@@ -1,0 +1,181 @@
+"""OpenAI's chat and completions, with controllers in `vllm_xargs` as on vLLM."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
+
+from vllm_aici.api.bodies import read_json
+from vllm_aici.api.exchange import aici_field
+from vllm_aici.api.run import MAX_BODY_BYTES
+from vllm_aici.api.sse import EventResponse, while_connected
+from vllm_aici.backends.llamacpp import requests
+from vllm_aici.backends.llamacpp.choices import Choice, Delta
+from vllm_aici.backends.llamacpp.engine import FAILED, STOPPING, Listener
+from vllm_aici.backends.llamacpp.requests import OpenAIRequest
+from vllm_aici.backends.llamacpp.service import LlamaService
+from vllm_aici.core.events import RunSpec
+from vllm_aici.core.run import Run
+from vllm_aici.errors import RETRY_HEADERS, ControllerError, Refusal
+from vllm_aici.protocol import ReplyOptions
+from vllm_aici.registry.formats import reply_format
+from vllm_aici.registry.stacks import Stacks, parse
+
+
+def router(service: LlamaService, stacks: Stacks) -> APIRouter:
+    routes = APIRouter()
+
+    async def respond(request: Request, chat: bool) -> Response:
+        try:
+            fields = await read_json(request, MAX_BODY_BYTES, dict[str, Any])
+            body, prompts = requests.parse(fields, chat)
+            model = body.model if body.model in stacks.presets else service.model(body)
+            reply = _Reply(service, body, model or "")
+            await reply.start(_spec(service, stacks, body, request.state.aici_admin), prompts)
+            if body.stream:
+                return EventResponse(reply.chunks(), reply.abort)
+            whole = await while_connected(request, reply.whole(), reply.abort)
+            return Response(msgspec.json.encode(whole), media_type="application/json")
+        except Refusal as refusal:
+            headers = RETRY_HEADERS if refusal.status == 429 else {}
+            return Response(
+                msgspec.json.encode(_error(refusal)), refusal.status, headers, "application/json"
+            )
+
+    @routes.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await respond(request, chat=True)
+
+    @routes.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await respond(request, chat=False)
+
+    return routes
+
+
+def _spec(service: LlamaService, stacks: Stacks, body: OpenAIRequest, admin: bool) -> RunSpec:
+    resolved = stacks.resolve(parse(body.vllm_xargs), stacks.preset_for(body.model), admin=admin)
+    # `Choice` sees to the stops. A controller is told of them only so that its `rest()` returns.
+    stops = body.stops if resolved.entries else []
+    ignore_eos = bool(body.ignore_eos)
+    options = ReplyOptions(
+        reply_format(body.response_format), stops, body.stop_token_ids, ignore_eos
+    )
+    program, arg, stack = resolved.arranged(options)
+    penalties = body.penalties(service.engine.context.vocabulary.size)
+    return RunSpec(
+        program, arg, reply=True, ignore_eos=ignore_eos, stack=stack, penalties=penalties
+    )
+
+
+def _error(refusal: Refusal) -> dict[str, Any]:
+    kind = "invalid_request_error" if refusal.status < 500 else "server_error"
+    return {"error": {"message": str(refusal), "type": kind, "param": None, "code": refusal.status}}
+
+
+class _Reply:
+    abort: Callable[[], None]
+
+    def __init__(self, service: LlamaService, body: OpenAIRequest, model: str) -> None:
+        self._service = service
+        self._body = body
+        self._chat = body.messages is not None
+        self._deltas = asyncio.Queue[Delta]()
+        self._num_choices = self._prompt_tokens = self._completion_tokens = 0
+        self._head = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    async def start(self, spec: RunSpec, prompts: list[str | list[int] | None]) -> None:
+        body, context = self._body, self._service.engine.context
+        if (wanted := body.n * len(prompts)) > (most := 2 * context.config.max_sequences):
+            raise Refusal(f"{wanted} choices are more than {most}, twice --aici-max-sequences")
+        loop = asyncio.get_running_loop()
+
+        def post(delta: Delta) -> None:
+            loop.call_soon_threadsafe(self._deltas.put_nowait, delta)
+
+        listeners: dict[Run, Listener] = {}
+        for prompt in prompts:
+            tokens = await self._tokenize(prompt)
+            self._prompt_tokens += len(tokens)
+            for i in range(body.n):
+                own = replace(body, seed=None if body.seed is None else body.seed + i)
+                choice = Choice(
+                    len(listeners), body.stops, body.stop_token_ids, bool(body.stream), post
+                )
+                listeners[self._service.make_run(spec, own, tokens)] = choice
+        self._num_choices = len(listeners)
+        self.abort = await self._service.submit(listeners)
+
+    async def whole(self) -> dict[str, Any]:
+        deltas = sorted([delta async for delta in self._read()], key=lambda delta: delta.choice)
+        choices = [self._choice(delta, "message") for delta in deltas]
+        kind = "chat.completion" if self._chat else "text_completion"
+        return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
+
+    async def chunks(self) -> AsyncIterator[dict[str, Any]]:
+        head = {
+            **self._head,
+            "object": "chat.completion.chunk" if self._chat else "text_completion",
+        }
+        for index in range(self._num_choices if self._chat else 0):
+            opening = self._choice(Delta(index, ""), "delta")
+            opening["delta"]["role"] = "assistant"
+            yield {**head, "choices": [opening]}
+        try:
+            async for delta in self._read():
+                yield {**head, "choices": [self._choice(delta, "delta")]}
+        except Refusal as refusal:
+            yield _error(refusal)
+            return
+        if (options := self._body.stream_options) and options.include_usage:
+            yield {**head, "choices": [], "usage": self._usage()}
+
+    async def _tokenize(self, prompt: str | list[int] | None) -> list[int]:
+        if not isinstance(prompt, list):
+            return await self._service.tokenize(replace(self._body, prompt=prompt))
+        try:
+            self._service.engine.context.checks.tokens(prompt)
+        except ControllerError as error:
+            raise Refusal(f"prompt: {error}") from None
+        return prompt
+
+    async def _read(self) -> AsyncIterator[Delta]:
+        left = self._num_choices
+        while left:
+            delta = await self._deltas.get()
+            if delta.error:
+                raise Refusal(delta.error, 503 if delta.error in (FAILED, STOPPING) else 400)
+            left -= delta.finish_reason is not None
+            self._completion_tokens += delta.num_tokens
+            yield delta
+
+    def _choice(self, delta: Delta, key: str) -> dict[str, Any]:
+        choice: dict[str, Any] = {"index": delta.choice, "logprobs": None}
+        choice |= {"finish_reason": delta.finish_reason, "stop_reason": delta.stop}
+        if not self._chat:
+            choice["text"] = delta.text
+        else:
+            role = {"role": "assistant"} if key == "message" else {}
+            choice[key] = {**role, "content": delta.text}
+        if delta.outcome:
+            choice["aici"] = aici_field(delta.outcome)
+            if (json := delta.outcome.result) and delta.stop is None:
+                choice["stop_reason"] = f'{{"result": {json.decode(errors="replace")}}}'
+        return choice
+
+    def _usage(self) -> dict[str, int]:
+        prompt, completion = self._prompt_tokens, self._completion_tokens
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
