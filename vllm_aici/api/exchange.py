@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm_aici.core.events import Outcome
 from vllm_aici.core.transcript import outcome_fields
+from vllm_aici.errors import Refusal
 from vllm_aici.registry.stacks import FIELDS
 
 _OWN_ROUTES = "/v1/run", "/v1/controllers"
@@ -35,6 +36,8 @@ class Exchange:
     preset: str = ""
     names_preset: bool = False  # as its model; otherwise `preset` is the default
     prompts: list[Prompt] = field(default_factory=list)  # those that run under controllers
+    expects_runs: bool = False  # known before a stream starts, as `prompts` is not
+    refusal: Refusal | None = None
 
     def choices(self) -> list[Outcome | None]:
         prompts = sorted(self.prompts, key=lambda prompt: (len(prompt.name), prompt.name))
@@ -55,6 +58,7 @@ class ExchangeMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or any(own in scope["path"] for own in _OWN_ROUTES):
+            current_exchange.set(None)  # a connection's next request can inherit its context
             await self._app(scope, receive, send)
             return
         exchange, chunks = Exchange(self._default_preset), []

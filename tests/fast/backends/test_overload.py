@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from vllm_aici.api.exchange import ExchangeMiddleware
 from vllm_aici.backends.vllm.api_server import overload
 
 FULL = b'data: {"error": {"message": "full", "code": 429}}\n\n'
@@ -28,7 +29,8 @@ def exchange(first, has_controller=True, silence_s=0.0):
     async def send(message):
         sent.append(message)
 
-    asyncio.run(overload.OverloadMiddleware(app)({"type": "http"}, None, send))
+    served = ExchangeMiddleware(overload.OverloadMiddleware(app), "")
+    asyncio.run(served({"type": "http", "method": "POST", "path": "/"}, None, send))
     start, *bodies = sent
     return start["status"], b"".join(body["body"] for body in bodies), len(early)
 

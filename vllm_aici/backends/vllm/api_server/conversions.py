@@ -18,6 +18,9 @@ from vllm_aici.protocol import Sampling
 from vllm_aici.registry import stacks
 from vllm_aici.wrapping import wrap
 
+# For `run-batch`, whose requests come through no middleware.
+default_preset = ""
+
 
 def install() -> None:
     for kind in ChatCompletionRequest, CompletionRequest, TranscriptionRequest, TranslationRequest:
@@ -36,7 +39,8 @@ def truncation(request: Any) -> dict[str, bytes]:
 
 def _has_controller(request: Any) -> bool:
     exchange, given = current_exchange.get(), request.vllm_xargs or {}
-    return bool(exchange and exchange.preset) or any(field in given for field in stacks.FIELDS)
+    preset = exchange.preset if exchange else default_preset
+    return bool(preset) or any(field in given for field in stacks.FIELDS)
 
 
 def _refuse_beam_search(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:

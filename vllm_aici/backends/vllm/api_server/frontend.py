@@ -45,6 +45,7 @@ class Frontend:
         self.is_served = self.needs_key = False
         self._vllm_config = vllm_config
         self._process_inputs = process_inputs
+        conversions.default_preset = self.stacks.default
         _install()
 
     def process_inputs(
@@ -101,6 +102,7 @@ class Frontend:
             if self.needs_key:
                 require_key()
         except Refusal as refusal:
+            overload.record_refusal(refusal)
             raise to_exception(refusal) from None
 
 

@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-from contextvars import ContextVar
-from dataclasses import dataclass
 from http import HTTPStatus
 
 from starlette.datastructures import MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from vllm_aici.api.exchange import Exchange, current_exchange
 from vllm_aici.config import Config, flag
 from vllm_aici.errors import RETRY_HEADERS, Refusal
 
@@ -17,49 +16,42 @@ from vllm_aici.errors import RETRY_HEADERS, Refusal
 HOLD_S = 2.0
 
 
-@dataclass
-class _Exchange:
-    expects_runs: bool = False
-    num_runs: int = 0
-    refusal: Refusal | None = None
-
-
-_exchange: ContextVar[_Exchange | None] = ContextVar("aici_exchange", default=None)
-
-
 def expect_runs() -> None:
     """Say, before its stream starts, that the request being served has a controller."""
-    if exchange := _exchange.get():
+    if exchange := current_exchange.get():
         exchange.expects_runs = True
 
 
 def record_refusal(refusal: Refusal) -> None:
     """A stream that has yet to start then gets the refusal's status, not an error event."""
-    if exchange := _exchange.get():
+    if exchange := current_exchange.get():
         exchange.refusal = refusal
 
 
 def count_runs(count: int, config: Config) -> None:
     """`n`, and each of a list of prompts, multiplies the runs that one request starts at once."""
-    if exchange := _exchange.get():
-        exchange.num_runs += count
-        if exchange.num_runs > 2 * config.max_sequences:
-            raise Refusal(
-                f"n times the number of prompts may be at most {2 * config.max_sequences} with a "
-                f"controller (twice {flag('max_sequences')})"
-            )
+    if (exchange := current_exchange.get()) is None:
+        return
+    count += sum(len(prompt.choices) for prompt in exchange.prompts)
+    if count > (most := 2 * config.max_sequences):
+        raise Refusal(
+            f"n times the number of prompts may be at most {most} with a controller (twice "
+            f"{flag('max_sequences')})"
+        )
 
 
 class OverloadMiddleware:
-    """vLLM starts a stream with status 200 before the engine has seen the request."""
+    """vLLM starts a stream with status 200 before the engine has seen the request.
+
+    It stands inside `ExchangeMiddleware`.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if (exchange := current_exchange.get()) is None:
             return await self._app(scope, receive, send)
-        _exchange.set(exchange := _Exchange())
         reply = _Reply(exchange, scope, receive, send)
         try:
             await self._app(scope, receive, reply.send)
@@ -69,7 +61,7 @@ class OverloadMiddleware:
 
 
 class _Reply:
-    def __init__(self, exchange: _Exchange, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         self.timer: asyncio.Task[None] | None = None
         self._exchange = exchange
         self._connection = scope, receive, send
