@@ -1,5 +1,7 @@
 """Servers of other shapes, and how they end. Each test starts its own, with a tiny model."""
 
+import contextlib
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,22 +12,39 @@ import psutil
 import pytest
 
 import pyaici
-from tests.engine.serving import SHARED_CORES, TIMEOUT_S, eventually, main_of, serve, stream
+from tests.engine.serving import (
+    SHARED_CORES,
+    TIMEOUT_S,
+    engine_flags,
+    eventually,
+    main_of,
+    serve,
+    stream,
+)
 
 ENDLESS = main_of("await aici.fork(3)\nawait aici.ask('anyone?')")
+BUSY = main_of("import time\nwhile True:\n    await aici.Noop()\n    print(time.sleep(0.1))")
 PARSERS = "--reasoning-parser=granite", "--tool-call-parser=hermes", "--enable-auto-tool-choice"
 
 
 @pytest.fixture(scope="module")
-def tiny_server(tmp_path_factory):
+def tiny_model(tmp_path_factory):
     from tests.engine import tiny
 
-    model = tiny.build_model("llama", tmp_path_factory.mktemp("model"))
-    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    return tiny.build_model("llama", tmp_path_factory.mktemp("model"))
 
+
+def tiny_flags():
+    from tests.engine import tiny
+
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    return *tiny.SERVER_FLAGS, "--chat-template", template
+
+
+@pytest.fixture(scope="module")
+def tiny_server(tiny_model):
     def start(folder, *flags, env=None):
-        flags = *tiny.SERVER_FLAGS, "--chat-template", template, *flags
-        return serve(folder, *flags, model=model, env=env)
+        return serve(folder, *tiny_flags(), *flags, model=tiny_model, env=env)
 
     return start
 
@@ -47,6 +66,28 @@ def assert_all_end(processes):
 def wait_for_asks(events, count):
     for _ in range(count):
         next(event for event in events if event["object"] == "ask")
+
+
+def assert_full(server, program):
+    controller = {"controller": "pyctrl", "controller_arg": program}
+    chat = {"messages": [{"role": "user", "content": "hi"}], "vllm_xargs": controller}
+    bodies = {
+        "/v1/run": controller,
+        "/v1/completions": {"prompt": "hi", "vllm_xargs": controller},
+        "/v1/chat/completions": chat,
+        "/v1/messages": chat,
+        "/v1/responses": {"input": "hi", "vllm_xargs": controller},
+    }
+    for path, body in bodies.items():
+        for streamed in False, True:
+            fields = {"model": server.model, "max_tokens": 9, "stream": streamed}
+            refused = server.http.post(path, json=body | fields)
+            assert "--aici-max-sequences" in refused.text
+            if path == "/v1/responses" and streamed:  # vLLM has sent its first events by then
+                assert "rate_limit_exceeded" in refused.text
+            else:
+                assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+                assert refused.json()
 
 
 def test_data_parallel_engines_behind_two_api_processes(tiny_server, tmp_path):
@@ -92,22 +133,31 @@ def test_limits_keys_and_tags_across_a_restart(tiny_server, tmp_path):
         server.http.post("/v1/controllers/tags", json=tags, headers=as_admin).raise_for_status()
 
         # One run has the only sandbox, one waits for it, and the next is turned away.
-        with stream(server, main_of("await aici.ask(0)")) as first:
-            ask = next(event for event in first if event["object"] == "ask")
+        with contextlib.ExitStack() as busy:
+            first = busy.enter_context(stream(server, BUSY))
+            next(event for event in first if event.get("forks"))
             with stream(server, greeter) as second:
-                body = {"controller": "pyctrl", "controller_arg": greeter}
-                refused = server.http.post("/v1/run", json=body)
-                assert refused.status_code == 429
-                assert "--aici-max-sequences" in refused.json()["message"]
-                answer = {"ask_id": ask["ask_id"], "value": None}
-                server.http.post(f"/v1/run/{ask['run_id']}/answers", json=answer).raise_for_status()
+                eventually(lambda: server.metric("vllm:aici_queued_runs") == 1)
+                assert_full(server, greeter)
+                busy.close()
                 assert "".join(f["text"] for e in second for f in e.get("forks", [])) == "hello "
         eventually(server.is_idle)
 
-        with stream(server, ENDLESS) as events:
-            wait_for_asks(events, 3)
+        # Runs that wait for a client hold up nobody, and are told when the server stops.
+        with contextlib.ExitStack() as streams:
+            waiting = []
+            for _ in range(5):
+                waiting.append(streams.enter_context(stream(server, ENDLESS)))
+                wait_for_asks(waiting[-1], 3)
+            with stream(server, ENDLESS) as events:
+                errors = [fork["error"] for e in events for fork in e.get("forks", [])]
+            assert "--aici-max-waiting" in "".join(errors)
+            assert server.run(greeter)["forks"][0]["text"] == "hello "
             processes = descendants(server)
             server.process.terminate()
+            for events in waiting:
+                ends = [f for e in events for f in e.get("forks", []) if f["finish_reason"]]
+                assert len(ends) == 3 and all(fork["error"] for fork in ends)
             server.process.wait(TIMEOUT_S)
         assert_all_end(processes)
     assert "admin-secret" not in (tmp_path / "server.log").read_text()
@@ -128,6 +178,9 @@ def test_limits_keys_and_tags_across_a_restart(tiny_server, tmp_path):
         assert (call.function.name, call.function.arguments) == ("wave", '{"n": 2}')
         body = {"controller": "pyctrl", "controller_arg": ENDLESS}
         assert server.http.post("/v1/run", json=body).status_code == 403
+        inline = {"prompt": "hi", "vllm_xargs": body}
+        refused = server.http.post("/v1/completions", json=inline, headers=as_admin)
+        assert refused.status_code == 403 and "these routes take tags only" in refused.text
 
         # After `kill -9` of the engine, the client is told and no sandbox is left.
         server.http.headers["x-aici-admin-key"] = "admin-secret"
@@ -145,6 +198,33 @@ def test_limits_keys_and_tags_across_a_restart(tiny_server, tmp_path):
                 errors = [str(error)]
             assert any(errors)
         assert_all_end(sandboxes)
+
+
+def test_a_batch_file(tiny_model, tmp_path):
+    def line(name, body, **fields):
+        xargs = {"controller": "pyctrl", "controller_arg": main_of(body)}
+        fields |= {"model": tiny_model, "max_tokens": 9, "vllm_xargs": xargs}
+        fields["messages"] = [{"role": "user", "content": "hi"}]
+        request = {"custom_id": name, "method": "POST", "url": "/v1/chat/completions"}
+        return json.dumps({**request, "body": fields}) + "\n"
+
+    # Far more than a server would queue.
+    lines = [line(str(i), f"await aici.FixedTokens('{i}')") for i in range(12)]
+    lines += line("raises", "1 / 0"), line("beams", "pass", use_beam_search=True)
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("".join(lines))
+    command = [
+        *(sys.executable, "-m", "vllm.entrypoints.cli.main", "run-batch", "--model", tiny_model),
+        *("-i", source, "-o", target, *engine_flags(tmp_path), *tiny_flags()),
+        *("--aici-max-sequences", "1"),
+    ]
+    process = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
+    assert process.returncode == 0, process.stdout[-4000:] + process.stderr[-4000:]
+    results = {r["custom_id"]: r for r in map(json.loads, target.read_text().splitlines())}
+    assert "line 4, in main\n    1 / 0" in results.pop("raises")["error"]["error"]["message"]
+    assert "beam search" in results.pop("beams")["error"]["error"]["message"]
+    choices = {name: result["response"]["body"]["choices"] for name, result in results.items()}
+    assert [choices[str(i)][0]["message"]["content"] for i in range(12)] == [*map(str, range(12))]
 
 
 def test_a_short_soak():

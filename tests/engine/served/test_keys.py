@@ -1,5 +1,7 @@
 """No route runs a controller for a client without the key."""
 
+import json
+
 import httpx
 import pytest
 
@@ -13,6 +15,10 @@ BODIES = [
     CONTROLLER,
     {"prompt": "hi", "vllm_xargs": CONTROLLER},
     {"messages": MESSAGES, "vllm_xargs": CONTROLLER},
+    {
+        "prompt": "hi",
+        "vllm_xargs": {"controllers": json.dumps([{"name": "pyctrl", "arg": PROGRAM}])},
+    },
     {"input": "hi", "vllm_xargs": CONTROLLER},
     {"token_ids": [1], "sampling_params": {"extra_args": CONTROLLER, "max_tokens": 4}},
 ]
@@ -43,8 +49,8 @@ def test_no_mounted_route_runs_a_controller_without_the_key(server, stranger, tm
     for method, path in sorted(routes):
         for body in BODIES:
             for stream in False, True:
-                json = {"model": server.model, "max_tokens": 4, "stream": stream, **body}
-                response = stranger.request(method, path, json=json)
+                fields = {"model": server.model, "max_tokens": 4, "stream": stream, **body}
+                response = stranger.request(method, path, json=fields)
                 assert " ran" not in response.text or method == "GET", (method, path, body)
     # The engine reports in order, so once this run is counted any earlier one is too.
     server.run(PROGRAM)
@@ -54,8 +60,13 @@ def test_no_mounted_route_runs_a_controller_without_the_key(server, stranger, tm
 
 @pytest.mark.parametrize("controller", ["pyctrl", "classify", "no-such-tag"])
 @pytest.mark.parametrize("header", ["", "Bearer wrong", "Basic test-key"])
-def test_an_open_route_answers_401(stranger, controller, header):
-    body = {"prompt": "hi", "vllm_xargs": {**CONTROLLER, "controller": controller}}
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_open_route_answers_401(stranger, controller, header, stream):
+    body = {
+        "prompt": "hi",
+        "stream": stream,
+        "vllm_xargs": {**CONTROLLER, "controller": controller},
+    }
     response = stranger.post("/invocations", json=body, headers={"Authorization": header})
     assert response.status_code == 401
     assert "--api-key" in response.json()["error"]["message"]
