@@ -58,17 +58,25 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _findings(args: argparse.Namespace) -> Iterator[Finding]:
-    try:
-        version = metadata.version("vllm")
-    except metadata.PackageNotFoundError:
+    vllm, llama = _installed("vllm"), _installed("llama-cpp-python")
+    if vllm:
+        yield _check_vllm(vllm)
+    if llama:
+        yield Finding("ok", f"llama-cpp-python {llama}")
+    if not (vllm or llama):
         fix = "A client needs none. To serve, run this in the checkout: pip install '.[vllm]'"
-        yield Finding("warn", "vLLM is not installed", fix)
-        version = ""
-    else:
-        yield _check_vllm(version)
-    yield from _check_sandbox(serves=bool(version))
+        yield Finding("warn", "vLLM is not installed", fix + ", or '.[llama]' for a GGUF model")
+    yield from _check_sandbox(serves=bool(vllm or llama))
     if not args.no_server:
         yield from _check_server(args.url)
+
+
+def _installed(package: str) -> str:
+    """Its version, if it has one."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return ""
 
 
 def _check_vllm(version: str) -> Finding:
@@ -88,7 +96,8 @@ def _check_vllm(version: str) -> Finding:
 
 def _check_sandbox(serves: bool) -> Iterator[Finding]:
     if sys.platform != "linux":
-        yield Finding("warn", "sandbox: it needs Linux", "The client works here; serve from Linux.")
+        fix = f"The client works here, and so does aici serve with {flag('unsafe_no_sandbox')}."
+        yield Finding("warn", "sandbox: it needs Linux", fix)
         return
     from vllm_aici.sandbox.linux import jail, memory
 

@@ -15,11 +15,11 @@ from vllm_aici.sandbox.linux import jail
 def check(capsys, monkeypatch):
     monkeypatch.delenv("VLLM_PLUGINS", raising=False)
 
-    def check(*arguments, vllm=None):
+    def check(*arguments, vllm=None, llama=None):
         def version(name):
-            if vllm is None:
+            if not (found := {"vllm": vllm, "llama-cpp-python": llama}[name]):
                 raise metadata.PackageNotFoundError(name)
-            return vllm
+            return found
 
         monkeypatch.setattr(metadata, "version", version)
         parser = argparse.ArgumentParser()
@@ -102,3 +102,8 @@ def test_a_missing_jail_fails_only_a_machine_that_serves(check, monkeypatch):
     assert code == 1
     assert "FAIL  sandbox: no seccomp (EPERM)" in output
     assert "warn  sandbox: no landlock (ENOSYS)" in output
+
+
+def test_llama_cpp_alone_is_enough_to_serve(check):
+    status, output = check("--no-server", llama="0.3.38")
+    assert status == 0 and "ok    llama-cpp-python 0.3.38" in output and "vLLM" not in output

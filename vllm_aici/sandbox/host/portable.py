@@ -27,7 +27,7 @@ class PortablePool:
 
     def __init__(self, spec: TokenizerSpec, config: Config) -> None:
         self.layers: list[str] = []
-        self.modules: list[str] = []
+        self.modules = list(config.allowed_imports)  # nothing stops any other either
         self.config = config
         self.guests: set[PipedGuest] = set()
         self.arrivals: queue.SimpleQueue[tuple[PipedGuest, GuestMessage]] = queue.SimpleQueue()
