@@ -29,6 +29,7 @@ class Job:
     grammar_backend: str = ""  # one of `Backend.grammar_backends`
     completion: bool = False  # a controller goes through /v1/completions, as its baselines do
     stream: bool = False  # for a plain request
+    controllers: str = ""  # a stack as JSON, for /v1/completions. It ignores EOS
     beam_width: int = 0  # for vLLM's own beam search, on a live server
 
 

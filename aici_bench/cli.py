@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aici_bench import constrained, latency, llama, machine, overhead, samplers, schemas
+from aici_bench import constrained, latency, llama, machine, overhead, samplers, schemas, stacks
 from aici_bench.backend import Backend, BenchError
 from aici_bench.formats import FORMATS, Report, printable
 from aici_bench.live import Live
@@ -37,6 +37,7 @@ WORKLOADS = {
     "unseen": Workload("New schemas", constrained.new_schemas),
     "sustained": Workload("Sustained JSON beside streams", constrained.sustained),
     "free": Workload("Free generation", overhead.free, _HIDDEN),
+    "stack": Workload("A stack of three", stacks.throughput),
     "template": Workload("Four-field template", latency.template),
     "fork": Workload("8-way fork", latency.fork),
     "backtrack": Workload("Backtrack", latency.backtrack),

@@ -125,7 +125,9 @@ class Live:
             if error := next((fork.error for fork in run.forks if fork.error), None):
                 raise BenchError(f"the controller failed: {error}")
             return Reply(run.forks[0].text, run.usage, run.result)
-        if job.controller:
+        if job.controllers:
+            body |= {"vllm_xargs": {"controllers": job.controllers}, "ignore_eos": True}
+        elif job.controller:
             body["vllm_xargs"] = fields
         else:
             body |= {"structured_outputs": job.constraint, "ignore_eos": not job.constraint}

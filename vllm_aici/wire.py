@@ -22,6 +22,9 @@ class Piece(Struct, omit_defaults=True):
     token_ids: list[int]
     text: str
     dropped_mass: float | None = None
+    logprob: float | None = None  # these three are the model's own, before any mask
+    top_logprobs: list[tuple[int, float]] = []
+    entropy: float | None = None
 
 
 class ForkDelta(Struct):

@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Unpack
 
 from pyaici.cli.display import Display
-from pyaici.client import Client, RunOptions
+from pyaici.client import Client, Controller, RunOptions
 from pyaici.results import Transcript
 from vllm_aici.wire import AskEvent
 
@@ -13,7 +13,7 @@ from vllm_aici.wire import AskEvent
 def run_remotely(
     args: argparse.Namespace,
     display: Display,
-    controller: str,
+    controller: Controller,
     arg: str,
     **options: Unpack[RunOptions],
 ) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -33,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--upload", "-u", metavar="MODULE", help="upload a module and run it")
     source.add_argument("--build", "-b", metavar="FOLDER", help="build with Cargo, upload and run")
     parser.add_argument("--arg", "-a", default="", metavar="TEXT", help="what get_arg() returns")
+    parser.add_argument(
+        "--inside",
+        action="append",
+        default=[],
+        metavar="NAME[=ARG]",
+        help="run inside this controller; repeat it for a stack, outermost first",
+    )
     parser.add_argument("--prompt", "-p", default="", metavar="TEXT")
     add_generation(parser, max_tokens=None)
     local = parser.add_argument_group("without a server")
@@ -55,9 +63,16 @@ def main(args: argparse.Namespace) -> int:
     if isinstance(controller, Path):
         with Client(args.url) as client:
             controller = client.upload(controller).module_id
-    return run_remotely(
-        args, display, controller, arg, input=program_arg or None, prompt=args.prompt or None
-    )
+    prompt, text = args.prompt or None, program_arg or None
+    if args.inside:
+        stack = [*_outer_entries(args), {"name": controller, "arg": arg, "input": text}]
+        return run_remotely(args, display, stack, "", prompt=prompt)
+    return run_remotely(args, display, controller, arg, input=text, prompt=prompt)
+
+
+def _outer_entries(args: argparse.Namespace) -> list[dict[str, Any]]:
+    parts = (entry.partition("=") for entry in args.inside)
+    return [{"name": name, "arg": arg} for name, _, arg in parts]
 
 
 def _choose(args: argparse.Namespace) -> tuple[str | Path, str, str]:
@@ -103,8 +118,7 @@ def _run_locally(
         if not args.ctrl and args.file != "-":
             program = msgspec.structs.replace(program, filename=Path(args.file).name)
     result = testing.run(
-        program,
-        arg=arg,
+        [*_outer_entries(args), {"name": program, "arg": arg}],
         prompt=args.prompt,
         tokenizer=args.tokenizer,
         script=args.script,

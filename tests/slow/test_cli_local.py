@@ -52,3 +52,12 @@ def test_local_failure_names_the_file(tmp_path, capsys):
     out, err = capsys.readouterr()
     assert '"mine.py", line 2' in out
     assert err == "aici: fork 0 failed: ZeroDivisionError: division by zero\n"
+
+
+def test_a_local_stack(capsys):
+    inside = "--inside", 'ban-phrases={"phrases": ["b"]}', "--inside", "heal"
+    options = "--local", "--json", "--prompt", ">", "--script", "abc", "--max-tokens", "3"
+    assert cli.main(["run", *options, *inside, "--ctrl", "heal"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["forks"][0]["text"].startswith("a") and "b" not in result["forks"][0]["text"]
+    assert result["results"] == [{"rewinds": 1}, None, None]

@@ -29,6 +29,7 @@ class Answer(msgspec.Struct):
 
 def router(service: Service, registry: Registry) -> APIRouter:
     routes, stacks = APIRouter(), Stacks(registry)
+    stacks.check_presets()
 
     @routes.post("/v1/run")
     async def run(request: Request) -> Response:

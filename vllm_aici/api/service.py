@@ -87,6 +87,8 @@ def run_spec(stacks: Stacks, run_id: str, body: RunRequest, admin: bool) -> RunS
     fields = {name: value for name in FIELDS if (value := getattr(body, name)) is not None}
     preset = stacks.preset_for(body.model)
     resolved = stacks.resolve(parse(fields), preset, admin=admin)
+    if preset and body.logprobs is not None:
+        raise Refusal(f"under the preset {preset}, only the OpenAI endpoints give logprobs")
     if body.model == preset:
         body.model = None
     if body.controller == "none" and isinstance(body.controller_arg, str) and body.messages is None:
@@ -106,6 +108,7 @@ def run_spec(stacks: Stacks, run_id: str, body: RunRequest, admin: bool) -> RunS
         arg,
         run_id,
         reply=bool(preset),
+        top_logprobs=body.logprobs,
         can_ask=can_ask,
         ignore_eos=ignore_eos,
         stack=stack,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
 from vllm_aici import protocol
+from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Call, GuestMessage, HostMessage, Notice, Sampled, Splice, Start
 from vllm_aici.vocabulary import Vocabulary
 
@@ -37,6 +38,7 @@ class Link:
         self.depth = 0  # the entry that runs now
         self.reached = 0  # the deepest that has begun; past the last once the reply has
         self.fast_forward = True  # under the request's own format
+        self._fork_depths: set[int] = set()  # the entries that have forked
         self.unfit = ""  # why this fork's text cannot be the reply
         self.run_entry: Callable[[], None] = _no_runtime  # runs the entry at `depth`
         self.request = start.request
@@ -62,8 +64,22 @@ class Link:
     def name_of(self, depth: int) -> str:
         return self.stack.name_of(self.entries[0].program, depth)
 
+    def outer_names(self) -> str:
+        return ", ".join(dict.fromkeys(map(self.name_of, range(self.depth))))
+
+    def check_forks_are_its_own(self) -> None:
+        """Before a call that reaches every fork of the run."""
+        if len(self._fork_depths) > 1:
+            raise ControllerError(
+                "it cannot compare its forks, as an outer controller has some too"
+            )
+
     def names(self, depth: int = 0) -> list[str]:
         return self.stack.names(self.entries[0].program, depth)
+
+    def leave_entry(self) -> None:
+        self._fork_depths.discard(self.depth)
+        self.depth -= 1
 
     def notify(self, notice: Notice) -> None:
         if not (self._repeated or self._silent):
@@ -101,6 +117,7 @@ class Link:
 
     def fork(self, count: int) -> list[int]:
         """Return the ids of the fork group, in each of its members."""
+        self._fork_depths.add(self.depth)
         forked = self.call(protocol.Fork(count), protocol.Forked)
         if forked.seq_id != self.seq_id:
             self.seq_id = forked.seq_id

@@ -129,7 +129,7 @@ class Session:
             with self.programs.nested():
                 yield
         finally:
-            self.link.depth -= 1
+            self.link.leave_entry()
             self.main, self.log_level, self.sampling = outer
             self.loading = False
 
@@ -137,9 +137,8 @@ class Session:
         """The entry that runs now will use the link directly, past all that is in scope here."""
         link = self.link
         if link.depth and (self.bans or self.sampling != Sampling()):
-            outer = ", ".join(dict.fromkeys(map(link.name_of, range(link.depth))))
             raise ControllerError(
-                f"it takes each step by itself, so the bans and sampling of {outer} cannot reach it"
+                "it takes each step by itself, so outer bans and sampling cannot reach it"
             )
         self.undo_heal()
 

@@ -4,11 +4,15 @@ It is the lowest-numbered fork that was not cancelled. A token is released only 
 take it back: its fork is the only candidate left, and its controller has settled it.
 """
 
+from msgspec.structs import replace
+
 from vllm_aici.core.restrictions import Restrictions
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.errors import ControllerError
-from vllm_aici.protocol import ReplyOptions, Splice
+from vllm_aici.protocol import ReplyOptions, Splice, Step
 from vllm_aici.vocabulary import Vocabulary
+
+_Placed = list[tuple[int, int]]  # positions and tokens
 
 
 class Reply:
@@ -17,6 +21,9 @@ class Reply:
         self._prompt = prompt
         self._vocabulary = vocabulary
         self._released: int | None = None  # a position, once there is one
+        self.steps: list[Step] = []  # of the tokens last released, if the request wants logprobs
+        # Forced tokens, which wait until the engine has put their steps in the sequence.
+        self.unscored = range(0)
 
     @staticmethod
     def check(sequence: Sequence, splice: Splice) -> None:
@@ -34,38 +41,45 @@ class Reply:
                 "before the first await lies before the prompt: await GetPrompt() first"
             )
 
-    def release(self, sequence: Sequence, restrictions: Restrictions | None) -> list[int]:
+    def release(self, sequence: Sequence | None, restrictions: Restrictions | None) -> list[int]:
+        self.steps, self.unscored = [], range(0)
+        if sequence is None:
+            return []
+        start = sequence.prompt_kept if self._released is None else self._released
         end = sequence.settled if sequence.finish_reason is None else len(sequence)
         if restrictions:
-            restrictions.check_reply(sequence, self._released or sequence.prompt_kept, end)
-        if self._released is not None:
-            tokens = sequence.tokens(self._released, end)
-        elif end <= sequence.prompt_kept:
+            restrictions.check_reply(sequence, start, end)
+        lists_steps = self._options.logprobs is not None
+        if lists_steps and (gaps := [i for i in range(start, end) if i not in sequence.steps]):
+            self.unscored, end = range(gaps[0], gaps[-1] + 1), gaps[0]
+        if end <= start:
             return []
-        else:
-            after_prompt = self._after_prompt(sequence, end)
-            if after_prompt is None:
-                return []
-            tokens = after_prompt
+        placed: _Placed | None = list(enumerate(sequence.tokens(start, end), start))
+        if self._released is None and sequence.prompt_kept < sequence.prompt_len:
+            placed = self._after_prompt(sequence, end)
+        if placed is None:
+            return []
         self._released = end
-        if self._options.ignore_eos:
-            return tokens
-        # As in a plain request, the EOS that ends a reply is its last token.
-        last = len(tokens) - 1 if sequence.finish_reason in ("aici-stop", "eos") else None
-        eos_ids = self._vocabulary.eos_ids
-        return [token for i, token in enumerate(tokens) if token not in eos_ids or i == last]
+        if not self._options.ignore_eos:
+            # As in a plain request, the EOS that ends a reply is its last token.
+            last = len(sequence) - 1 if sequence.finish_reason in ("aici-stop", "eos") else None
+            eos_ids = self._vocabulary.eos_ids
+            placed = [(at, token) for at, token in placed if token not in eos_ids or at == last]
+        if lists_steps:
+            self.steps = [replace(sequence.steps[at], token=token) for at, token in placed]
+            for position in range(start, end):
+                del sequence.steps[position]
+        return [token for _, token in placed]
 
-    def _after_prompt(self, sequence: Sequence, end: int) -> list[int] | None:
+    def _after_prompt(self, sequence: Sequence, end: int) -> _Placed | None:
         """Leave out what only spells the end of a healed prompt; `None` while that goes on."""
-        tokens = sequence.tokens(sequence.prompt_kept, end)
-        if sequence.prompt_kept == sequence.prompt_len:
-            return tokens
+        placed = list(enumerate(sequence.tokens(sequence.prompt_kept, end), sequence.prompt_kept))
         owed = self._vocabulary.detokenize(self._prompt[sequence.prompt_kept :])
-        for index, token in enumerate(tokens):
+        for index, (position, token) in enumerate(placed):
             piece = self._vocabulary.token_bytes(token)
             if piece.startswith(owed):
                 rest = self._vocabulary.tokenize(piece[len(owed) :], special=False)
-                return rest + tokens[index + 1 :]
+                return [(position, part) for part in rest] + placed[index + 1 :]
             if not owed.startswith(piece):
                 raise ControllerError("the text after heal() does not restore the prompt")
             owed = owed[len(piece) :]

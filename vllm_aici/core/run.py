@@ -115,10 +115,13 @@ class Run:
 
     def release(self) -> list[int]:
         """Return the tokens of the reply that have become final."""
-        if self.reply is None or self.error or (chosen := self.chosen) is None:
+        if self.reply is None or self.error:
             return []
         try:
-            return self.reply.release(chosen, self.restrictions)
+            tokens = self.reply.release(self.chosen, self.restrictions)
+            if self.reply.unscored.stop >= self.context.max_model_len:
+                raise ControllerError("forced text that fills the context can have no logprobs")
+            return tokens
         except ControllerError as error:
             self.error = str(error)
             self.stop("fail", self.error)
@@ -450,6 +453,8 @@ class Run:
     def _append(self, sequence: Sequence, sample: p.Sample, draw: Draw) -> None:
         token = draw.token
         self._step(sequence)
+        if draw.readout.step and self.spec.stack.options.logprobs is not None:
+            sequence.steps[len(sequence)] = draw.readout.step
         sequence.context.append(token)
         sequence.unfed += 1
         sequence.drawn.append(draw)
@@ -561,6 +566,7 @@ class Run:
         sequence.discard_draws()
         if reason == "abort" or not self.reply:
             del sequence.context[:], sequence.logs[:]
+            sequence.steps.clear()
         self.error = self.error or error
         self._emit(events.Finished(sequence.id, reason, error))
         self.actions.append(End(sequence))

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from vllm_aici.core.events import FinishReason
 from vllm_aici.core.states import States, cut_to, values_for
 from vllm_aici.logits.readouts import Readout
-from vllm_aici.protocol import Call, Sampling
+from vllm_aici.protocol import Call, Sampling, Step
 
 _UNCHANGED, _NOTHING_READ = Sampling(), Readout()
 
@@ -57,6 +57,7 @@ class Sequence:
     messages: int = 0  # since the latest step
     results: dict[int, bytes] = field(default_factory=dict)  # by the entry of the stack
     logs: list[str] = field(default_factory=list)  # kept for a linear reply only
+    steps: dict[int, Step] = field(default_factory=dict)  # by position, if the reply lists them
     unfit: str = ""  # why it cannot be the reply
     finish_reason: FinishReason | None = None
 
@@ -100,6 +101,8 @@ class Sequence:
         del self.context[self.pad + kept :]
         self.context.fromlist(tokens)
         self.settled = min(self.settled, kept)
+        for position in range(kept, kept + backtrack) if self.steps else ():
+            self.steps.pop(position, None)
         self.states = cut_to(self.states, kept)
         self.prompt_kept = min(self.prompt_kept, kept)
         if backtrack:
@@ -117,6 +120,7 @@ class Sequence:
         child.context = self.context[:]
         child.ahead, child.drawn = deque(), []
         child.results, child.logs = dict(self.results), self.logs[:]
+        child.steps = dict(self.steps)
         child.unfed = 0
         # The branch, not the id: ids depend on the order in which forks happen to arrive.
         child.reseed(f"branch {branch}")

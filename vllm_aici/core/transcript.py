@@ -39,7 +39,7 @@ class _Fork:
 
     def splice(self, event: events.Spliced) -> wire.Piece:
         self.num_pieces += 1
-        before = self.text
+        before, step = self.text, event.step
         if event.backtrack:
             self._truncate(len(self.tokens) - event.backtrack)
         kept = self.text if before.startswith(self.text) else ""
@@ -56,7 +56,7 @@ class _Fork:
             len(before[len(kept) :].encode()),
             event.tokens,
             self.text[len(kept) :],
-            event.step.dropped_mass if event.step else None,
+            *((step.dropped_mass, step.logprob, step.top, step.entropy) if step else ()),
         )
 
     def flush(self) -> str:

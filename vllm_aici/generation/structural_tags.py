@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from vllm_aici.generation.matcher import regex_terminal
@@ -146,22 +147,41 @@ class _Reader:
         definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         parts: _Parts = []
         for key, field in schema["properties"].items():
-            field = field if isinstance(field, dict) else {}
-            if raw := field.get("type") == "string":
-                value = _raw_string(field, closer)
-            else:
-                value = [_SPACE, _Rule(self._json_rule(definitions | field)), _SPACE]
-            start = opener.format(key=key, raw=json.dumps(raw))
-            one: _Parts = [_SPACE, start, _SPACE, lead] if lead else [_SPACE, start]
-            one += [*value, closer]
-            parts += one if key in schema.get("required", ()) else [_Either([one, []])]
+            ways: list[_Parts] = []
+            for choice in _choices(field, schema):
+                if raw := _is_string(choice):
+                    value = _raw_string(choice, closer)
+                else:
+                    value = [_SPACE, _Rule(self._json_rule(definitions | choice)), _SPACE]
+                start: _Parts = [_SPACE, opener.format(key=key, raw=json.dumps(raw))]
+                ways.append([*start, _SPACE, lead, *value] if lead else [*start, *value])
+                ways[-1].append(closer)
+            parts.append(_Either(ways if key in schema.get("required", ()) else [*ways, []]))
         return [*parts, _SPACE]
+
+
+def _choices(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+    """A union's members, since a string among them is written in another way than the rest."""
+    if not isinstance(schema, dict):
+        return [{}]
+    if len(path := schema.get("$ref", "").split("/")) == 3:
+        return _choices(root[path[1]][path[2]], root)
+    if members := schema.get("anyOf") or schema.get("oneOf"):
+        return [choice for member in members for choice in _choices(member, root)]
+    kinds = schema.get("type")
+    if "enum" in schema:
+        return [{"const": value} for value in schema["enum"]]
+    return [{**schema, "type": kind} for kind in kinds] if isinstance(kinds, list) else [schema]
+
+
+def _is_string(schema: dict[str, Any]) -> bool:
+    return isinstance(schema["const"], str) if "const" in schema else schema.get("type") == "string"
 
 
 def _raw_string(schema: dict[str, Any], closer: str) -> _Parts:
     """A string as XML arguments have it: unquoted, and perhaps on a line of its own."""
-    if "const" in schema or "enum" in schema:
-        pattern = "|".join(map(_escaped, schema.get("enum") or [schema["const"]]))
+    if "const" in schema:
+        pattern = _escaped(schema["const"])
     elif "pattern" in schema:
         pattern = schema["pattern"].removeprefix("^").removesuffix("$")
     else:
@@ -227,7 +247,7 @@ class _Writer:
     def _terminal(self, texts: Iterable[_Text], literal: str = "") -> str:
         factors = []
         for text in texts:
-            factor = regex_terminal(text.pattern)
+            factor = f"/{regex_to_lark(text.pattern or '(?:)', 'dw')}/"  # ASCII, as in xgrammar
             ends_it = [literal] if text.pattern.startswith("(?s:.") else []
             if banned := "|".join(map(_escaped, filter(None, (*text.excludes, *ends_it)))):
                 factor = f"({factor} & ~{regex_terminal(f'(?s:.*)(?:{banned})(?s:.*)')})"

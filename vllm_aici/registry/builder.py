@@ -9,7 +9,7 @@ import msgspec
 
 from vllm_aici.config import MIB, Config
 from vllm_aici.errors import ControllerError, Refusal
-from vllm_aici.protocol import Program
+from vllm_aici.protocol import Entry, Program
 from vllm_aici.registry.description import Description
 from vllm_aici.registry.store import Store
 
@@ -59,6 +59,13 @@ class Builder:
                 name="aici-rebuild", target=self._rebuild, args=[module_id], daemon=True
             ).start()
         return self._store.code_path(module_id)
+
+    def check_argument(self, entry: Entry) -> None:
+        """As far as the type that a Python program gives `get_arg` can tell."""
+        if entry.program.language == "python":
+            function, fault = "vllm_aici.registry.introspect:check_argument", "bad program"
+            if cause := self._run(function, msgspec.msgpack.encode(entry), *_CHECK_LIMITS, fault):
+                raise Refusal(f"invalid argument: {cause[:1000].decode(errors='replace')}")
 
     def _describe(self, program: Program) -> Description:
         if program.language != "python":

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from vllm_aici.errors import ControllerError
-from vllm_aici.protocol import Program
+from vllm_aici.protocol import Entry, Program
 from vllm_aici.registry.description import Description, describe_argument
 from vllm_aici.runtimes.python_sources import Sources
 
@@ -30,6 +30,23 @@ def describe_program(request: bytes) -> bytes:
         argument_type = _evaluate(expression, tree, sources)
         description.fields, description.schema = describe_argument(argument_type)
     return msgspec.json.encode(description)
+
+
+def check_argument(request: bytes) -> bytes:
+    """From a packed `Entry` to what is wrong with its argument, if anything."""
+    entry = msgspec.msgpack.decode(request, type=Entry)
+    sources = Sources(entry.program)
+    tree = ast.parse(sources.files[sources.main], sources.main)
+    if expression := next(filter(None, map(_argument_type, ast.walk(tree))), None):
+        try:
+            msgspec.json.decode(
+                entry.arg.strip() or "{}", type=_evaluate(expression, tree, sources)
+            )
+        except msgspec.DecodeError as error:
+            return str(error).encode()
+        except (RuntimeError, TypeError, ControllerError):
+            pass  # only a run can tell
+    return b""
 
 
 def _argument_type(node: ast.AST) -> ast.expr | None:

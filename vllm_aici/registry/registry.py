@@ -33,6 +33,7 @@ class Registry:
         folder = Path(config.store).expanduser() if config.store else default_folder()
         self._store = Store(folder, config.store_quota_mb * MIB)
         self._builder = Builder(config, self._store)
+        self.check_argument = self._builder.check_argument
 
     def resolve(
         self,

@@ -97,6 +97,16 @@ class Stacks:
         if self.default and self.default not in self.presets:
             raise Refusal(f"{flag('default_preset')}: {flag('presets')} has no {self.default!r}")
 
+    def check_presets(self) -> None:
+        """Find a wrong argument now, since no client is told of it later. This blocks."""
+        for name, entries in self.presets.items():
+            for entry in entries:
+                try:
+                    self._registry.check_argument(entry)
+                except Refusal as error:
+                    where = f"{name!r}: {entry.program.name}"
+                    raise Refusal(f"{flag('presets')}: {where}: {error}") from None
+
     def preset_for(self, model: str | None) -> str:
         """The preset under which a request for this model runs, if any."""
         return model if model in self.presets else self.default

@@ -106,7 +106,7 @@ def test_a_failure_is_an_api_error(server, stream, body, cause):
 @pytest.mark.parametrize(
     ("options", "extra", "cause"),
     [
-        ({"logprobs": True}, {}, "logprobs"),
+        ({}, {"prompt_logprobs": 1}, "prompt_logprobs"),
         ({"response_format": {"type": "json_object"}}, {}, "response_format"),
         ({}, {"use_beam_search": True}, "beam search"),
         ({}, {"min_tokens": 10}, "min_tokens"),

@@ -42,7 +42,7 @@ def test_each_pair_works_or_is_refused_by_both_names(outer):
         else:
             error = error_of(result)
             assert error or (result.reply and len(result.results) == 2)
-        assert not error or (outer in error and inner in error), error
+        assert not error or (outer in error and inner in error and "cannot" in error), error
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
@@ -67,7 +67,10 @@ def test_constraints_that_leave_no_token_are_named():
 
 def test_an_inner_entry_cannot_force_what_an_outer_one_bans():
     result = attempt(("ban-phrases", {"phrases": ["cat"]}), ("heal", {"prefill": "a cat sat"}))
-    assert error_of(result) == "heal: its own text breaks the ban on 'cat', in ban-phrases"
+    assert (
+        error_of(result)
+        == "heal, inside ban-phrases: its own text breaks the ban on 'cat', in ban-phrases"
+    )
     assert result.reply == ""
 
 

@@ -72,7 +72,7 @@ def why_no_scores(config: "VllmConfig") -> str:
 def check_request(request: "EngineCoreRequest") -> None:
     params = request.sampling_params
     features = {
-        "logprobs": params.num_logprobs is not None,
+        "logprob_token_ids": params.logprob_token_ids,
         "prompt_logprobs": params.prompt_logprobs is not None,
         "prompt_logprob_token_ids": params.prompt_logprob_token_ids is not None,
         "repetition_detection": params.repetition_detection,

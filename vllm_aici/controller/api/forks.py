@@ -58,6 +58,7 @@ async def wait_forks(*ids: SeqId) -> None:
 async def gather(value: Any) -> dict[SeqId, Any]:
     """Each fork's JSON value by id, once every live fork has called this or ended."""
     session = await ready()
+    session.link.check_forks_are_its_own()
     gathered = session.link.call(protocol.Gather(as_json(value)), protocol.Gathered)
     return {seq_id: json.loads(encoded) for seq_id, encoded in sorted(gathered.json.items())}
 
@@ -71,5 +72,6 @@ def cancel() -> NoReturn:
 def cancel_others() -> None:
     """End every other fork with the finish reason `abort`."""
     link = current().link
+    link.check_forks_are_its_own()
     link.notify(protocol.CancelOthers())
     link.channel.flush()

@@ -59,7 +59,10 @@ def entered(link: Link) -> Iterator[None]:
     except ControllerError as error:
         if link.private:
             raise _Attributed(f"{name} failed; its operator can run it to see why") from None
-        raise _Attributed(f"{name}: {error}" if link.stack.inner else str(error)) from None
+        if not link.stack.inner:
+            raise
+        where = f"{name}, inside {link.outer_names()}" if link.depth else name
+        raise _Attributed(f"{where}: {str(error).removeprefix(f'{name}: ')}") from None
     if link.reached > link.depth:
         return
     if link.depth + 1 < len(link.entries):

@@ -93,6 +93,7 @@ class Frontend:
         options = reply_options(request.params, reply_format, self._vllm_config)
         program, arg, stack = resolved.arranged(options)
         spec = RunSpec(program, arg, reply=True, stack=stack, patient=not self.is_served)
+        spec = msgspec.structs.replace(spec, top_logprobs=options.logprobs)
         request.params.extra_args[SPEC_KEY] = msgspec.msgpack.encode(spec)
         return request
 

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 from vllm.outputs import RequestError
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, FinishReason
+from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request
 
 from vllm_aici.core.context import Context
@@ -19,7 +21,7 @@ from vllm_aici.core.run import Run
 from vllm_aici.core.sampling import MIN_TEMPERATURE, overridden
 from vllm_aici.errors import Refusal
 from vllm_aici.host.supervisor import Supervisor
-from vllm_aici.protocol import RequestInfo, Sampling
+from vllm_aici.protocol import RequestInfo, Sampling, Step
 
 # In `extra_args`, an encoded `RunSpec`. JSON has no bytes, so an HTTP client cannot forge one.
 SPEC_KEY = "aici"
@@ -104,29 +106,37 @@ class Carrier:
         return [output]
 
     def _reply_outputs(self) -> list[EngineCoreOutput]:
-        run = self.run
+        run, params = self.run, self.request.sampling_params
         tokens = run.release()
         if run.error:
             return [self._error(run.error)]
-        params, eos_ids = self.request.sampling_params, run.context.vocabulary.eos_ids
-        ending = [tokens.pop()] if tokens and tokens[-1] in eos_ids and run.done else []
-        for index, token in enumerate(tokens):
+        assert run.reply is not None
+        steps, done = run.reply.steps, run.done and not run.reply.unscored
+        if done and run.chosen is None:
+            return [self._error("the controller cancelled every fork")]
+
+        def output(start: int, stop: int, *ending: Any) -> EngineCoreOutput:
+            made = self._output(tokens[start:stop], *ending)
+            if listed := steps[start:stop]:
+                made.new_logprobs = _as_rows(listed, params.logprobs)
+            return made
+
+        count = len(tokens)
+        if done and tokens and tokens[-1] in run.context.vocabulary.eos_ids:
+            count -= 1
+        for index, token in enumerate(tokens[:count]):
             if token in params.stop_token_ids:
-                return [
-                    self._concluding(self._output(tokens[: index + 1], FinishReason.STOP, token))
-                ]
-        outputs = [self._output(tokens)] if tokens else []
-        if run.done:
-            if run.chosen is None:
-                return [self._error("the controller cancelled every fork")]
-            cut = run.chosen.finish_reason == "length"
+                return [self._concluding(output(0, index + 1, FinishReason.STOP, token))]
+        outputs = [output(0, count)] if count else []
+        if done and run.chosen is not None:
             # `stop_reason` reaches even a caller that drops the fields that it does not know.
             json = run.outcome().result
             result = json and RESULT_PREFIX + json.decode(errors="replace") + "}"
             # An output of its own, because the detokenizer drops the last token of a stop.
+            cut = run.chosen.finish_reason == "length"
             reason = FinishReason.LENGTH if cut else FinishReason.STOP
-            outputs.append(self._output(ending, reason, result or None))
-        if run.done or (params.stop and self._holds_stop(tokens)):
+            outputs.append(output(count, len(tokens), reason, result or None))
+        if done or (params.stop and self._holds_stop(tokens)):
             self._concluding(outputs[0])
         return outputs
 
@@ -171,6 +181,14 @@ class Carrier:
             stats.set(request.num_prompt_tokens, self.num_cached_tokens, 0)
             output.prefill_stats, output.events = stats, request.take_events()
         return output
+
+
+def _as_rows(steps: list[Step], k: int) -> LogprobsLists:
+    """A token's rank is known only among the top `k`. Past those it is given as `k + 1`."""
+    rows = [[(step.token, step.logprob), *step.top[:k]] for step in steps]
+    ids = np.array([[token for token, _ in row] for row in rows])
+    logprobs = np.array([[logprob for _, logprob in row] for row in rows], np.float32)
+    return LogprobsLists(ids, logprobs, 1 + (logprobs[:, 1:] > logprobs[:, :1]).sum(axis=1))
 
 
 _encode = msgspec.msgpack.Encoder().encode

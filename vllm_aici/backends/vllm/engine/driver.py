@@ -18,6 +18,7 @@ from vllm.v1.request import Request
 from vllm_aici.backends.vllm.engine.carriers import Carrier, MetricsFeed
 from vllm_aici.backends.vllm.engine.decision import Phase
 from vllm_aici.backends.vllm.engine.followers import out_of_step
+from vllm_aici.backends.vllm.engine.forced_logprobs import ForcedLogprobs
 from vllm_aici.backends.vllm.engine.instructions import Conditions, Rows, instruct, keep_up
 from vllm_aici.backends.vllm.engine.sequence_manager import SequenceManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
@@ -55,6 +56,7 @@ class Driver:
         self.supervisor = Supervisor(context, pool, wake)
         self.host = Host(self.supervisor, self)
         self.sequences = SequenceManager(scheduler, self.host.deliver)
+        self._forced = ForcedLogprobs(scheduler, self.sequences.factory)
         self.carriers: dict[str, Carrier] = {}
         self._by_run: dict[Run, Carrier] = {}
         self._scheduler = scheduler
@@ -96,6 +98,7 @@ class Driver:
         )
 
     def _remove(self, carrier: Carrier) -> None:
+        self._forced.cancel(carrier)
         self.host.remove(carrier.run, refused=carrier.refusal is not None)
         del self._by_run[carrier.run], self.carriers[carrier.request.request_id]
         self._run_ended = True
@@ -210,6 +213,8 @@ class Driver:
                     self._postponed.append((state, output, under))
                 else:
                     self.sequences.on_output(state, output, under)
+            elif carrier := self._forced.on_output(output):
+                self.supervisor.changed[carrier.run] = None
         self.sequences.flush()
 
     def take_outputs(self) -> list[tuple[int, EngineCoreOutput]]:
@@ -255,6 +260,8 @@ class Driver:
                 self._outputs.append((carrier.request.client_index, output))
             if outputs and outputs[-1].finished:
                 self._remove(carrier)
+            else:
+                self._forced.request(carrier)
 
     def _await_edits(self, careful: bool) -> None:
         """Wait briefly where an edit is likely: one that is known now costs no forward pass."""

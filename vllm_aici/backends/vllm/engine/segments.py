@@ -91,12 +91,17 @@ class SegmentFactory:
         return segment
 
     def scoring(
-        self, carrier: Request, context: "array[int]", continuation: list[int], pin: Pin | None
+        self,
+        carrier: Request,
+        context: "array[int]",
+        continuation: list[int],
+        pin: Pin | None,
+        top_k: int = 1,
     ) -> Segment:
         """A segment whose prompt log probabilities are those of `continuation`."""
         tokens = context + array("i", continuation)
         # vLLM compiles its kernels for 1 as it starts. With 0, the first score would stall all.
-        scored = {"prompt_logprobs": 1, "prompt_logprob_start": len(context) - 1}
+        scored = {"prompt_logprobs": top_k, "prompt_logprob_start": len(context) - 1}
         return self._make(carrier, tokens, len(tokens), pin, temperature=0.0, **scored)
 
     def _make(

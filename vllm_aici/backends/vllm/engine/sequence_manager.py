@@ -39,6 +39,7 @@ class SequenceManager:
         self._segments = segments = SegmentManager(scheduler)
         self._beams = Beams(segments, deliver)
         self.pins = segments.pins
+        self.factory = segments.factory
         self.by_segment = segments.by_segment
         self.flush = segments.flush
         self.by_sequence: dict[Sequence, SequenceState] = {}

@@ -1,0 +1,93 @@
+"""How a request's fields and the operator's presets become a stack."""
+
+import json
+
+import pytest
+
+from vllm_aici.config import Config, key_digest
+from vllm_aici.errors import Refusal
+from vllm_aici.registry import Registry
+from vllm_aici.registry.stacks import Item, Stacks, parse
+
+BAN = {"name": "ban-phrases", "arg": {"phrases": ["x"]}}
+SOURCE = b"import pyaici.server as aici\naici.start(aici.rest())\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(presets, **options):
+        text = presets if isinstance(presets, str) else json.dumps(presets, indent=1)
+        (tmp_path / "p.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+        config = Config(store=str(tmp_path), presets=str(tmp_path / "p.json"), **options)
+        stacks = Stacks(registry := Registry(config))
+        return stacks, registry
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "fields, cause",
+    [
+        (
+            {
+                "controllers": "[",
+            },
+            "controllers must be",
+        ),
+        ({"controllers": ["dry"]}, "controllers must be"),
+        ({"controllers": [{"name": "dry", "args": {}}]}, "`args`"),
+        ({"controllers": [], "controller": "dry"}, "not both"),
+        ({"controller_arg": ""}, "without a controller"),
+    ],
+)
+def test_bad_fields_are_named(fields, cause):
+    with pytest.raises(Refusal, match=cause):
+        parse(fields)
+
+
+@pytest.mark.parametrize(
+    "presets, options, cause",
+    [
+        ("{", {}, "p.json"),
+        ({"a": BAN}, {}, "Expected `array`"),
+        ({"a": []}, {}, "at least one controller"),
+        ({"a": [{"name": "nope"}]}, {}, "'a': unknown controller 'nope'"),
+        ({"a": [{"name": "classify"}, BAN]}, {}, "classify never calls"),
+        ({"a": [BAN]}, {"default_preset": "b"}, "has no 'b'"),
+        ({"a": [{"name": "ban-phrases", "arg": {"regexes": ["("]}}]}, {}, "'a': ban-phrases: inv"),
+    ],
+)
+def test_a_bad_file_stops_the_start(load, presets, options, cause):
+    with pytest.raises(Refusal, match=cause):
+        load(presets, **options)[0].check_presets()
+
+
+def test_only_what_the_operator_vouches_for_runs_inside_a_preset(load):
+    stacks, registry = load({"a": [BAN]}, admin_key=key_digest("k"))
+    stacks.check_presets()
+    module_id, _ = registry.upload(SOURCE, "m.py")
+    registry.tag(module_id, ["blessed"], admin=True)
+    python = next(tag.module_id for tag in registry.tags() if tag.tag == "pyctrl")
+    registry.tag(python, ["interpreter"], admin=True)
+    for name in "heal", "blessed":
+        resolved = stacks.resolve([Item(name)], "a")
+        assert ([e.program.name for e in resolved.entries], resolved.private) == (
+            ["ban-phrases", name],
+            1,
+        )
+    for name in module_id, "pyctrl", "interpreter", "gh:microsoft/aici/pyctrl":
+        with pytest.raises(Refusal, match="cannot run inside the preset a") as refused:
+            stacks.resolve([Item(name, "pass")], "a")
+        assert refused.value.status == 403
+
+
+def test_tagged_only_covers_every_entry(load):
+    stacks, _ = load({}, tagged_only=True)
+    with pytest.raises(Refusal, match="tagged"):
+        stacks.resolve(parse({"controllers": [BAN, {"name": "pyctrl", "arg": "pass"}]}))
+
+
+def test_a_preset_counts_toward_the_limit(load):
+    stacks, _ = load({"a": [BAN] * 8})
+    with pytest.raises(Refusal, match="those of the preset a included"):
+        stacks.resolve([Item("heal")], "a")
