@@ -16,9 +16,9 @@ Text = Annotated[str, Meta(min_length=1)]
 
 
 class Arg(Struct, forbid_unknown_fields=True):
-    phrases: list[Text] = []
-    regexes: list[Text] = []
-    ignore_case: bool = False
+    phrases: Annotated[list[Text], Meta(description="Texts that may not appear")] = []
+    regexes: Annotated[list[Text], Meta(description="Patterns that may match nowhere")] = []
+    ignore_case: Annotated[bool, Meta(description="Ban them in any case")] = False
 
     def __post_init__(self) -> None:
         aici.ban(self.phrases, self.regexes, self.ignore_case)  # a bad one is a bad argument

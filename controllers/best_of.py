@@ -18,10 +18,12 @@ SENTENCE_ENDS = [".", "!", "?", "\n"]
 
 
 class Arg(Struct, forbid_unknown_fields=True):
-    n: Annotated[int, Meta(ge=1)] = 4
-    keep: Annotated[int, Meta(ge=1)] = 1
-    temperature: Annotated[float, Meta(gt=0, le=2)] = 0.8
-    sentence_tokens: Annotated[int, Meta(ge=1, le=1 << 30)] = 64
+    n: Annotated[int, Meta(ge=1, description="How many forks write a sentence")] = 4
+    keep: Annotated[int, Meta(ge=1, description="How many of them go on")] = 1
+    temperature: Annotated[float, Meta(gt=0, le=2, description="That of each fork")] = 0.8
+    sentence_tokens: Annotated[
+        int, Meta(ge=1, le=1 << 30, description="The most tokens in a sentence")
+    ] = 64
 
     def __post_init__(self) -> None:
         if self.keep > self.n:

@@ -17,9 +17,11 @@ Text = Annotated[str, Meta(min_length=1)]
 
 
 class Arg(Struct, forbid_unknown_fields=True):
-    labels: Annotated[list[Text], Meta(min_length=1)]
-    prefill: str = ""  # forced ahead of the label
-    end: Text | None = None  # what follows a label; by default, any EOS
+    labels: Annotated[list[Text], Meta(min_length=1, description="The possible replies")]
+    prefill: Annotated[str, Meta(description="Forced ahead of the label")] = ""
+    end: Annotated[Text | None, Meta(description="What follows a label; by default, any EOS")] = (
+        None
+    )
 
     def __post_init__(self) -> None:
         if len(set(self.labels)) < len(self.labels):

@@ -12,10 +12,14 @@ from msgspec import Meta, Struct
 
 import pyaici.server as aici
 
+Text = Annotated[str, Meta(min_length=1)]
+
 
 class Arg(Struct, forbid_unknown_fields=True):
-    prefill: str = ""  # added to the prompt first: in a chat, the start of the reply
-    stop: list[Annotated[str, Meta(min_length=1)]] = []
+    prefill: Annotated[
+        str, Meta(description="Added to the prompt first: in a chat, the reply's start")
+    ] = ""
+    stop: Annotated[list[Text], Meta(description="Texts that end the reply")] = []
 
     def __post_init__(self) -> None:
         if self.stop and (inner := aici.get_request().inner):

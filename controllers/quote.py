@@ -16,10 +16,14 @@ import pyaici.server as aici
 
 
 class Arg(Struct, forbid_unknown_fields=True):
-    source: Annotated[str, Meta(pattern=r"\S")]
-    split: Literal["word", "char", "sentence"] = "word"  # where a quote may start and end
-    max_quotes: Annotated[int, Meta(ge=1)] = 1  # after each, the model may stop
-    prefill: str = ""  # forced ahead of the first quote
+    source: Annotated[str, Meta(pattern=r"\S", description="The text to quote from")]
+    split: Annotated[
+        Literal["word", "char", "sentence"], Meta(description="Where a quote may start and end")
+    ] = "word"
+    max_quotes: Annotated[
+        int, Meta(ge=1, description="The most quotes; the model may stop after each")
+    ] = 1
+    prefill: Annotated[str, Meta(description="Forced ahead of the first quote")] = ""
 
 
 def locate(text: str, source: str) -> dict[str, str | int]:

@@ -55,9 +55,9 @@ class Arg(Struct, forbid_unknown_fields=True):
         list[dict[str, Any]],
         Meta(description="OpenAI's function objects, each bare or in its `function` wrapper"),
     ] = []
-    calculator: bool = True
-    required: bool = False  # begin with a call
-    max_calls: Annotated[int, Meta(ge=1)] = 8
+    calculator: Annotated[bool, Meta(description="Offer the built-in calculator")] = True
+    required: Annotated[bool, Meta(description="Begin with a call")] = False
+    max_calls: Annotated[int, Meta(ge=1, description="The most calls in a reply")] = 8
 
     def __post_init__(self) -> None:
         names = [name for name, _ in self.schemas()] + ["calculator"] * self.calculator

@@ -48,8 +48,16 @@ def ship(program: Marked) -> Shipment:
         packer.bind(*packer.postponed.pop())
     steps = "".join(f"    {step!r},\n" for step in packer.steps)
     source = f"from pyaici.typed.loader import serve\n\nserve({entry}, [\n{steps}])\n"
+    source = f"{_help(program.function)!r}\n{source}"
     placeless = [(*s[:3], *s[5:]) if s[0] == "define" else s for s in packer.steps]
     return Shipment(source, repr(placeless), packer.needs)
+
+
+def _help(function: Callable[..., Any]) -> str:
+    """The module's docstring, which `aici describe` prints."""
+    names = ", ".join(f"`{name}`" for name in inspect.signature(function).parameters)
+    summary = inspect.getdoc(function) or f"The typed program `{function.__name__}`."
+    return f"{summary}\n\nIts argument is a JSON object with {names}." if names else summary
 
 
 class _NotYet(Exception):

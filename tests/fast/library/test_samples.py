@@ -1,13 +1,16 @@
 """The sample arguments that the playground offers and ci/regression runs."""
 
 import json
+import runpy
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+import pyaici.server
 from pyaici import testing
 from vllm_aici.api.playground import STATIC
+from vllm_aici.registry.description import describe_argument
 from vllm_aici.registry.names import controllers_in
 from vllm_aici.sandbox.host.pool import JailedPool
 
@@ -35,3 +38,13 @@ def test_only_a_controller_that_forks_needs_a_process(name, monkeypatch):
     shared = testing.run(name, **options)
     assert (shared.reply, shared.result) == (private.reply, private.result)
     assert spawn.called == (len(shared.forks) > 1)
+
+
+@pytest.mark.parametrize("name", CONTROLLERS)
+def test_each_field_has_help(name, monkeypatch):
+    monkeypatch.setattr(pyaici.server, "start", lambda main: main.close())
+    monkeypatch.setattr(pyaici.server, "log_level", 1)  # each controller assigns to it
+    module = runpy.run_path(str(CONTROLLERS[name]))
+    fields, _ = describe_argument(module["Arg"])
+    assert module["__doc__"] and fields
+    assert [field.name for field in fields if not field.help] == []

@@ -6,7 +6,9 @@ import zipfile
 
 import pytest
 
+import pyaici
 from pyaici.cli import main
+from pyaici.typed.shipping import ship
 from vllm_aici.config import Config
 from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry
@@ -100,3 +102,14 @@ def test_the_command_prints_the_fields(tmp_path, capsys):
     assert "; default 2\n      How often \\x1b[2J\n" in printed
     assert main(["describe", "--local", "--json", "classify"]) == 0
     assert json.loads(capsys.readouterr().out)["fields"][0]["name"] == "labels"
+
+
+@pyaici.program
+async def shout(text: str, times: int = 1) -> str:
+    """Says it louder."""
+    return text.upper() * times
+
+
+def test_a_typed_program_has_its_docstring_and_parameters(registry):
+    description = describe(registry, ship(shout).source.encode())
+    assert description.help.startswith("Says it louder.") and "`text`, `times`" in description.help

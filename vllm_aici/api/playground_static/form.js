@@ -72,7 +72,8 @@ export class Form {
       this.#entries[index - 1].focus();
     };
     const remove = () => {
-      if (this.#entries[index].value.program && !confirm("Remove this controller and its program?")) return;
+      const { program, arg } = this.#entries[index].value;
+      if ((program || arg) && !confirm("Remove this controller, with what you entered for it?")) return;
       this.#change(({ stack }) => stack.splice(index, 1));
       $("add-controller").focus();
     };
