@@ -44,7 +44,7 @@ class ScriptedService:
         self.bodies.append(body)
         turns = (f"{message['role']}: {message['content']}\n" for message in body.messages or ())
         prompt = self.vocabulary.tokenize_prompt(body.prompt or "".join(turns))
-        run = Run(self.context, spec, prompt, request_info(body, len(prompt), CONTEXT_LENGTH))
+        run = Run(self.context, spec, prompt, request_info(body, len(prompt), CONTEXT_LENGTH, ""))
 
         async def work():
             self.live += 1

@@ -99,6 +99,15 @@ def test_tokens_are_told_apart(page):
     assert page.text_content("#reply") == "né1"
 
 
+def test_a_token_shows_its_probability_and_rivals(page):
+    run_python(page, "await aici.gen_text(regex='[xy]')")  # the model is sure of a space
+    page.hover("#tree .sampled")
+    facts = table(page, "inspector .facts")
+    assert (facts["probability"], facts["masked away"]) == ("<0.1%", "100.0%")
+    assert facts["entropy"] == "0.00 nats"
+    assert [*table(page, "inspector .rivals")][:2] == ['" "', "<|im_end|>"]
+
+
 def test_forks_make_one_tree(page):
     run_python(page, "await aici.FixedTokens('abc'[await aici.fork(3)])", prompt="all")
     assert tree(page) == ["all", ["a"], ["b"], ["c"]]

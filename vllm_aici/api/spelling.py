@@ -18,7 +18,9 @@ class Speller:
         if not isinstance(event, wire.RunDelta):
             return
         spellings = wire.Spellings()
-        tokens = {t for fork in event.forks for piece in fork.pieces for t in piece.token_ids}
+        tokens: set[int] = set()
+        for piece in (piece for fork in event.forks for piece in fork.pieces):
+            tokens.update(piece.token_ids, (token for token, _ in piece.top_logprobs))
         if self._prompt is not self._transcript.prompt:  # a controller may replace it
             spellings.prompt = self._prompt = self._transcript.prompt
             tokens.update(self._prompt)
