@@ -39,6 +39,12 @@ def test_links_resolve(page):
         assert not block.tested_by or (ROOT / block.tested_by).is_file()
 
 
+def test_the_index_has_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {path for path, _ in links(index)}
+    assert {page.resolve() for page in PAGES[1:] if page != index} <= listed
+
+
 @pytest.mark.parametrize("name", CONTROLLERS)
 def test_a_controller_runs(name):
     forks = testing.run(CONTROLLERS[name], prompt=">", script="a reply", seed=0).forks
