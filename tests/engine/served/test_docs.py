@@ -14,7 +14,9 @@ from tests.engine.serving import TIMEOUT_S
 
 
 def examples(page):
-    return [b for b in blocks(page) if b.language in ("python", "console") and not b.tested_by]
+    """Less the controllers that no later block names, which need no server."""
+    own = [b for b in blocks(page) if b.language in ("python", "console") and not b.tested_by]
+    return [block for block in own if block.filename or not block.is_controller]
 
 
 def check_console(text):
@@ -41,5 +43,5 @@ def test_the_examples_of_a_page_work_in_order(server, page, tmp_path, monkeypatc
             continue
         path = Path(block.filename or f"example_{number}.py")
         path.write_text(text, encoding="utf-8")
-        if not block.filename and not block.is_controller:
+        if not block.filename:
             runpy.run_path(str(path.resolve()), run_name="__main__")
