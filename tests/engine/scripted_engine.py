@@ -29,7 +29,14 @@ from vllm.v1.outputs import DraftTokenIds, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from tests.engine.scripted_guests import VOCAB_SIZE, Clock, ScriptedPool, choose, logprob
+from tests.engine.scripted_guests import (
+    VOCAB_SIZE,
+    Clock,
+    ScriptedPool,
+    choose,
+    logprob,
+    next_state,
+)
 from tests.engine.scripted_offloading import ScriptedOffloading
 from vllm_aici import protocol as p
 from vllm_aici import wire
@@ -174,6 +181,7 @@ class _Row:
     blocks: list[list[int]]  # for each group
     params: SamplingParams
     instruction: Instruction | None = None
+    states: tuple = ()
     has_sampled: bool = False
 
 
@@ -227,15 +235,21 @@ class ScriptedExecutor:
             self._instructed = grammar.instructed
             for request_id, instruction in grammar.changes.items():
                 self._rows[request_id].instruction = instruction
+                self._rows[request_id].states = instruction.states
         if grammar and grammar.structured_output_request_ids:
             ids, stride = grammar.structured_output_request_ids, 1 + self._mode.drafts
             assert set(ids) <= set(self._batch)
             assert grammar.grammar_bitmask.shape == (len(ids) * stride, VOCAB_SIZE // 32)
             masks = dict(zip(ids, grammar.grammar_bitmask.reshape(len(ids), stride), strict=True))
         output = ModelRunnerOutput(list(self._batch), kv_connector_output=self._transfers)
+        self._before = {request_id: self._rows[request_id].tokens[:] for request_id in self._batch}
         for request_id, drafts in self._batch.items():
             tokens = [] if drafts is None else self._sample(request_id, drafts, masks, output)
             output.sampled_token_ids.append(tokens)
+        sampled = dict(zip(self._batch, output.sampled_token_ids, strict=True))
+        for leader in self._instructed:
+            for follower in filter(sampled.get, self._rows[leader].instruction.followers):
+                self._rows[follower].tokens[-1] = sampled[follower][0] = sampled[leader][0]
         self._clock.now += self._mode.step_s
         return _done(output) if non_block else output
 
@@ -254,9 +268,11 @@ class ScriptedExecutor:
             scores = [[logprob(prefix[:i], prefix[i])] for i in range(start + 1, len(prefix))]
             tensors = LogprobsTensors(None, torch.tensor(scores), None)
             output.prompt_logprobs_dict[request_id] = tensors
+        states = [int(state) for state in row.states] if told.states else []
+        mixed_in = [t for i in told.followers for t in self._before.get(i, ())] + states
         for index, draft in enumerate([*drafts, None]):
             mask = masks[request_id][index].tobytes() if request_id in masks else None
-            row.tokens.append(choose(row.tokens, mask, temperature, banned))
+            row.tokens.append(choose(row.tokens + mixed_in, mask, temperature, banned))
             if row.tokens[-1] != draft:
                 break
         row.computed, row.has_sampled = len(row.tokens) - 1, True
@@ -265,8 +281,10 @@ class ScriptedExecutor:
         for index, token in enumerate(tokens):
             before, top = prefix + tokens[:index], list(range(sampling.top))
             tracked = [0, *top, *(logprob(before, t) for t in top), logprob(before, token)]
-            readouts.append([0] * bool(sampling.bias) + tracked * sampling.track)
-        if sampling.bias or sampling.track:
+            peaks = [0] * (bool(sampling.bias) + len(sampling.programs))
+            row.states = [next_state(state, token) for state in states]
+            readouts.append(peaks + states + tracked * sampling.track + row.states)
+        if sampling.bias or sampling.track or sampling.programs:
             key = ReadoutKey((request_id,), (len(tokens),))
             output.prompt_token_id_logprobs_dict[key] = torch.tensor(readouts)
         return tokens

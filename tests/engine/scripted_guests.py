@@ -31,6 +31,20 @@ def banning(token):
     return p.Bias(array("i", [token]).tobytes(), array("f", [-math.inf]).tobytes())
 
 
+def program(state=False, follower=()):
+    """The scripted model reads no formula. It mixes a state or a follower into its choice."""
+    nodes = [p.Node("logits"), *[p.Node("state")] * state, *[p.Node("follower")] * bool(follower)]
+    return p.LogitProgram(
+        p.Formula(tuple(nodes), 0, updates=(1,) * state),
+        states=((0, 5.0),) * state,
+        followers=(p.Follower(follower, 0),) * bool(follower),
+    )
+
+
+def next_state(state, token):
+    return (3 * state + token) % 251
+
+
 class Clock:
     """Stands in for the `time` module."""
 
@@ -66,6 +80,7 @@ class ScriptedGuest:
         self.id = 0
         self.tokens = list(prompt)
         self.pad = []
+        self.states = []  # by the length that each holds from
         self.steps, self.delays = pool.scripts[name]
         self.sampling = p.Sampling()
         self.call = None
@@ -82,6 +97,8 @@ class ScriptedGuest:
             assert reply.logprobs == [self._score(tokens) for tokens in call.continuations]
         elif isinstance(reply, p.Likeliest):
             assert reply.tokens == [(t, logprob(self.context, t)) for t in range(call.k)]
+        elif isinstance(reply, p.Continuations):
+            assert all(beam.logprob == self._score(beam.tokens) for beam in reply.beams)
         self.think()
 
     def fork(self, replies):
@@ -121,7 +138,7 @@ class ScriptedGuest:
                 step = p.Splice(min(step.backtrack, len(self.tokens)), step.ff_tokens)
                 self._splice(step)
             self.outbox.append(p.Fork(step.count) if isinstance(step, Branch) else step)
-            if isinstance(step, p.Sample | p.Score | p.TopLogprobs) and not self.context:
+            if isinstance(step, p.Sample | p.Score | p.TopLogprobs | p.Beams) and not self.context:
                 self.pad = [PAD]
             if isinstance(step, p.Sample) and step.sampling:
                 self.sampling = step.sampling
@@ -134,6 +151,7 @@ class ScriptedGuest:
         if not kept and (splice.backtrack or splice.ff_tokens):
             self.pad = []
         self.tokens = kept + splice.ff_tokens
+        self.states = [entry for entry in self.states if entry[0] <= len(kept)]
 
     def _check_sampled(self, sample, reply):
         told = self.tokens[: len(self.tokens) - reply.backtrack] + reply.tokens
@@ -142,7 +160,13 @@ class ScriptedGuest:
         lease, logprobs = sample.lease, []
         # A lease may end early, at the sequence's limit.
         for _ in range(min(lease.max_tokens, len(reply.tokens)) if lease else 1):
-            token = choose(self.context, sample.mask, temperature, banned)
+            state = []
+            if any(program.states for program in self.sampling.programs):
+                state = (self.states and self.states[-1][1]) or [5]
+            followed = [t for f in self.sampling.followers for t in (*f.prompt, *self.tokens)]
+            token = choose(self.context + followed + state, sample.mask, temperature, banned)
+            after = len(self.tokens) + 1, [next_state(value, token) for value in state]
+            self.states = [*self.states, after]
             logprobs.append(logprob(self.context, token))
             self.tokens = [*self.tokens, token]
             if lease and lease.until and p.allows(lease.until, token):

@@ -26,6 +26,7 @@ from vllm.sampling_params import RepetitionDetectionParams, SamplingParams, Stru
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.worker.worker_base import WorkerBase
 
 import vllm_aici
 from tests.engine.scripted_engine import model_folder
@@ -281,6 +282,21 @@ def test_without_the_flag_the_scheduler_is_vllms_own(plugin):
     hooks._initialize_kv_caches(mock.Mock(), core, config)
     is_theirs = config.scheduler_config.get_scheduler_cls() in (Scheduler, AsyncScheduler)
     assert is_theirs != plugin and core.collective_rpc.called == plugin
+
+
+def test_memory_for_logit_programs_is_kept_from_the_kv_cache(config, monkeypatch):
+    from vllm.v1.worker import extensible_kv_cache
+
+    core, gib = mock.Mock(), 1 << 30
+    core.model_executor.determine_available_memory.return_value = [4 * gib]
+    core.model_executor.collective_rpc = lambda name, args: getattr(WorkerBase, name)(None, *args)
+    sizes = dict.fromkeys(("init_free_memory", "free_memory", "requested_memory"), 8 * gib)
+    measure = extensible_kv_cache.measure_kv_cache_bytes
+    monkeypatch.setattr(extensible_kv_cache, "measure_kv_cache_bytes", measure)
+    hooks._reserve_memory(core.model_executor, gib)
+    assert core.model_executor.determine_available_memory() == [3 * gib]
+    less = extensible_kv_cache.measure_kv_cache_bytes(**sizes, committed_bytes=0)
+    assert less == measure(**sizes, committed_bytes=0) - gib
 
 
 def test_without_the_flag_the_routes_are_vllms_own(config, tmp_path):

@@ -353,6 +353,7 @@ class Run:
         if (length := min(call.max_tokens, limit - len(sequence))) <= 0:
             self._tell(sequence, p.Continuations([p.Beam([], 0.0, 0.0)]))
             return
+        sequence.discard_draws()  # those made ahead would pass for the beams' own
         sequence.call = call = structs.replace(call, max_tokens=length)
         mask, eos_ids = self.context.checks.mask(call.mask), self.context.vocabulary.eos_ids
         self.searches[sequence] = BeamSearch(sequence, call, mask, eos_ids)
@@ -458,7 +459,7 @@ class Run:
         sequence.context.append(token)
         sequence.unfed += 1
         sequence.drawn.append(draw)
-        if values := draw.readout.next_states:
+        if (values := draw.readout.next_states) or (sequence.states and sequence.states.values):
             sequence.states = advanced(draw.sampling, sequence.states, len(sequence), values)
         self.context.counts["sampled_tokens"] += 1
 

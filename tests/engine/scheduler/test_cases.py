@@ -15,19 +15,6 @@ ASK = p.Ask(b"0")
 PROMPT = [1, 2, 3, 4, 5]
 
 
-@pytest.fixture(params=[1, 2], ids=["sync", "async"])
-def start(request):
-    engines = []
-
-    def start(**options):
-        engines.append(Engine(Mode(in_flight=request.param, **options)))
-        return engines[-1]
-
-    yield start
-    for engine in reversed(engines):
-        engine.close()
-
-
 def reasons(client):
     return [fork.finish_reason for fork in client.result.forks]
 

@@ -15,8 +15,9 @@ from vllm.v1.request import RequestStatus
 
 from tests.engine.scheduler.test_caches import LAYERS
 from tests.engine.scripted_engine import EOS, Engine, Mode
-from tests.engine.scripted_guests import Branch, Hang, Script, banning, choose, mask_of
+from tests.engine.scripted_guests import Branch, Hang, Script, banning, choose, mask_of, program
 from vllm_aici import protocol as p
+from vllm_aici.backends.vllm.engine.followers import CANNOT_FIT
 
 one_of = st.sampled_from
 
@@ -53,7 +54,10 @@ texts = st.builds(
 )
 masks = one_of([None, None, mask_of(range(8)), mask_of(range(0, 32, 2)), mask_of([1, 2])])
 samplings = one_of(
-    [None] * 6
+    [None] * 8
+    + [p.Sampling(1.0, programs=(program(state=True),)), p.Sampling(2.0), p.Sampling(0.0)]
+    + [p.Sampling(programs=(program(True, (1, 1, 2)), program(follower=(1,) * 7)))]
+    + [p.Sampling(programs=(program(follower=(2,)),))]
     + [p.Sampling(), p.Sampling(1.0), p.Sampling(track=True), p.Sampling(bias=banning(2))]
 )
 common = {
@@ -74,6 +78,7 @@ phrases = st.one_of(
     st.tuples(st.builds(Branch, st.integers(2, 5), st.integers(0, 2)), samples),
     st.tuples(st.builds(Branch, st.integers(2, 3), st.integers(0, 2))),
     st.tuples(st.builds(p.Score, st.lists(texts, max_size=3)) | st.just(p.TopLogprobs(2))),
+    st.tuples(st.builds(p.Beams, one_of([1, 3, 9]), one_of([0, 2, 6]))),
     st.tuples(
         one_of([p.Idle(), p.Gather(b"0"), p.Ask(b"0"), p.WaitVars(["x"]), p.WriteVar("x", b"")])
     ),
@@ -216,7 +221,12 @@ def check_run(engine, client):
         assert cut or any(whole.endswith(bytes(client.tokens)) for whole in wholes)
     else:
         for fork in client.result.forks:
-            assert not fork.error or fork.error.startswith(EXPECTED_ERRORS)
+            if fork.error == CANNOT_FIT:
+                mode = engine.mode
+                cramped = mode.max_num_seqs < 3 or mode.spare_blocks < 200
+                assert cramped or not mode.caching
+            else:
+                assert not fork.error or fork.error.startswith(EXPECTED_ERRORS)
             if fork.finish_reason == "aici-stop":
                 assert fork.token_ids == engine.pool.guests[client.id, fork.index].tokens
 

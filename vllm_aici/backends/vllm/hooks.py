@@ -25,6 +25,7 @@ def install() -> None:
     # is the last thing it calls before it picks a scheduler.
     wrap(EngineCore, "_initialize_kv_caches", _initialize_kv_caches)
     wrap(VllmConfig, "compile_factors", _compile_factors)
+    WorkerBase.aici_reserve_memory = _reserve_memory_in_worker
     WorkerBase.aici_install_sampler_hook = _install_sampler_hook
 
 
@@ -73,6 +74,18 @@ def _reserve_memory(executor: Any, num_bytes: int) -> None:
     """vLLM gives the KV cache whatever its profile run left, and that ran no logit program."""
     measure = executor.determine_available_memory
     executor.determine_available_memory = lambda: [max(0, free - num_bytes) for free in measure()]
+    if executor.vllm_config.cache_config.enable_extensible_kv_cache:
+        executor.collective_rpc("aici_reserve_memory", args=(num_bytes,))
+
+
+def _reserve_memory_in_worker(worker: Any, num_bytes: int) -> None:
+    """An extensible KV cache, the default on a GPU, is sized once more after the warm-up."""
+    from vllm.v1.worker import extensible_kv_cache
+
+    def less(measure: Any, **sizes: int) -> int:
+        return max(0, measure(**sizes) - num_bytes)
+
+    wrap(extensible_kv_cache, "measure_kv_cache_bytes", less)
 
 
 def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:

@@ -17,7 +17,7 @@ from vllm.v1.request import Request
 
 from vllm_aici.backends.vllm.engine.carriers import Carrier, MetricsFeed
 from vllm_aici.backends.vllm.engine.decision import Phase
-from vllm_aici.backends.vllm.engine.followers import out_of_step
+from vllm_aici.backends.vllm.engine.followers import Miss
 from vllm_aici.backends.vllm.engine.forced_logprobs import ForcedLogprobs
 from vllm_aici.backends.vllm.engine.instructions import Conditions, Rows, instruct, keep_up
 from vllm_aici.backends.vllm.engine.sequence_manager import SequenceManager
@@ -43,7 +43,7 @@ class Step:
     scheduled_at: float
     sampling: list[str]  # the segments that it samples for
     conditions: dict[str, Conditions] = field(default_factory=dict)
-    missed: list[tuple[SequenceState, Request]] = field(default_factory=list)  # by a follower
+    misses: list[Miss] = field(default_factory=list)
     waits: dict[SequenceState, float] = field(default_factory=dict)  # seconds, for each mask
     mostly_edits: bool = False  # most of its requests will edit once they have its tokens
 
@@ -177,7 +177,7 @@ class Driver:
         self._catch_up(states.values())
         editing = sum(state.edits_next for state in states.values())
         step.mostly_edits = 2 * editing > len(output.num_scheduled_tokens)
-        step.missed = [(s, s.segment) for s in out_of_step(states, output.num_scheduled_tokens)]
+        step.misses = self.sequences.followers.misses(states, output.num_scheduled_tokens)
         masks, instructed = {}, {}
         for request_id, state in states.items():
             segment = self._scheduler.requests[request_id]
@@ -201,9 +201,7 @@ class Driver:
         for awaited, seconds in step.waits.items():
             if seconds > max(NEGLIGIBLE_S, 0.8 * duration):
                 awaited.backoff.on_late()  # in time, but it held up every other request
-        for missed, segment in step.missed:
-            if missed.segment is segment:
-                self.sequences.on_missed(missed)
+        self.sequences.followers.on_step_end(step.misses)
         may_postpone = self._synchronous and not self._careful
         for output in outputs:
             if state := self.sequences.by_segment.get(output.request_id):

@@ -12,10 +12,10 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request
 
 from vllm_aici import protocol as p
-from vllm_aici.backends.vllm.engine import followers
 from vllm_aici.backends.vllm.engine.beams import Beams
 from vllm_aici.backends.vllm.engine.budget import Budget
 from vllm_aici.backends.vllm.engine.decision import Action, Phase, decide
+from vllm_aici.backends.vllm.engine.followers import Followers
 from vllm_aici.backends.vllm.engine.instructions import Conditions, keep_up
 from vllm_aici.backends.vllm.engine.probes import Probes
 from vllm_aici.backends.vllm.engine.segment_manager import SegmentManager
@@ -24,7 +24,7 @@ from vllm_aici.backends.vllm.engine.shared_prefills import SharedPrefills
 from vllm_aici.backends.vllm.engine.timing import FORK_S
 from vllm_aici.backends.vllm.support import why_no_scores
 from vllm_aici.core.sequence import Sequence
-from vllm_aici.host.backend import Birth, Failure, Output
+from vllm_aici.host.backend import Birth, Output
 from vllm_aici.logits.analysis import takes_drafts
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class SequenceManager:
         self._deliver = deliver
         self._budget = Budget(scheduler)
         self._segments = segments = SegmentManager(scheduler)
+        self.followers = Followers(segments, deliver)
         self._beams = Beams(segments, deliver)
         self.pins = segments.pins
         self.factory = segments.factory
@@ -151,6 +152,8 @@ class SequenceManager:
         keep_up(state)
         state.action = decide(state.phase, state.progress, state.backoff.slow, careful, crowded)
         match state.action:
+            case Action.RESTART if self.followers.must_wait(state):
+                self._segments.retire(state)
             case Action.RESTART:
                 self._restart(state)
                 self._advance(state, careful, crowded)
@@ -165,12 +168,6 @@ class SequenceManager:
             case Action.CLOSE:
                 self._close(state)
 
-    def on_missed(self, state: SequenceState) -> None:
-        """After a step that the sequence and its followers did not take together."""
-        state.outdate()
-        if state.futile_tries > followers.MAX_FUTILE_TRIES:
-            self._deliver(Output(state.run, state.sequence, Failure(followers.CANNOT_FIT)))
-
     def _restart(self, state: SequenceState) -> None:
         assert not state.sequence.ahead
         self._segments.retire(state)
@@ -179,7 +176,7 @@ class SequenceManager:
         )
         state.segment, state.edits, state.pin = segment, state.sequence.edits, None
         self._segments.submit(state, segment)
-        followers.start(state, self._segments)
+        self.followers.start(state)
 
     def _close(self, state: SequenceState) -> None:
         # Pinning the last segment is what enters its blocks in flight into the prefix cache.
@@ -187,8 +184,7 @@ class SequenceManager:
         self._segments.set_pin(state, None)
         if state.beams:
             self._beams.release(state.beams)
-        for pin in state.follower_pins:
-            self.pins.release(pin)
+        self.followers.close(state)
         for job in state.probe.jobs if state.probe else ():
             self._segments.end(job, keep=False)
         del self.by_sequence[state.sequence]

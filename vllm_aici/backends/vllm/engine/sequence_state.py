@@ -53,8 +53,6 @@ class SequenceState:
     beams: BeamStep | None = None
     followers: list[Segment] = field(default_factory=list)  # they begin and end with `segment`
     follower_pins: list[Pin | None] = field(default_factory=list)
-    headway: int = 0  # the most that they had computed with it at a step that one of them missed
-    futile_tries: int = 0
     started: bool = False
     awaited: bool = False  # the batch has yet to wait for the answer that is due
     between_calls: Phase = Phase.THINKING  # what `core` cannot tell: POSTPONED or EDITING
