@@ -8,7 +8,6 @@ llguidance's limits, and appending a token that is not allowed. Every EOS id of 
 as EOS, and appending one changes nothing.
 """
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,13 +16,14 @@ from typing import Any
 
 from vllm_aici.generation import yacc
 from vllm_aici.generation.checks import Check, Resumed
-from vllm_aici.generation.grammars import dead_ends, gbnf
+from vllm_aici.generation.grammars import dead_ends, gbnf, sql
 from vllm_aici.generation.matcher import (
     BYTE_MODE,
     BYTES,
     Matcher,
     escape,
     regex_terminal,
+    run_terminal,
     token_trie,
 )
 from vllm_aici.generation.regexes import compile_regex
@@ -309,7 +309,7 @@ class SubStrConstraint(MatcherConstraint):
         grammar = (
             f"{BYTE_MODE}start: QUOTE\n"
             f"QUOTE: (RUN & /(?s:{edge}(.*{edge})?)/) {regex_terminal(escape(stop_at))}\n"
-            f"RUN: %regex {json.dumps({'substring_chunks': chunks})}"
+            f"RUN: {run_terminal(chunks)}"
         )
         super().__init__(vocabulary, "substring", grammar, prefix)
 
@@ -340,6 +340,17 @@ class GbnfConstraint(MatcherConstraint):
     def __init__(self, vocabulary: Vocabulary, grammar: str, *, prefix: bytes = b"") -> None:
         lark = dead_ends.mend(gbnf.to_lark(_text("a grammar", grammar)), "GBNF grammar")
         super().__init__(vocabulary, "GBNF grammar", lark, prefix)
+
+
+class SqlConstraint(MatcherConstraint):
+    """A `SELECT` that SQLite can prepare, given these tables and the columns of each."""
+
+    def __init__(self, vocabulary: Vocabulary, tables: sql.Tables, *, prefix: bytes = b"") -> None:
+        self._tables = tables
+        super().__init__(vocabulary, "tables", sql.grammar(tables), prefix)
+
+    def _make_checks(self) -> list[Check]:
+        return [sql.PrepareCheck(self._tables)]
 
 
 class JsonConstraint(MatcherConstraint):

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -33,6 +34,9 @@ _PROBE_LIMITS = LLParserLimits(
     initial_lexer_fuel=500_000, precompute_large_lexemes=False, verbose_errors=False
 )
 
+# llguidance takes 500 bytes for each piece of a source to quote, and aborts if they are not there.
+MAX_PIECES = 300_000
+
 BYTES = Vocabulary(byte_spec())
 
 # llguidance puts this byte, which UTF-8 never uses, in front of a special token's spelling.
@@ -51,6 +55,14 @@ def escape(text: str | bytes) -> str:
     """A regex for exactly these bytes, in `BYTE_MODE`. It also serves inside a class."""
     data = text.encode() if isinstance(text, str) else text
     return re.sub(rb"\W", lambda match: rb"\x%02x" % match[0][0], data).decode()
+
+
+def run_terminal(pieces: Sequence[str]) -> str:
+    """Lark for any run of consecutive `pieces`, or none."""
+    if len(pieces) > MAX_PIECES:
+        cause = f"its {len(pieces)} words, spaces or characters pass the limit of {MAX_PIECES}"
+        raise RuntimeError(f"bad source to quote: {cause}")
+    return f"%regex {json.dumps({'substring_chunks': pieces})}"
 
 
 class _Tokens:

@@ -237,6 +237,7 @@ def nested(depth):
         (RegexConstraint, "(" * 2000 + ")" * 2000, "nested"),
         (OneOfConstraint, [], "empty"),
         (SubStrConstraint, "  ", "nothing to quote"),
+        (SubStrConstraint, "a " * 500_000, "limit of 300000"),
         (LarkConstraint, "start: missing", 'unknown name: "missing"'),
         (LarkConstraint, "start: " + "(" * 2000 + '"a"' + ")" * 2000, "too deep"),
         (JsonConstraint, "{", "not JSON"),

@@ -96,6 +96,9 @@ def test_a_misquote_is_impossible():
     ("arg", "text"),
     [
         ({"name": "sql"}, "SELECT a FROM b;"),
+        ({"name": "sql", "tables": {"b": ["a"]}}, "SELECT a FROM b;"),
+        ({"name": "python"}, "def f(x):\n    return x\n"),
+        ({"gbnf": 'root ::= "a"+ "b"'}, "aab"),
         ({"name": "c"}, "int main(void) { return 0; }"),
         ({"name": "xml", "elements": ["cat"]}, "<cat>Tom</cat>"),
         ({"lark": 'start: "a"+ "b"'}, "aab"),
@@ -116,6 +119,8 @@ def test_grammar(arg, text):
         ("quote", {"source": " "}, "$.source"),
         ("quote", {"source": "a", "split": "line"}, "$.split"),
         ("grammar", {}, "exactly one of"),
+        ("grammar", {"name": "c", "tables": {}}, "only for the grammar `sql`"),
+        ("grammar", {"name": "sql", "tables": {"t": ["a", "A"]}}, "bad table 't': duplicate"),
         ("grammar", {"name": "cobol"}, "no bundled grammar 'cobol'"),
         ("grammar", {"name": "xml", "elements": ['a"']}, "not an XML element name"),
         ("grammar", {"lark": "start: missing"}, 'unknown name: "missing"'),

@@ -12,6 +12,7 @@ from vllm_aici.controller.api.constraints import (
     LarkConstraint,
     OneOfConstraint,
     RegexConstraint,
+    SqlConstraint,
     SubStrConstraint,
 )
 from vllm_aici.controller.api.driver import AiciAsync, AiciCallbacks, register, start, test
@@ -136,6 +137,7 @@ __all__ = [
     "Request",
     "SeqId",
     "Splice",
+    "SqlConstraint",
     "State",
     "Step",
     "Stop",

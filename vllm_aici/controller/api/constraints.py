@@ -1,6 +1,6 @@
 """The constraints, bound to the running model's vocabulary."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from vllm_aici.controller.session import current
@@ -72,6 +72,13 @@ class GbnfConstraint(constraints.GbnfConstraint):
 
     def __init__(self, grammar: str) -> None:
         super().__init__(current().vocabulary, grammar)
+
+
+class SqlConstraint(constraints.SqlConstraint):
+    """A `SELECT` that SQLite can prepare, given these tables and the columns of each."""
+
+    def __init__(self, tables: Mapping[str, Sequence[str]]) -> None:
+        super().__init__(current().vocabulary, tables)
 
 
 class JsonConstraint(constraints.JsonConstraint):

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Literal, NamedTuple
 
+from vllm_aici.generation.schema import compile_schema
+
 XML_ELEMENTS = (
     *("root", "data", "list", "item", "entry", "record", "name", "value", "title", "text"),
     *("description", "author", "date", "note", "message", "from", "to", "body", "result"),
@@ -19,7 +21,7 @@ class Bundled(NamedTuple):
 _SOURCES = {
     file.name: file.read_text(encoding="utf-8")
     for file in files(__name__).iterdir()
-    if file.name.endswith((".lark", ".y"))
+    if file.name.endswith((".lark", ".y", ".json"))
 }
 NAMES = sorted(filename.partition(".")[0] for filename in _SOURCES)
 
@@ -30,6 +32,8 @@ def bundled(name: str, xml_elements: Sequence[str] | None = None) -> Bundled:
         raise ValueError(f"there is no bundled grammar {name!r}: use one of {', '.join(NAMES)}")
     if source := _SOURCES.get(f"{name}.y"):
         return Bundled("yacc", source)
+    if source := _SOURCES.get(f"{name}.json"):
+        return Bundled("lark", compile_schema(source, "flexible").lark)
     source = _SOURCES[f"{name}.lark"]
     if name == "xml":
         source += _element_rule(XML_ELEMENTS if xml_elements is None else xml_elements)

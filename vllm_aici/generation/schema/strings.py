@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterable
 from functools import cache, lru_cache
 
+from vllm_aici.generation.matcher import run_terminal
 from vllm_aici.generation.regexes import syntax
 from vllm_aici.generation.regexes.charsets import ANY, Chars
 from vllm_aici.generation.regexes.terminals import Terminal, terminal
@@ -119,5 +120,5 @@ def one_of(texts: Iterable[str]) -> str:
 
 def span_of(source: str) -> str:
     """Any characters that stand together in `source`, and at least one."""
-    chunks = [quoted(char)[1:-1] for char in source]
-    return f"(%regex {json.dumps({'substring_chunks': chunks})} & {of_length(1, None)})"
+    spellings = {char: quoted(char)[1:-1] for char in set(source)}
+    return f"({run_terminal([spellings[char] for char in source])} & {of_length(1, None)})"

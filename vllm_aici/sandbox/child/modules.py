@@ -28,7 +28,7 @@ OWN_PACKAGES = ("jsonschema_rs", "llguidance", "msgspec", "vllm_aici", "wasmtime
 _LEFT_OUT = frozenset(
     """
     antigravity cgi cgitb compileall crypt curses dbm distutils ensurepip ftplib idlelib imaplib
-    lib2to3 mailbox mailcap msilib multiprocessing nntplib poplib pydoc_data smtpd smtplib sqlite3
+    lib2to3 mailbox mailcap msilib multiprocessing nntplib poplib pydoc_data smtpd smtplib
     ssl telnetlib test tests this tkinter turtle turtledemo venv webbrowser wsgiref xmlrpc __main__
     """.split()  # noqa: SIM905
 )
