@@ -10,7 +10,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aici_bench import constrained, latency, llama, machine, overhead, samplers, schemas, stacks
+from aici_bench import (
+    constrained,
+    latency,
+    llama,
+    machine,
+    overhead,
+    samplers,
+    schema_cost,
+    schemas,
+    stacks,
+)
 from aici_bench.backend import Backend, BenchError
 from aici_bench.formats import FORMATS, Report, printable
 from aici_bench.live import Live
@@ -88,6 +98,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """A missed goal is a result. Only a workload that fails makes the status 1."""
+    if args.schemas and args.mask_cost:
+        print(schema_cost.report(args.schemas, args.mask_cost))
+        return 0
     if args.schemas:
         print(schemas.report(args.schemas, args.system or list(schemas.SYSTEMS), args.failures))
         return 0

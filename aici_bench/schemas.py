@@ -12,6 +12,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,19 @@ from llguidance import LLMatcher
 
 from vllm_aici.generation.constraints import JsonConstraint
 from vllm_aici.generation.matcher import BYTES, LIMITS, token_trie
+from vllm_aici.generation.schema import compile_schema
 
-Accepts = Callable[[bytes], bool]
+Accepts = Callable[[str, bool], bool]  # a text, and whether it is whole or only a beginning
 
 OUTCOMES = (
     "passed",
+    "passed in another order of keys",
     "refused",
     "refused, with no valid example",
     "valid blocked",
     "invalid accepted",
 )
+_MAX_ORDER_TRIES = 3000
 _DRAFTS = {
     "draft4": "http://json-schema.org/draft-04/schema#",
     "draft6": "http://json-schema.org/draft-06/schema#",
@@ -49,12 +53,14 @@ class Case(msgspec.Struct):
 
 
 def ours(schema: Any) -> Accepts:
-    JsonConstraint(BYTES, schema)
+    probe = _by_llguidance(compile_schema(schema, "spaced").lark)
 
-    def accepts(text: bytes) -> bool:
+    def accepts(text: str, whole: bool) -> bool:
+        if not whole:
+            return probe(text, False)
         constraint = JsonConstraint(BYTES, schema)
         try:
-            for token in (*text, BYTES.eos_ids[0]):
+            for token in (*text.encode(), BYTES.eos_ids[0]):
                 constraint.append_token(token)
         except RuntimeError:
             return False
@@ -64,14 +70,22 @@ def ours(schema: Any) -> Accepts:
 
 
 def llguidance(schema: Any) -> Accepts:
-    grammar = LLMatcher.grammar_from_json_schema(json.dumps({} if schema is True else schema))
+    return _by_llguidance(llguidance_grammar(schema))
+
+
+def llguidance_grammar(schema: Any) -> str:
+    return LLMatcher.grammar_from_json_schema(json.dumps({} if schema is True else schema))
+
+
+def _by_llguidance(grammar: str) -> Accepts:
     start = LLMatcher(token_trie(BYTES), grammar, log_level=0, limits=LIMITS)
     if start.is_error():
         raise RuntimeError(start.get_error())
 
-    def accepts(text: bytes) -> bool:
-        matcher = start.deep_copy()
-        return matcher.consume_tokens(list(text)) and matcher.is_accepting()
+    def accepts(text: str, whole: bool) -> bool:
+        matcher, tokens = start.deep_copy(), list(text.encode())
+        fits = matcher.try_consume_tokens(tokens) == len(tokens)
+        return fits and (not whole or matcher.is_accepting())
 
     return accepts
 
@@ -83,9 +97,9 @@ def xgrammar(schema: Any) -> Accepts:
     compiler = xgr.GrammarCompiler(xgr.TokenizerInfo([]), max_threads=1, cache_enabled=False)
     grammar = compiler.compile_json_schema(json.dumps(schema), strict_mode=False)
 
-    def accepts(text: bytes) -> bool:
+    def accepts(text: str, whole: bool) -> bool:
         matcher = xgr.GrammarMatcher(grammar, terminate_without_stop_token=True)
-        return matcher.accept_string(text) and matcher.is_terminated()
+        return matcher.accept_string(text) and (not whole or matcher.is_terminated())
 
     return accepts
 
@@ -101,14 +115,57 @@ def judge(system: Callable[[Any], Accepts], case: Case) -> tuple[str, str]:
     try:
         accepts = system(schema)
     except (RuntimeError, ValueError) as error:
-        return OUTCOMES[1 if any(test.valid for test in case.tests) or not case.tests else 2], str(
-            error
-        )
+        is_owed = not case.tests or any(test.valid for test in case.tests)
+        return "refused" if is_owed else "refused, with no valid example", str(error)
+    outcome = "passed", ""
     for test in sorted(case.tests, key=lambda test: test.valid):
-        text = json.dumps(test.data, ensure_ascii=False)
-        if accepts(text.encode()) != test.valid:
-            return "valid blocked" if test.valid else "invalid accepted", text
-    return "passed", ""
+        text = _dumps(test.data)
+        if accepts(text, True) == test.valid:
+            continue
+        if not test.valid:
+            return "invalid accepted", text
+        if not _in_some_order(accepts, test.data):
+            return "valid blocked", text
+        outcome = "passed in another order of keys", text
+    return outcome
+
+
+def _in_some_order(accepts: Accepts, data: Any) -> bool:
+    """Search depth first, and give up after a fixed number of tries."""
+    tries = iter(range(_MAX_ORDER_TRIES))
+
+    def fits(text: str) -> bool:
+        return next(tries, None) is not None and accepts(text, False)
+
+    def write(text: str, value: Any) -> Iterator[str]:
+        if isinstance(value, dict):
+            yield from members(text + "{", value, "")
+        elif isinstance(value, list):
+            yield from items(text + "[", value, "")
+        elif fits(text + _dumps(value)):
+            yield text + _dumps(value)
+
+    def members(text: str, left: dict[str, Any], comma: str) -> Iterator[str]:
+        if not left and fits(text + "}"):
+            yield text + "}"
+        for key in left:
+            # How a value is ordered within does not bear on what may follow it.
+            if fits(head := f"{text}{comma}{_dumps(key)}: "):
+                for longer in islice(write(head, left[key]), 1):
+                    yield from members(longer, {k: v for k, v in left.items() if k != key}, ", ")
+
+    def items(text: str, left: list[Any], comma: str) -> Iterator[str]:
+        for item in left:
+            if not (text := next(write(text + comma, item), "")):
+                return
+            comma = ", "
+        yield text + "]"
+
+    return any(accepts(text, True) for text in write("", data))
+
+
+def _dumps(data: Any) -> str:
+    return json.dumps(data, ensure_ascii=False)
 
 
 def read_cases(path: str) -> Iterator[Case]:
@@ -125,7 +182,7 @@ def report(path: str, names: list[str], verbose: bool) -> str:
     cases = list(read_cases(path))
     if not cases:
         raise ValueError(f"{path} has no cases")
-    rows = [f"| {len(cases)} cases | {' | '.join(OUTCOMES)} | CPU s |", "|---" * 7 + "|"]
+    rows = [f"| {len(cases)} cases | {' | '.join(OUTCOMES)} | CPU s |", "|---" * 8 + "|"]
     for name in names:
         if name == "xgrammar" and importlib.util.find_spec(name) is None:
             rows.append(f"| {name} | not installed |")
@@ -146,4 +203,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("JSON Schema coverage, in place of the workloads")
     group.add_argument("--schemas", metavar="FILE", help="schemas with examples, one a line")
     group.add_argument("--system", choices=SYSTEMS, action="append", help="default: all")
+    group.add_argument("--mask-cost", metavar="TOKENIZER", help="time masks instead, with this one")
     group.add_argument("--failures", action="store_true", help="list the cases that do not pass")

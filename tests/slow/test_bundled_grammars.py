@@ -17,6 +17,7 @@ import pycparser
 import pytest
 import quickjs
 import tinycss2
+from llguidance import LLMatcher
 from markdown_it import MarkdownIt
 
 from tests.constraint_tools import (
@@ -31,6 +32,7 @@ from tests.constraint_tools import (
 )
 from vllm_aici.generation import grammars, yacc
 from vllm_aici.generation.constraints import LarkConstraint, SqlConstraint
+from vllm_aici.generation.matcher import LIMITS, token_trie
 
 
 def check_c(text):
@@ -90,7 +92,7 @@ def check_javascript(text):
     context.set("text", text)
     # The script is compiled whole before its first statement runs.
     error = context.eval("try { (0, eval)('throw `compiled`;' + text) } catch (e) { `${e}` }")
-    assert re.search("^compiled$|redefinition|redeclaration|duplicate|appears more than", error)
+    assert re.search("^compiled$|redefinition|redeclaration|[Dd]uplicate", error)
 
 
 def check_html(text):
@@ -290,27 +292,25 @@ def walk_by_words(name, rng):
     lark = lark_of(name)
     words = sorted({*re.findall(r'"([^"\\\s#]{2,})"', lark)} - {"f'"})
     signs = [*" ([{=,.*-+@:;)]}", "\n", "\n    ", "\n        ", "x", "y", "1"]
-    constraint, text = LarkConstraint(BYTES, lark), ""
+    matcher, text = LLMatcher(token_trie(BYTES), lark, limits=LIMITS), ""
 
     def fits(piece):
-        is_apart = not (text[-1:].isalnum() and piece[0].isalnum())
-        return is_apart and constraint._matcher._matcher.validate_tokens([*piece.encode()]) == len(
-            piece
-        )
+        """A word stands apart, so that a keyword is not taken for the start of a name."""
+        if piece[0].isalnum() and text[-1:].isalnum():
+            return False
+        ends = " (:;)]}.=" if piece[-1].isalnum() else [""]
+        trials = ([*(piece + end).encode()] for end in ends)
+        return any(matcher.validate_tokens(trial) == len(trial) for trial in trials)
 
-    while len(text) < 300:
-        if len(text) > 60 and constraint.eos_allowed():
-            return text
-        closers = [*")]};:"] if rng.random() < len(text) / 150 else []
-        for pool in closers, words if rng.random() < 0.5 else [], signs, words:
-            if choices := list(filter(fits, pool)):
-                break
-        else:
-            return None
-        text += (piece := rng.choice(choices))
-        for token in piece.encode():
-            constraint.append_token(token)
-    return None
+    while len(text) < 300 and not (len(text) > 60 and matcher.is_accepting()):
+        closers = [*")]};1"] if rng.random() < len(text) / 150 else []
+        pools = closers, words if rng.random() < 0.5 else [], signs, words
+        piece = next((p for pool in pools for p in rng.sample(pool, len(pool)) if fits(p)), None)
+        if piece is None:
+            break
+        text += piece
+        matcher.consume_tokens([*piece.encode()])
+    return text if matcher.is_accepting() else None
 
 
 @pytest.mark.parametrize("name", ["python", "javascript", "css"])

@@ -180,7 +180,7 @@ class MatcherConstraint(Constraint):
         self,
         vocabulary: Vocabulary,
         what: str,
-        grammar: str | dict[str, Any],
+        grammar: str,
         prefix: bytes,
         is_users: bool = False,
         canonical: bool = False,

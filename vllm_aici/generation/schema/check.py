@@ -60,13 +60,15 @@ class SchemaCheck:
                 return _last_end(container)
         if scanner.open and scanner.open[-1].wants_key:
             return _last_end(scanner.open[-1])
-        shape = self._shape_at(scanner.next_path())
+        shape = self._shape_at(scanner.next_path()) if self._root.is_checked else None
         # A value that has not begun holds the token that ends at it, which may have left no way on.
         return min(scanner.position, self._length) if shape and shape.is_loose else self._length
 
     def inspect(self, text: bytes, final: bool) -> Fault | None:
         self._length = len(text)
         for value in self._scanner.scan(text, final) if self._scanner else ():
+            if not (value.is_key or self._root.is_checked):
+                continue
             if fault := self._repeated(value, text) or self._invalid(value, text):
                 return fault
         if final and not self._validator.is_valid(document := json.loads(text)):

@@ -13,7 +13,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from vllm_aici.generation.regexes.terminals import Terminal
+from vllm_aici.generation.regexes.terminals import Terminal, has_match
 from vllm_aici.generation.schema import numbers, scalars, strings
 from vllm_aici.generation.schema.branches import (
     Branch,
@@ -160,9 +160,12 @@ class Compiler:
             shape.is_loose |= not numbers.is_said(allowed)
             yield [self._rules.leaf(terminal)]
 
-    def _string(self, shape: Shape, inside: Terminal) -> str:
+    def _string(self, shape: Shape, inside: Terminal, but: Sequence[str] = ()) -> str:
         shape.is_loose |= not inside.is_exact
-        return self._rules.leaf(f'"\\"" ({inside.lark}) "\\""')
+        whole = f'"\\"" ({inside.lark}) "\\""'
+        # Only with the exceptions outermost can llguidance allow most tokens without trying each.
+        exceptions = " | ".join(json.dumps(strings.quoted(text)) for text in but)
+        return self._rules.leaf(f"({whole}) & ~({exceptions})" if but else whole)
 
     def _texts(self, texts: list[str]) -> str:
         return self._rules.leaf(" | ".join(map(json.dumps, dict.fromkeys(texts))))
@@ -251,7 +254,7 @@ class Compiler:
             members.append((self._rules.add([*self._key(name), value.rule]), name in required))
         free = self._rules.add()
         for key, value in self._free_members(shape, branch, names, name_rules):
-            self._rules.extend(free, [self._string(shape, key), self._colon, value.rule])
+            self._rules.extend(free, [self._string(shape, key, names), self._colon, value.rule])
             parts.others.append(value)
             self.has_free_keys = True
 
@@ -325,26 +328,24 @@ class Compiler:
         keys = {p: strings.of_pattern(self._document.patterns[p]) for p in patterns}
         # A key may match several patterns, and is then held to one of them only.
         shape.is_loose |= len(patterns) > 1 or not all(key.is_exact for key in keys.values())
-        limits = [Terminal(f"~{strings.one_of(names)}", True)] if names else []
+        limits = []
         if name_rules:
             if (allowed := self._names(name_rules)) is None:
                 return
-            limits.insert(0, allowed)
-
+            limits.append(allowed)
         for pattern in (*patterns, None):
             values = [_member(schema, pattern) for schema in branch]
             if any(value is False for value in values):
                 continue
-            parts = (
-                [Terminal(strings.of_length(0, None), True)] if pattern is None else [keys[pattern]]
-            )
-            parts += limits
             if pattern is None:
-                parts += [Terminal(f"~({k.lark})", True) for k in keys.values() if k.is_exact]
-            if not patterns and not name_rules:
-                yield Terminal(" & ".join(part.lark for part in parts), True), self._shape(values)
-            elif key := scalars.intersection(parts):
-                shape.is_loose |= not key.is_exact
+                others = [Terminal(f"~({k.lark})", True) for k in keys.values() if k.is_exact]
+                key = scalars.intersection([*(limits or [_ANY_KEY]), *others])
+            else:
+                key = scalars.intersection([keys[pattern], *limits])
+            if key and key != _ANY_KEY and names:
+                is_left = has_match(f"({key.lark}) & ~{strings.one_of(names)}")
+                key = None if is_left is False else key
+            if key:
                 yield key, self._shape(values)
 
     def _names(self, name_rules: list[Schema]) -> Terminal | None:
@@ -407,6 +408,7 @@ class Compiler:
 
 
 _A_STRING = {"type": ["string"]}
+_ANY_KEY = Terminal(strings.of_length(0, None), True)
 
 
 def _item(schema: dict[str, Any], index: int) -> Schema:

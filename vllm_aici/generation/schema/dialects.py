@@ -12,6 +12,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 import jsonschema_rs
 
+from vllm_aici import isolation
 from vllm_aici.generation.regexes import syntax, terminals
 from vllm_aici.generation.schema.scanner import pointer
 
@@ -41,6 +42,7 @@ _ASSERTIONS = {
 _ANNOTATIONS = {
     *("$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$comment", "$defs"),
     *("definitions", "title", "description", "default", "examples", "example", "nullable"),
+    *("deprecated", "readOnly", "writeOnly", "discriminator"),
 }
 _DATA = {"enum", "const", "default", "examples"}
 _NAMED = _SCHEMA_MAPS | {"$defs", "definitions", "dependencies"}
@@ -275,10 +277,16 @@ class Document:
     def _warn_of_near_miss(self, keyword: str, path: str) -> None:
         if keyword == "x-guidance":
             self.warnings.append(f"'x-guidance' at {path} is ignored")
-        elif len(self.warnings) < 20 and len(keyword) < 30 and not keyword.startswith("x-"):
-            for close in difflib.get_close_matches(keyword.lower(), _BY_LOWER_CASE, 1, 0.84):
-                meant = _BY_LOWER_CASE[close]
-                self.warnings.append(f"{keyword!r} at {path} is ignored: did you mean {meant!r}?")
+        elif len(self.warnings) < 20 and len(keyword) < 30 and (meant := _near_miss(keyword)):
+            self.warnings.append(f"{keyword!r} at {path} is ignored: did you mean {meant!r}?")
+
+
+@isolation.salted_cache(256)
+def _near_miss(word: str) -> str | None:
+    if word.startswith("x-"):
+        return None
+    close = difflib.get_close_matches(word.lower(), _BY_LOWER_CASE, 1, 0.84)
+    return _BY_LOWER_CASE[close[0]] if close else None
 
 
 def _resolve(base: str, reference: str) -> tuple[str, str]:

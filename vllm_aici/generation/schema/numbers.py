@@ -17,6 +17,11 @@ _MAX_LISTED = 2000
 _WHOLE = "(?:0|[1-9][0-9]{0,199})"
 _FRACTION = r"(?:\.[0-9]+)?"
 _MANTISSA = f"[1-9]{_FRACTION}"
+_FINITE = (
+    rf"/-?(?:{_WHOLE}{_FRACTION}(?:[eE](?:-[0-9]{{1,3}}|\+?0?[0-9]{{1,2}}))?"
+    rf"|{_MANTISSA}[eE]\+?(?:[12][0-9][0-9]|30[0-7])"
+    r"|1(?:\.(?:[0-6][0-9]*|7|7976931348623157))?[eE]\+?308)/"
+)
 _LARGEST = Fraction(repr(sys.float_info.max))
 _ZERO = Fraction(0)
 _TINY = Fraction("1e-323")
@@ -69,11 +74,7 @@ def terminal(numbers: Range) -> str | None:
     if low is not None and high is not None and low > high:
         return None
     if low is None and high is None and step is None:
-        huge = (
-            _exponents(f"/{_MANTISSA}/", 100, 307) + " | " + _sized(Fraction(1), _LARGEST / 10**308)
-        )
-        common = f"/{_WHOLE}{_FRACTION}(?:[eE](?:-[0-9]{{1,3}}|\\+?0?[0-9]{{1,2}}))?/"
-        return f'"-"? ({common} | {huge} /[eE]\\+?308/)'
+        return _FINITE
     return _signed(numbers, lambda least, most: _unsigned(least, most, step, is_integer))
 
 

@@ -39,21 +39,21 @@ class Rules:
 
     def productive(self) -> set[str]:
         """The names that some text matches."""
-        missing: list[tuple[str, set[str]]] = []
-        waiting = defaultdict(list)
-        for name, alternatives in self._rules.items():
-            for alternative in alternatives:
-                missing.append((name, _needs(alternative)))
-                for need in missing[-1][1]:
-                    waiting[need].append(missing[-1])
-        found = {*self._leaves.values(), *(name for name, needs in missing if not needs)}
-        news = list(found)
-        for known in news:
-            for name, needs in waiting[known]:
-                needs.discard(known)
-                if not needs and name not in found:
-                    found.add(name)
-                    news.append(name)
+        found = set(self._leaves.values())
+        # For each name, the alternatives that wait for it.
+        blocked: defaultdict[str, list[tuple[str, Alternative]]] = defaultdict(list)
+        queue = [(name, option) for name, options in self._rules.items() for option in options]
+        for name, option in queue:
+            if name in found:
+                continue
+            for symbol in option:
+                need = symbol if isinstance(symbol, str) else symbol.least and symbol.name
+                if need and need not in found:
+                    blocked[need].append((name, option))
+                    break
+            else:
+                found.add(name)
+                queue += blocked.pop(name, ())
         return found
 
     def lark(self, start: str, productive: set[str]) -> str:
@@ -63,29 +63,25 @@ class Rules:
             if name in definitions:
                 lines.append(f"{name}: {definitions[name]}")
                 continue
-            kept = [
-                [symbol for symbol in alternative if _name(symbol) in productive]
-                for alternative in self._rules[name]
-                if _needs(alternative) <= productive
-            ]
-            lines.append(f"{name}: " + " | ".join(" ".join(map(_spell, a)) or '""' for a in kept))
-            used = dict.fromkeys(_name(symbol) for alternative in kept for symbol in alternative)
-            reached += [other for other in used if other not in seen]
-            seen.update(used)
+            options = []
+            for option in self._rules[name]:
+                used, words = [], []
+                for symbol in option:
+                    other = symbol if isinstance(symbol, str) else symbol.name
+                    if other in productive:
+                        used.append(other)
+                        words.append(symbol if isinstance(symbol, str) else _spell(symbol))
+                    elif isinstance(symbol, str) or symbol.least:
+                        break
+                else:
+                    options.append(" ".join(words))
+                    reached += [other for other in dict.fromkeys(used) if other not in seen]
+                    seen.update(used)
+            lines.append(f"{name}: {' | '.join(options)}")
         return "\n".join(lines)
 
 
-def _needs(alternative: Alternative) -> set[str]:
-    return {_name(symbol) for symbol in alternative if isinstance(symbol, str) or symbol.least}
-
-
-def _name(symbol: str | Repeated) -> str:
-    return symbol if isinstance(symbol, str) else symbol.name
-
-
-def _spell(symbol: str | Repeated) -> str:
-    if isinstance(symbol, str):
-        return symbol
+def _spell(symbol: Repeated) -> str:
     name, least, most = symbol
     if most is None or most > _MOST:
         return f"{name}{{{min(least, _MOST)},}}" if least else f"{name}*"

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_aici.generation.regexes.terminals import Terminal, has_match
 from vllm_aici.generation.schema import strings
-from vllm_aici.generation.schema.branches import Branch, excluded, listed_values
+from vllm_aici.generation.schema.branches import Branch, excluded, listed_values, types_of
 from vllm_aici.generation.schema.dialects import QUOTE, Document
 
 _KEYWORDS = {
@@ -33,8 +33,12 @@ def fitting(document: Document, branch: Branch, values: list[Any]) -> list[Any]:
         }
         for schema in branch
     ]
+    limits = [key for schema in own for key in schema if key != "type"]
+    are_texts = "string" in types_of(branch) and all(isinstance(value, str) for value in values)
     sources = [schema[QUOTE] for schema in branch if QUOTE in schema]
     values = [v for v in values if not isinstance(v, str) or all(v and v in s for s in sources)]
+    if not limits or (len(limits) == 1 and are_texts):  # as most are; it spares a validator
+        return values
     return list(filter(document.validator({"allOf": [True, *own]}).is_valid, values))
 
 
@@ -76,7 +80,7 @@ def intersection(parts: list[Terminal]) -> Terminal | None:
     """None if it is empty. Parts are dropped from the end while llguidance cannot tell."""
     is_exact = all(part.is_exact for part in parts)
     for count in range(len(parts), 0, -1):
-        lark = " & ".join(f"({part.lark})" for part in parts[:count])
+        lark = " & ".join(f"({part.lark})" if count > 1 else part.lark for part in parts[:count])
         if (found := has_match(lark)) is not None:
             return Terminal(lark, is_exact and count == len(parts)) if found else None
     return Terminal(strings.of_length(0, None), False)

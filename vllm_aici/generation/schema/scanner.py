@@ -59,7 +59,9 @@ class Scanner:
 
         A number, `true`, `false` or `null` closes at the byte after it, or when `final` is set.
         """
-        self._text = text
+        seen, self._text = len(self._text), text
+        if self.position < seen and text[self.position] == ord('"') and b'"' not in text[seen:]:
+            return []  # a long string is not read again for each token
         closed: list[Value] = []
         while True:
             self.position = _GAP.match(text, self.position).end()  # type: ignore[union-attr]
@@ -86,8 +88,9 @@ class Scanner:
 
     def rewind(self, length: int) -> None:
         """The text was cut to `length`. What had closed by then is not reported again."""
-        self.open, self.position = [], 0
-        self.scan(self._text[:length])
+        kept = self._text[:length]
+        self.open, self.position, self._text = [], 0, b""
+        self.scan(kept)
 
     def _close(self, start: int) -> Value:
         value = Value(self.next_path(), start, self.position)
