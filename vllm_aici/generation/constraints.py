@@ -180,7 +180,7 @@ class MatcherConstraint(Constraint):
         self,
         vocabulary: Vocabulary,
         what: str,
-        grammar: str,
+        grammar: str | dict[str, Any],
         prefix: bytes,
         is_users: bool = False,
         canonical: bool = False,

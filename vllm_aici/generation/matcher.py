@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
@@ -145,12 +145,12 @@ def _narrowed(found: bytes, eligible: bytes) -> _Allowed:
     return _Allowed(bits, bits.to_bytes(len(eligible), "little"), bits.bit_count())
 
 
-def _source(grammar: str, prefix: bytes, is_users: bool, canonical: bool) -> str:
-    body = {"lark_grammar": grammar}
+def _source(grammar: str | dict[str, Any], prefix: bytes, is_users: bool, canonical: bool) -> str:
+    body = {"lark_grammar": grammar} if isinstance(grammar, str) else grammar
     if canonical and not prefix:
         return json.dumps({"grammars": [body]})
     # Each Lark text costs half a millisecond, however short, so nest two only where needed.
-    if not (prefix or is_users or "%ignore" in grammar):
+    if isinstance(grammar, str) and not (prefix or is_users or "%ignore" in grammar):
         return _NO_FORCING + grammar
     outer = BYTE_MODE + _NO_FORCING
     outer += f"start: /{escape(prefix)}/ @body" if prefix else "start: @body"
@@ -158,7 +158,7 @@ def _source(grammar: str, prefix: bytes, is_users: bool, canonical: bool) -> str
 
 
 class Matcher:
-    """Matches `prefix`, and then the Lark text `grammar`.
+    """Matches `prefix`, and then `grammar`: Lark text, or an entry of llguidance's JSON format.
 
     `what` names the grammar in errors. `is_users` marks Lark that the user wrote: it may name
     special tokens, and errors quote it. With `canonical`, forced text has one spelling in tokens.
@@ -168,7 +168,7 @@ class Matcher:
         self,
         vocabulary: Vocabulary,
         what: str,
-        grammar: str,
+        grammar: str | dict[str, Any],
         prefix: bytes = b"",
         is_users: bool = False,
         canonical: bool = False,
@@ -177,7 +177,7 @@ class Matcher:
         self._what = what
         self._is_users = is_users
         # In byte mode `.` matches the marker, so special tokens must be taken out of each mask.
-        self._eligible = _eligible(vocabulary, grammar) if is_users else vocabulary.text_mask
+        self._eligible = _eligible(vocabulary, str(grammar)) if is_users else vocabulary.text_mask
         self._named = self._eligible is not vocabulary.text_mask
         self._allowed: _Allowed | None = None
 

@@ -4,7 +4,6 @@ import json
 import re
 
 import jsonschema
-import openai
 import pytest
 
 
@@ -40,11 +39,6 @@ def test_json_retries_a_field(server):
         arg = {"schema": schema, "checks": {"/*": str(wanted)}}
         arg |= {"max_retries": 60, "retry_temperature": 2}
         assert json.loads(reply(server, "json", arg, "Pick a number.")) == [wanted]
-
-
-def test_an_unsupported_keyword_is_an_error(server):
-    with pytest.raises(openai.APIError, match="uniqueItems"):
-        reply(server, "json", {"schema": {"uniqueItems": True}}, "Hello")
 
 
 def test_quote(server):

@@ -178,6 +178,16 @@ def test_a_near_miss_is_ignored_with_a_warning():
 def test_patterns_in_other_languages_spellings():
     made = constraint({"pattern": r"(?i)^(?P<a>[\w-.]{,2})\:\Z"})
     assert passes(made, '"A.:"')
+    assert passes(constraint({"pattern": r"^*[\ud800-\udbff][\udc00-\udfff]|a"}), '"a"')
+
+
+def test_large_and_tangled_schemas():
+    wide = {"type": "object", "properties": {f"p{n}": INTEGER for n in range(3000)}}
+    assert feed(constraint(wide), '{"p2999": 2}')
+    assert passes(constraint({"oneOf": [{"const": n} for n in range(1500)]}), "7")
+    doubling = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
+    assert passes(constraint({"$ref": "#/$defs/0", "$defs": doubling | {"40": INTEGER}}), "1")
+    assert passes(constraint({"$ref": "#/schemas/default", "schemas": {"default": INTEGER}}), "1")
 
 
 def test_every_day_that_exists_and_no_other():
@@ -272,6 +282,8 @@ def test_numeric_keywords_against_arithmetic():
         ({"exclusiveMinimum": 0}, ["1e-05", "5e+20"], ["1e-999", "1e309", "0." + "0" * 400 + "1"]),
         ({"exclusiveMaximum": 1}, ["0.9999999999999999"], ["0." + "9" * 17]),
         ({"minimum": 0, "maximum": 1}, ["1e-05"], ["8", "1e1"]),
+        ({"minimum": 1e-6, "maximum": 0.1}, ["1e-06", "2.5e-05"], ["9e-07", "2e-1"]),
+        ({"multipleOf": 7}, ["-14", "14.0"], ["15", "14.5"]),
         ({"maximum": 1.7976931348623157e308}, ["5", "1e300"], ["1e309"]),
     ],
 )
@@ -428,6 +440,8 @@ def test_random_schemas(seed):
         ({"items": 3}, "#/items must be an object or a boolean"),
         ({"multipleOf": 0}, "at #/multipleOf"),
         ('{"maximum": 1e999}', "not JSON"),
+        ({"prefixItems": [{}] * 20_000}, "limit of 12000 subschemas"),
+        ({"type": "array", "prefixItems": [INTEGER] * 2500}, "deeper than the limit of 2400"),
         ({"description": "x" * 3_000_000}, "longer than the limit"),
     ],
     ids=lambda value: str(value)[:40],

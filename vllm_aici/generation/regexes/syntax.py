@@ -127,7 +127,11 @@ class _Parser:
                 stacked += 1
                 if not parts or stacked > 2:
                     self._fail("nothing to repeat")
-                parts[-1] = Repeat(parts[-1], *bounds, is_lazy=self._skip("?"))
+                is_lazy = self._skip("?")
+                if not isinstance(parts[-1], Look):
+                    parts[-1] = Repeat(parts[-1], *bounds, is_lazy)
+                elif bounds[0] == 0:  # validators refuse to repeat an assertion
+                    parts[-1] = Sequence()
             elif (atom := self._atom()) is not None:
                 parts.append(atom)
                 stacked = 0

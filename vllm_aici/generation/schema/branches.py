@@ -6,16 +6,18 @@ are then marked as not exact.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations
 from typing import Any, NamedTuple
 
 from vllm_aici.generation.schema.dialects import TYPES, Document, Schema
 
-# Each branch that is alive costs time in every mask. One `anyOf` may have any number of them.
+# Each branch that is alive costs time in every mask. The limits are on one `anyOf`, on the
+# product of several, and on the product with conditions.
+_MAX_BRANCHES = 4000
 _MAX_UNION_BRANCHES = 256
 _MAX_CONDITION_BRANCHES = 24
 
-_IN_PLACE = {"allOf", "anyOf", "oneOf", "$ref", "if", "then", "else", "dependentSchemas"}
+_ONLY_LOGIC = {"allOf", "anyOf", "oneOf", "$ref", "if", "then", "else"}
+_IN_PLACE = _ONLY_LOGIC | {"dependentSchemas"}
 # A bound's type, its opposite, and what to add to its value.
 _OPPOSITES = {
     "minimum": ("number", "exclusiveMaximum", 0),
@@ -53,6 +55,15 @@ def listed_values(schema: dict[str, Any]) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
+def canonical(value: Any) -> Any:
+    """Equal for the values that JSON Schema calls equal: `1` and `1.0`, but not `true`."""
+    if isinstance(value, dict):
+        return frozenset((key, canonical(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(canonical, value))
+    return (bool, value) if isinstance(value, bool) else value
+
+
 def excluded(schema: dict[str, Any]) -> dict[str, Any] | None:
     """The schema under `not`, if it is one that a string's terminal can leave out by itself."""
     inner = schema.get("not")
@@ -87,7 +98,7 @@ class Expander:
         return self._expanded[id(schema)][1]
 
     def _multiply(self, schema: dict[str, Any]) -> Branches:
-        own = Branches([[schema]], True)
+        own = Branches([[] if schema.keys() <= _ONLY_LOGIC else [schema]], True)
         result = Branches([[]], True) if "properties" in schema else own
         # In the schema's order, which is the order of the keys.
         for keyword, value in schema.items():
@@ -126,12 +137,10 @@ class Expander:
 
     def _exactly_one(self, options: list[Schema]) -> Branches:
         expanded = [self._expand(option) for option in options]
-        tags = [[self._tags(branch) for branch in option.options] for option in expanded]
-        pairs = combinations(tags, 2)
-        if all(_are_apart(a, b) for ours, theirs in pairs for a in ours for b in theirs):
+        if _are_apart([[self._tags(branch) for branch in part.options] for part in expanded]):
             return _either(expanded)
         # Options that only ask for keys are told apart by masks. The check does the others.
-        for n, option in enumerate(options):
+        for n, option in enumerate(options[:_MAX_CONDITION_BRANCHES]):
             if isinstance(option, dict) and option.keys() == {"required"}:
                 without = self._expand(self._not(option))
                 for other in {*range(len(options))} - {n}:
@@ -236,18 +245,32 @@ class _Tags(NamedTuple):
     values: dict[str | None, list[Any]]  # that required keys are limited to, or the value itself
 
 
-def _are_apart(a: _Tags, b: _Tags) -> bool:
-    """Whether it is plain that no value fits both."""
-    shared = a.types & b.types
-    return not shared or any(
-        not any(value in b.values[key] for value in a.values[key])
-        for key in a.values.keys() & b.values.keys()
-        if key is None or shared == {"object"}
+def _are_apart(options: list[list[_Tags]]) -> bool:
+    """Whether it is plain that no value fits two options: by its type, itself, or a tag in it."""
+    for kind in TYPES:
+        rivals = [
+            (n, tags) for n, part in enumerate(options) for tags in part if kind in tags.types
+        ]
+        if len({n for n, _ in rivals}) > 1:
+            keys = rivals[0][1].values if kind == "object" else [None]
+            if not any(_is_told_by(key, rivals) for key in keys):
+                return False
+    return True
+
+
+def _is_told_by(key: str | None, rivals: list[tuple[int, _Tags]]) -> bool:
+    owners: dict[Any, int] = {}
+    return all(
+        key in tags.values
+        and all(owners.setdefault(canonical(v), n) == n for v in tags.values[key])
+        for n, tags in rivals
     )
 
 
 def _either(parts: list[Branches]) -> Branches:
     options = {tuple(map(id, branch)): branch for part in parts for branch in part.options}
+    if len(options) > _MAX_BRANCHES:
+        return Branches([[]], False)
     return Branches(list(options.values()), all(part.is_exact for part in parts))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jsonschema_rs
 
 from vllm_aici.generation.checks import Fault
+from vllm_aici.generation.schema.branches import canonical
 from vllm_aici.generation.schema.compiler import Shape
 from vllm_aici.generation.schema.scanner import Container, Path, Scanner, Value, pointer, values
 
@@ -98,7 +99,7 @@ class SchemaCheck:
         if value.is_key:
             identity, reason = step, f"the key {value.pointer} is written twice"
         elif isinstance(step, int) and _has_unique_items(self._shape_at(holder)):
-            identity = _canonical(json.loads(text[value.start : value.end]))
+            identity = canonical(json.loads(text[value.start : value.end]))
             reason = f"{value.pointer} fails 'uniqueItems': it repeats an earlier item"
         else:
             return None
@@ -141,12 +142,3 @@ def _is_at(value: Value, error: jsonschema_rs.ValidationError) -> bool:
 def _describe(error: jsonschema_rs.ValidationError, path: Path) -> str:
     where = pointer([*path, *error.instance_path]) or "the document"
     return f"{where} fails {error.kind.name!r}: {error.message[:200]}"
-
-
-def _canonical(value: Any) -> Any:
-    """Equal for the values that JSON Schema calls equal: `1` and `1.0`, but not `true`."""
-    if isinstance(value, dict):
-        return frozenset((key, _canonical(item)) for key, item in value.items())
-    if isinstance(value, list):
-        return tuple(map(_canonical, value))
-    return (bool, value) if isinstance(value, bool) else value

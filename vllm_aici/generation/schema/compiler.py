@@ -27,7 +27,7 @@ from vllm_aici.generation.schema.dialects import Document, Schema, bad_schema
 from vllm_aici.generation.schema.rules import Alternative, Repeated, Rules
 from vllm_aici.generation.schema.scanner import pointer
 
-MAX_RULES = 40_000
+MAX_RULE_DEPTH = 2400  # llguidance runs out of stack at about 3,000
 # Counting the keys of an object takes a rule for each key and each count.
 _MAX_COUNTING_RULES = 2000
 # Keys that are named but not in `properties` have no order, if they are no more than this.
@@ -38,8 +38,6 @@ _SPACE = r"[ \t\r\n]*"
 LAYOUTS = {"spaced": ("", " ?", ""), "flexible": (_SPACE,) * 3, "compact": ("",) * 3}
 
 Member = tuple[str, bool]  # the rule for a key and its value, and whether it is required
-
-_LOGIC = {"allOf", "anyOf", "oneOf", "$ref", "if", "then", "else"}
 
 
 @dataclass
@@ -95,18 +93,17 @@ class Compiler:
         self.root = self._shape([document.root])
         for shape, branches in self._waiting:
             self._fill(shape, branches)
-            if len(self._rules) > MAX_RULES:
-                raise bad_schema(f"its grammar has more than the limit of {MAX_RULES} rules")
         productive = self._rules.productive()
         if self.root.rule not in productive:
             raise bad_schema(self._why_unsatisfiable(productive))
+        if self._rules.is_deeper_than(MAX_RULE_DEPTH, self.root.rule):
+            raise bad_schema(f"its grammar is deeper than the limit of {MAX_RULE_DEPTH} rules")
         self.lark = self._rules.lark(self.root.rule, productive)
         self._mark_checks()
 
     def _shape(self, schemas: Sequence[Schema]) -> Shape:
         schemas = list({id(s): s for s in schemas if s is not True}.values())
-        options, is_exact = self._expander.expand(schemas)
-        branches = [[s for s in branch if not s.keys() <= _LOGIC] for branch in options]
+        branches, is_exact = self._expander.expand(schemas)
         identity = tuple(tuple(map(id, branch)) for branch in branches)
         key = identity if is_exact else (None, *map(id, schemas))
         if key not in self._shapes:
@@ -117,10 +114,11 @@ class Compiler:
 
     def _fill(self, shape: Shape, branches: list[Branch]) -> None:
         texts: list[str] = []
+        is_alone = sum("integer" in types_of(branch) for branch in branches) == 1
         for branch in branches:
             listed = next((v for v in map(listed_values, branch) if v is not None), None)
             if listed is None:
-                types = self._add_open_ended(shape, branch)
+                types = self._add_open_ended(shape, branch, is_alone)
                 listed = [None] * ("null" in types) + [True, False] * ("boolean" in types)
             for value in listed and scalars.fitting(self._document, branch, listed):
                 if isinstance(value, dict | list):
@@ -131,7 +129,7 @@ class Compiler:
         if texts:
             self._rules.extend(shape.rule, [self._texts(texts)])
 
-    def _add_open_ended(self, shape: Shape, branch: Branch) -> set[str]:
+    def _add_open_ended(self, shape: Shape, branch: Branch, is_alone: bool) -> set[str]:
         """Add the strings, numbers, arrays and objects. Return all of the branch's types."""
         types = types_of(branch)
         for unwanted in filter(None, map(excluded, branch)):
@@ -143,18 +141,21 @@ class Compiler:
         if "string" in types and (string := scalars.string(self._document, branch)):
             self._rules.extend(shape.rule, [self._string(shape, string)])
         if "integer" in types:
-            self._rules.extend(shape.rule, *self._number(shape, branch, "number" not in types))
+            allowed = numbers.range_of(branch, "number" not in types)
+            self._rules.extend(shape.rule, *self._number(shape, allowed, is_alone))
         if "array" in types:
             self._rules.extend(shape.rule, *self._array(shape, branch))
         if "object" in types:
             self._rules.extend(shape.rule, *self._object(shape, branch))
         return types
 
-    def _number(self, shape: Shape, branch: Branch, is_integer: bool) -> Iterator[Alternative]:
-        allowed = numbers.range_of(branch, is_integer)
+    def _number(
+        self, shape: Shape, allowed: numbers.Range, is_alone: bool
+    ) -> Iterator[Alternative]:
+        """A rule's minus sign would be lost to another number's terminal, so it must be alone."""
         if (terminal := numbers.terminal(allowed)) is None:
             return
-        if not numbers.is_said(allowed) and (rule := numbers.remainder_rule(allowed)):
+        if is_alone and not numbers.is_said(allowed) and (rule := numbers.remainder_rule(allowed)):
             yield [self._rules.leaf(rule, is_rule=True)]
         else:
             shape.is_loose |= not numbers.is_said(allowed)
@@ -266,22 +267,32 @@ class Compiler:
             most = None
         if len(names) * min(len(names), most or least) > _MAX_COUNTING_RULES:
             least, most, shape.is_loose = 0, None, True
-        count = sum(name in ordered for name in names)
-        if least or most is not None or not 0 < len(names) - count <= _MAX_UNORDERED:
+        if least or most is not None:
             inside = self._counted(members, free, least, most)
         else:
-            inside = self._unordered(members[count:], free)
-            may_end = not any(is_required for _, is_required in members[count:])
-            inside = self._ordered(members[:count], [inside], may_end, 0, None)
+            count = sum(name in ordered for name in names)
+            if 0 < len(names) - count <= _MAX_UNORDERED:
+                members[count:] = [self._unordered(members[count:], free)]
+            elif parts.others or not members:
+                members.append((self._run(free, 1, None), False))
+            inside, _ = self._in_order(members)
         yield [self._open["{"], inside, self._close["}"]]
 
-    def _counted(self, members: list[Member], free: str, least: int, most: int | None) -> str:
-        """One or more members: the named ones in their order, and then any that are free."""
-        counts = range(min(len(members), least if most is None else most) + 1)
-        rests = [self._run(free, least - n, None if most is None else most - n) for n in counts]
-        return self._ordered(members, rests, True, least, most)
+    def _in_order(self, members: list[Member]) -> Member:
+        """One or more of `members`. It goes by halves, as llguidance recurses along a chain."""
+        if len(members) == 1:
+            return members[0]
+        half = len(members) // 2
+        (left, needs_left), (right, needs_right) = map(
+            self._in_order, (members[:half], members[half:])
+        )
+        rule = self._rules.add([left, self._comma, right])
+        for alone, needs_other in (left, needs_right), (right, needs_left):
+            if not needs_other:
+                self._rules.extend(rule, [alone])
+        return rule, needs_left or needs_right
 
-    def _unordered(self, members: list[Member], free: str) -> str:
+    def _unordered(self, members: list[Member], free: str) -> Member:
         """One or more members, named or free, in any order. There is a rule for each subset."""
         rules = [self._rules.add() for _ in range(1 << len(members))]
         needed = sum(is_required << n for n, (_, is_required) in enumerate(members))
@@ -291,16 +302,18 @@ class Compiler:
                 self._rules.extend(rule, [member, self._comma, rules[after]])
                 if after & needed == needed:
                     self._rules.extend(rule, [member])
-        return rules[0]
+        return rules[0], bool(needed)
 
-    def _ordered(
-        self, members: list[Member], rests: list[str], may_end: bool, least: int, most: int | None
-    ) -> str:
-        """`members` and then `rests[n]`, where `n` members have been written, or at least `n`."""
-        top = len(rests) - 1
+    def _counted(self, members: list[Member], free: str, least: int, most: int | None) -> str:
+        """From `least` to `most` members: the named ones in order, and then any that are free."""
+        top = min(len(members), least if most is None else most)
+        counts = range(top + 1)
+        # For each count of members so far, the rule for the rest of the object.
+        rests = [self._run(free, least - n, None if most is None else most - n) for n in counts]
+        may_end = True
         for member, is_required in reversed(members):
             later, rests = rests, []
-            for count in range(top + 1):
+            for count in counts:
                 options: list[Alternative] = [] if is_required else [[later[count]]]
                 if count != most:
                     options.append([member, self._comma, later[min(count + 1, top)]])
@@ -401,7 +414,7 @@ class Compiler:
                         shape = child
                         path.append(step)
                         break
-        branch = next(iter(self._expander.expand(shape.schemas).options), shape.schemas)
+        branch = next(iter(self._expander.expand(shape.schemas).options), None) or shape.schemas
         keywords = dict.fromkeys(k for schema in branch if isinstance(schema, dict) for k in schema)
         where = f" at {pointer(path)}" if path else ""
         return f"unsatisfiable: no value{where} is valid under {', '.join(keywords) or '`false`'}"

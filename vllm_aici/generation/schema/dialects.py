@@ -7,7 +7,7 @@ of the root's `$defs`, or to a standard meta-schema. Nothing is fetched.
 import difflib
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote, urldefrag, urljoin
 
 import jsonschema_rs
@@ -19,7 +19,7 @@ from vllm_aici.generation.schema.scanner import pointer
 Schema = dict[str, Any] | bool
 
 MAX_DEPTH = 100  # of the schema's own arrays and objects
-MAX_REFERENCES = 10_000
+MAX_SUBSCHEMAS = 12_000  # that are in use
 QUOTE = "x-quote"  # a string that is a verbatim span of this keyword's text
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
@@ -44,12 +44,16 @@ _ANNOTATIONS = {
     *("definitions", "title", "description", "default", "examples", "example", "nullable"),
     *("deprecated", "readOnly", "writeOnly", "discriminator"),
 }
-_DATA = {"enum", "const", "default", "examples"}
-_NAMED = _SCHEMA_MAPS | {"$defs", "definitions", "dependencies"}
+
+_Kind = Literal["schema", "names", "data"]
+_KINDS: dict[Any, _Kind] = {
+    **dict.fromkeys(("enum", "const", "default", "examples"), "data"),
+    **dict.fromkeys((*_SCHEMA_MAPS, "$defs", "definitions", "dependencies"), "names"),
+}
+_WITHIN: dict[_Kind, _Kind] = {"names": "schema", "data": "data"}
 
 _BY_LOWER_CASE = {keyword.lower(): keyword for keyword in _ASSERTIONS}
 _META_SCHEMA = re.compile(r"https?://json-schema\.org/draft")
-_ECMA_PATTERN = jsonschema_rs.Draft202012Validator({"format": "regex"}, validate_formats=True)
 FORMATS = frozenset(jsonschema_rs.known_formats(jsonschema_rs.Draft202012))
 
 
@@ -88,8 +92,9 @@ class Document:
         self._places: dict[str, _Place] = {}  # by path
         self._named: dict[str, _Place] = {}  # by URI
         self._dynamic: dict[str, set[str]] = {}  # the dynamic anchors of each resource
-        self._index(source, "#", "https://schema.invalid/", 0, is_schema=True)
+        self._index(source, "#", "https://schema.invalid/", 0, "schema")
 
+        self._count = 0
         self._references: dict[tuple[str, _Scope], str] = {}
         self._waiting: list[tuple[str, _Place, _Scope]] = []
         self.root = self._convert(source, "#", frozenset())
@@ -103,7 +108,7 @@ class Document:
 
     def validator(self, schema: Schema) -> jsonschema_rs.Validator:
         """For the root, a part of it, or a schema made of parts."""
-        refers = schema is self.root or "#/$defs/" in repr(schema)
+        refers = bool(self.definitions) and "#/$defs/" in repr(schema)
         whole = {"allOf": [schema], "$defs": self.definitions if refers else {}}
         try:
             return jsonschema_rs.Draft202012Validator(whole, validate_formats=True, offline=True)
@@ -117,23 +122,19 @@ class Document:
             self._searches[pattern] = self.validator({"pattern": pattern})
         return self._searches[pattern].is_valid(text)
 
-    def _index(self, value: Any, path: str, base: str, depth: int, is_schema: bool) -> None:
-        """A reference may lead into any keyword, known or not."""
+    def _index(self, value: Any, path: str, base: str, depth: int, kind: _Kind) -> None:
+        """A reference may lead into any keyword, known or not, but an id in data names nothing."""
         if isinstance(value, dict | list) and depth >= MAX_DEPTH:
             raise too_deep()
-        is_root = path == "#"
-        if isinstance(value, dict) and is_schema:
+        if isinstance(value, dict) and kind == "schema":
             base = self._identify(value, path, base)
         self._places[path] = _Place(value, path, base)
-        if is_root:
+        if path == "#":
             self._named[base] = self._places[path]
         for key, child in _entries(value):
             if isinstance(child, dict | list | bool):
-                if is_schema and key in _DATA:
-                    _check_depth(child, depth + 1)
-                else:
-                    holds_names = is_schema and key in _NAMED
-                    self._index(child, path + pointer([key]), base, depth + 1, not holds_names)
+                inner = _KINDS.get(key, "schema") if kind == "schema" else _WITHIN[kind]
+                self._index(child, path + pointer([key]), base, depth + 1, inner)
 
     def _identify(self, schema: dict[str, Any], path: str, base: str) -> str:
         own = schema.get("$id", schema.get("id") if self._reads_id else None)
@@ -158,6 +159,9 @@ class Document:
             return schema
         if not isinstance(schema, dict):
             raise bad_schema(f"{path} must be an object or a boolean")
+        self._count += 1
+        if self._count > MAX_SUBSCHEMAS:
+            raise bad_schema(f"it has more than the limit of {MAX_SUBSCHEMAS} subschemas")
         base = self._places[path].base
         scope |= {(name, base) for name in self._dynamic.get(base, set()) - dict(scope).keys()}
         if self._is_old and "$ref" in schema:
@@ -240,7 +244,11 @@ class Document:
         except ValueError as error:
             raise bad_schema(f"the pattern {pattern[:100]!r} at {path}: {error}") from None
         # People write patterns for their own language, of which the validator takes only some.
-        spelling = pattern if _ECMA_PATTERN.is_valid(pattern) else terminals.backtracking(tree)
+        spelling = pattern
+        try:
+            self.search(pattern, "")
+        except RuntimeError:
+            spelling = terminals.backtracking(tree)
         self.patterns[spelling] = tree
         return spelling
 
@@ -261,8 +269,6 @@ class Document:
             )
             raise bad_schema(f"the reference {reference[:200]!r} at {path} {cause}")
         if (place.path, scope) not in self._references:
-            if len(self._references) == MAX_REFERENCES:
-                raise bad_schema(f"it refers to more than the limit of {MAX_REFERENCES} parts")
             name = self._references[place.path, scope] = str(len(self._references))
             self.origins[name] = place.path
             self._waiting.append((name, place, scope))
@@ -301,13 +307,6 @@ def _resolve(base: str, reference: str) -> tuple[str, str]:
 def _entries(value: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, dict | list):
         yield from value.items() if isinstance(value, dict) else enumerate(value)
-
-
-def _check_depth(value: Any, depth: int) -> None:
-    if isinstance(value, dict | list) and depth >= MAX_DEPTH:
-        raise too_deep()
-    for _, child in _entries(value):
-        _check_depth(child, depth + 1)
 
 
 def _expect(value: Any, kind: type, path: str) -> Any:

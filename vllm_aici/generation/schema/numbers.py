@@ -11,6 +11,8 @@ from decimal import Decimal, localcontext
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from vllm_aici import isolation
+
 # Multiples are listed where there are no more than this.
 _MAX_LISTED = 2000
 
@@ -68,6 +70,7 @@ def _bound(
     return max(bounds) * inward if bounds else None
 
 
+@isolation.salted_cache(256)
 def terminal(numbers: Range) -> str | None:
     """None if there is no such number. It matches more than that unless the step `is_said`."""
     low, high, step, is_integer = numbers
@@ -78,6 +81,7 @@ def terminal(numbers: Range) -> str | None:
     return _signed(numbers, lambda least, most: _unsigned(least, most, step, is_integer))
 
 
+@isolation.salted_cache(256)
 def is_said(numbers: Range) -> bool:
     """Whether `terminal` enforces the step."""
     low, high, step, _ = numbers
@@ -91,7 +95,7 @@ def remainder_rule(numbers: Range) -> str | None:
 
     Only llguidance's own compiler can ask its lexer for a remainder, and only without a sign.
     """
-    low, high, step, _ = numbers
+    low, high, step, is_integer = numbers
     bounds = [bound for bound in (low, high) if bound is not None]
     if not step or step.denominator > 1 or step > 2**20 or any(abs(b) > 2**53 for b in bounds):
         return None
@@ -101,7 +105,7 @@ def remainder_rule(numbers: Range) -> str | None:
         schema |= {} if most is None else {"maximum": int(most)}
         return f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}"
 
-    return _signed(numbers, unsigned)
+    return f"({_signed(numbers, unsigned)})" + ("" if is_integer else r" /\.0+/?")
 
 
 def _signed(numbers: Range, unsigned: Callable[[Fraction, Fraction | None], str]) -> str:
@@ -177,15 +181,17 @@ def _at_least(bound: Fraction) -> str:
 def _scientific(low: Fraction, high: Fraction | None) -> list[str]:
     """Numbers with an exponent, from the decades that lie wholly within the bounds.
 
-    The mantissa is within them too. Otherwise a model that begins 85, where 0.85 is the most,
-    would be led on to 8.5e-7.
+    The mantissa is within them too, unless they are plainly for small numbers. Otherwise a model
+    that begins 85, where 1 is the most, would be led on to 8.5e-7.
     """
     high = _LARGEST if high is None else min(high, _LARGEST)
-    if low >= 10 or high < 1:
+    is_small = high <= Fraction(1, 10)
+    if low >= 10 or (high < 1 and not is_small):
         return []
     first, last = _decimal(max(low, _TINY)).adjusted(), _decimal(high).adjusted() - 1
     first += Fraction(10) ** first < low
-    return [_exponents(_sized(low, high, f"/{_MANTISSA}/"), first, last)] if first <= last else []
+    mantissa = f"/{_MANTISSA}/" if is_small else _sized(low, high, f"/{_MANTISSA}/")
+    return [_exponents(mantissa, first, last)] if high and first <= last else []
 
 
 def _exponents(mantissa: str, first: int, last: int) -> str:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from vllm_aici.generation.schema.dialects import bad_schema
+
 
 class Repeated(NamedTuple):
     name: str
@@ -11,6 +13,8 @@ class Repeated(NamedTuple):
 
 
 Alternative = list[str | Repeated]
+
+MAX_RULES = 50_000
 
 # No model writes this many items, and llguidance counts in 32 bits.
 _MOST = 10**9
@@ -21,15 +25,14 @@ class Rules:
         self._leaves: dict[str, str] = {}  # names by definition
         self._rules: dict[str, list[Alternative]] = {}
 
-    def __len__(self) -> int:
-        return len(self._rules)
-
     def leaf(self, definition: str, is_rule: bool = False) -> str:
         """The name of a terminal, or of a rule that uses no other. It must match something."""
         kind = "leaf" if is_rule else "T"
         return self._leaves.setdefault(definition, f"{kind}{len(self._leaves)}")
 
     def add(self, *alternatives: Alternative) -> str:
+        if len(self._rules) == MAX_RULES:
+            raise bad_schema(f"its grammar has more than the limit of {MAX_RULES} rules")
         name = f"r{len(self._rules)}"
         self._rules[name] = list(alternatives)
         return name
@@ -55,6 +58,18 @@ class Rules:
                 found.add(name)
                 queue += blocked.pop(name, ())
         return found
+
+    def is_deeper_than(self, limit: int, start: str) -> bool:
+        """Whether following each rule at its first mention nests that deep."""
+        stack, seen = [iter([start])], set()
+        while stack and len(stack) <= limit < len(self._rules):
+            if (name := next(stack[-1], None)) is None:
+                stack.pop()
+            elif name in self._rules and name not in seen:
+                seen.add(name)
+                symbols = (symbol for option in self._rules[name] for symbol in option)
+                stack.append(s if isinstance(s, str) else s.name for s in symbols)
+        return len(stack) > limit
 
     def lark(self, start: str, productive: set[str]) -> str:
         definitions = {name: definition for definition, name in self._leaves.items()}

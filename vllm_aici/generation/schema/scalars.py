@@ -13,6 +13,8 @@ _KEYWORDS = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
 }
 _LARGEST_EXACT = 2**53
+# To know that an intersection is not empty, llguidance spells out a match.
+_MAX_INTERSECTED_LENGTH = 1000
 
 
 def counts(branch: Branch, of: str) -> tuple[int, int | None]:
@@ -63,6 +65,8 @@ def string(document: Document, branch: Branch) -> Terminal | None:
     least, most = counts(branch, "Length")
     if most is not None and most < least:
         return None
+    if parts and least > _MAX_INTERSECTED_LENGTH:
+        least, is_exact = 0, False
     if least or most is not None or not parts:
         parts.append(Terminal(strings.of_length(least, most), True))
     for unwanted in filter(None, map(excluded, branch)):
