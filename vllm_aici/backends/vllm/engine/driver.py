@@ -173,8 +173,10 @@ class Driver:
         self.host.pump(0)
         states = {i: state for i in step.sampling if (state := self.sequences.by_segment.get(i))}
         due = [state for state in states.values() if state.current and not state.sequence.leased]
+        if self._scheduler.num_spec_tokens:
+            # Drafts can bring the ends of several leases in a step, and each takes a round trip.
+            due += [state for state in states.values() if state.is_behind]
         step.waits = self._wait(due, self._clock.timeout_s)
-        self._catch_up(states.values())
         editing = sum(state.edits_next for state in states.values())
         step.mostly_edits = 2 * editing > len(output.num_scheduled_tokens)
         step.misses = self.sequences.followers.misses(states, output.num_scheduled_tokens)
@@ -273,12 +275,6 @@ class Driver:
             self._wait([state for state in due if not state.backoff.slow], self._edit_budget_s())
             for state in due:
                 state.awaited = False
-
-    def _catch_up(self, states: Iterable[SequenceState]) -> None:
-        """Drafts can bring several leases' ends in a step, and each takes a round trip."""
-        if self._scheduler.num_spec_tokens:
-            behind = [state for state in states if state.sequence.ahead and not state.backoff.slow]
-            self._wait(behind, min(self._clock.timeout_s, self._clock.step_s / 2))
 
     def _edit_budget_s(self) -> float:
         if len(self.carriers) == 1 and not self._others_have_work():

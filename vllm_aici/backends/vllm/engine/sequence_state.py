@@ -1,5 +1,6 @@
 """One sequence as the engine sees it: its segment or its pin, and what it waits for."""
 
+import math
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from vllm_aici.backends.vllm.engine.timing import Backoff
 from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Draw, Sequence
 
-# How far a leased sequence may sample beyond a lease's end before its controller has answered.
+# How many steps a leased sequence may take beyond a lease's end before its controller has answered.
 MAX_AHEAD = 4
 # A mask that has come again this often, as inside a JSON string, is likely to stay.
 REPEATS_FOR_DRAFTS = 2
@@ -80,7 +81,8 @@ class SequenceState:
         if isinstance(call, p.Sample):
             wanted = (call.lease.max_tokens if call.lease else 1) - len(sequence.drawn)
         else:
-            wanted = (MAX_AHEAD if sequence.leased else 1) - len(sequence.ahead)
+            steps_ahead = math.ceil(len(sequence.ahead) / (1 + len(segment.spec_token_ids)))
+            wanted = (MAX_AHEAD if sequence.leased else 1) - steps_ahead
         room = sequence.pad + self.run.limit(sequence) - segment.num_tokens
         in_flight = segment.num_output_placeholder_steps
         return Progress(room - in_flight, wanted - in_flight)
@@ -88,7 +90,13 @@ class SequenceState:
     @property
     def mask_lasts(self) -> bool:
         """Whether drafts pay. They all get the one mask, and `core` drops those it did not fit."""
-        return self.sequence.leased or self.sequence.mask_repeats >= REPEATS_FOR_DRAFTS
+        repeats = self.sequence.mask_repeats >= REPEATS_FOR_DRAFTS
+        return self.sequence.leased or (repeats and not self.backoff.slow)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether draws wait for a leased controller that is worth waiting for."""
+        return self.sequence.leased and bool(self.sequence.ahead) and not self.backoff.slow
 
     @property
     def edits_next(self) -> bool:
