@@ -42,7 +42,9 @@ def qwen3(folder):
     save_tokenizer(
         folder, pieces, special, plain, eos_token=special[1], chat_template=QWEN_TEMPLATE
     )
-    return CONFIGS["qwen3-moe"]()
+    # Its configuration names experts, so data-parallel ranks step in waves; and it has none in its
+    # layers, which on the CPU could not exchange tokens between ranks.
+    return CONFIGS["llama4"]()
 
 
 def gemma4(folder):

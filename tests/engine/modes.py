@@ -62,8 +62,21 @@ MODES = {
     "sliding-window": Mode(
         "sliding", ASYNC, checks=("random_edits", "numbers", "narrow_logits", "far_backtrack")
     ),
-    "gemma": Mode("gemma", checks=("random_edits", "numbers", "far_backtrack")),
     "llama4": Mode("llama4", ASYNC, checks=("random_edits", "far_backtrack")),
+    "gpu-runner-gemma": Mode(
+        "gemma",
+        GPU_RUNNER,
+        {"max_num_seqs": 8},
+        ("random_edits", "far_backtrack"),
+        runs=2,
+        edits=10,
+    ),
+    "pipeline-parallel": Mode(
+        env={**SHARED_CORES, **ASYNC},
+        engine={"pipeline_parallel_size": 2, "distributed_executor_backend": "mp"},
+        checks=("random_edits", "numbers"),
+        **SMALL,
+    ),
     # vLLM's Mamba kernel for the CPU cannot save the states that prefix caching needs.
     "hybrid": Mode("mamba", ASYNC, {"enable_prefix_caching": False}, **SMALL),
     "tensor-parallel": Mode(

@@ -376,7 +376,7 @@ class Engine(EngineCore):
             block_size=max(size for size, *_ in mode.groups),
             hash_block_size=mode.block_size,
             include_finished_set=True,
-            collect_stats=True,
+            **{"log_stats" if IS_0_34 else "collect_stats": True},
         )
         # As n-gram speculation sets it, whose drafter has no KV of its own.
         self.scheduler.num_spec_tokens = mode.drafts
@@ -393,7 +393,8 @@ class Engine(EngineCore):
         self.check_for_draft_tokens = mode.drafts > 0
         self.aborts_queue = queue.Queue()
         self.deferred_step = self._weight_version = None
-        self.collect_stats = self.is_mm_encoder_only = self.is_pooling_model = False
+        self.collect_stats = self.log_stats = False
+        self.is_mm_encoder_only = self.is_pooling_model = False
         self._pp_admission = False
         self.prefill_schedule_interval = config.scheduler_config.prefill_schedule_interval
         self.num_executed_steps = 0

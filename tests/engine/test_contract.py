@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pydantic
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
@@ -53,7 +54,8 @@ def read_internals():
 
 
 INTERNALS = read_internals()
-# `compat` does without them. Setting `_idle_step` is harmless where nothing reads it.
+# `compat` does without them. Where nothing reads `_idle_step` or calls `should_schedule`,
+# setting the one and overriding the other do no harm.
 NEW_IN_0_35 = {
     "_idle_step",
     "manager_config",
@@ -128,16 +130,19 @@ def test_the_list_names_all_that_the_source_uses():
     """By name, without types: one that a class of ours has too can escape."""
     source = nodes(SOURCES)
     modules = {a.asname or a.name for n in source if isinstance(n, ast.Import) for a in n.names}
+    modules |= {name.partition(".")[0] for name in modules}
     attributes = [node for node in source if isinstance(node, ast.Attribute)]
     used = {node.attr for node in attributes if ast.unparse(node.value) not in modules}
     used -= defined_in(nodes(PACKAGE.rglob("*.py")))
-    common = bytes, str, list, dict, set, Path, torch.Tensor
+    common = bytes, str, list, dict, set, Path, torch.Tensor, pydantic.BaseModel
     used -= {name for kind in common for name in dir(kind)}
     used = {name for name in used if not name.startswith(("__", "aici"))}
     classes = [owner for owner in map(resolve, INTERNALS) if inspect.isclass(owner)]
     theirs = set().union(*map(members, classes))
     overridden = defined_in(nodes([PACKAGE / "backends/vllm/engine/scheduler.py"])) - {"__init__"}
-    assert (used & theirs | overridden & members(Scheduler)) - LISTED == set()
+    unlisted = (used & theirs | overridden & members(Scheduler)) - LISTED
+    owners = {n: [c.__name__ for c in classes if n in members(c)] for n in sorted(unlisted)}
+    assert not unlisted, f"add these to vllm_internals.txt: {owners}"
 
 
 def test_the_list_names_nothing_else():

@@ -46,9 +46,6 @@ CONFIGS = {
         interleave_moe_layer_step=0,
         moe_layers=[],
     ),
-    "qwen3-moe": lambda: transformers.Qwen3MoeConfig(
-        **SIZES, head_dim=64, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128
-    ),
     "mamba": lambda: transformers.GraniteMoeHybridConfig(
         **SIZES,
         layer_types=["mamba", "attention"],

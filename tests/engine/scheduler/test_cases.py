@@ -8,6 +8,7 @@ from vllm.v1.core.sched.interface import PauseState
 from tests.engine.scripted_engine import Engine, Mode
 from tests.engine.scripted_guests import Branch, Script, mask_of
 from vllm_aici import protocol as p
+from vllm_aici.backends.vllm.compat import IS_0_34
 from vllm_aici.backends.vllm.engine.pins import Pins
 
 SAMPLE = p.Sample(mask_of(range(8)))
@@ -129,7 +130,9 @@ def test_a_batch_of_foreseen_edits_skips_no_step(start):
     plain = engine.plain([9], 40)
     runs = [engine.run(Script(fields), PROMPT) for _ in range(2)]
     engine.turn_until(lambda: all(run.done for run in runs))
-    assert len(plain.tokens) <= 8 + 2  # it takes part in every step
+    # vLLM 0.34's asynchronous loop cannot be asked to wait, so there each edit skips a step.
+    steps = 16 if IS_0_34 and engine.async_scheduling else 8
+    assert len(plain.tokens) <= steps + 2  # it takes part in every step
     engine.finish()
 
 

@@ -1,0 +1,16 @@
+"""The contract and the scheduler's cases, on the older of the two supported versions."""
+
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+TESTS = "tests/engine/test_contract.py", "tests/engine/scheduler/test_cases.py"
+SCRIPT = """import sys, pytest, vllm
+assert vllm.__version__ == "0.34.0", vllm.__version__
+sys.exit(pytest.main(sys.argv[1:]))"""
+
+
+def test_vllm_0_34():
+    command = [ROOT / "ci/with-vllm", "0.34.0", "python", "-c", SCRIPT, "-q", *TESTS]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=850)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-4000:]
