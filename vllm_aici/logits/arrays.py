@@ -33,6 +33,9 @@ class NumpyArrays:
     def fill_where(self, a: Array, condition: Array, value: float) -> None:
         np.copyto(a, value, where=condition)
 
+    def replace_banned(self, a: Array, value: float, in_place: bool = False) -> Array:
+        return np.nan_to_num(a, not in_place, np.nan, np.inf, value)
+
     def take(self, a: Array, indices: Array) -> Array:
         return np.take_along_axis(a, indices, 1)
 
@@ -93,6 +96,9 @@ class TorchArrays:
 
     def fill_where(self, a: Array, condition: Array, value: float) -> None:
         a.masked_fill_(condition, value)
+
+    def replace_banned(self, a: Array, value: float, in_place: bool = False) -> Array:
+        return (a.nan_to_num_ if in_place else a.nan_to_num)(np.nan, np.inf, value)
 
     def take(self, a: Array, indices: Array) -> Array:
         return a.gather(1, indices)

@@ -95,7 +95,7 @@ class Evaluator:
         if (op in REDUCTIONS or op in SCANS) and self._is_context(node.args[0]):
             a = xp.where(self._inputs.context >= 0, a, _PADDING.get(op, -math.inf))
         if op in REDUCTIONS:
-            return kernels.reduce(xp, op, a)
+            return kernels.reduce(xp, op, a, self._is_spent(index, node.args[0]))
         if op in SCATTERS:
             _, indices, values = operands
             if self._is_context(node.args[1]):
@@ -178,13 +178,15 @@ class Evaluator:
 
     def _spare(self, index: int, args: tuple[int, ...]) -> Array:
         """An operand that nothing else needs, to hold the result: new memory is slow to get."""
-        analysis, nodes = self.analysis, self.formula.nodes
-        for arg in args:
-            if analysis.last_use[arg] == index and analysis.types[arg] == analysis.types[index]:
-                is_logits = nodes[arg].op == "logits" and not analysis.late[index]
-                if nodes[arg].args or (is_logits and analysis.keeps_bans):
-                    return self._values[arg]
-        return None
+        types = self.analysis.types
+        spent = (arg for arg in args if types[arg] == types[index] and self._is_spent(index, arg))
+        return next((self._values[arg] for arg in spent), None)
+
+    def _is_spent(self, index: int, arg: int) -> bool:
+        """Whether node `index` may write over its operand. Inputs belong to the caller."""
+        analysis, operand = self.analysis, self.formula.nodes[arg]
+        is_logits = operand.op == "logits" and analysis.keeps_bans and not analysis.late[index]
+        return analysis.last_use[arg] == index and (bool(operand.args) or is_logits)
 
     def _is_context(self, index: int) -> bool:
         return self.analysis.types[index].length == CONTEXT

@@ -34,19 +34,19 @@ def mod(xp: Arrays, a: Array, b: Array) -> Array:
     return a % xp.where((b == 0) | (b == -1), 1, b)
 
 
-def reduce(xp: Arrays, op: str, a: Array) -> Array:
+def reduce(xp: Arrays, op: str, a: Array, is_spare: bool) -> Array:
     """A number for each row, from its elements other than -inf."""
     lib = xp.lib
     match op:
         case "max":
             return lib.amax(a, 1)[:, None]
         case "min":
-            return lib.amin(_replace_banned(xp, a, math.inf), 1)[:, None]
+            return lib.amin(xp.replace_banned(a, math.inf, is_spare), 1)[:, None]
         case "logsumexp":
             return xp.logsumexp(a)
         case "entropy":
             return entropy(xp, xp.log_softmax(a))
-    kept = _replace_banned(xp, a, 0.0)
+    kept = xp.replace_banned(a, 0.0)
     total = kept.sum(1)[:, None]
     if op == "sum":
         return total
@@ -61,7 +61,7 @@ def reduce(xp: Arrays, op: str, a: Array) -> Array:
 
 def entropy(xp: Arrays, logprobs: Array) -> Array:
     terms = xp.lib.exp(logprobs)
-    terms *= _replace_banned(xp, logprobs, 0.0)
+    terms *= xp.replace_banned(logprobs, 0.0)
     return -terms.sum(1)[:, None]
 
 
@@ -87,7 +87,3 @@ def unpack(xp: Arrays, packed: Array, length: int) -> Array:
     """The booleans of masks in the protocol's layout."""
     bits = packed[:, :, None] & xp.cast(1 << xp.arange(8), "uint8")
     return bits.reshape(len(packed), -1)[:, :length] != 0
-
-
-def _replace_banned(xp: Arrays, a: Array, value: float) -> Array:
-    return xp.lib.nan_to_num(a, nan=math.nan, posinf=math.inf, neginf=value)
