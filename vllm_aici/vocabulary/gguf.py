@@ -16,10 +16,17 @@ import regex
 
 from vllm_aici.vocabulary.spec import TokenizerSpec
 
+# OpenMP reads this as it loads. By default its threads spin for milliseconds at each of a pass's
+# hundreds of barriers, which made passes ten times slower while other programs were busy.
+_environment = {} if "GOMP_SPINCOUNT" in os.environ else {"GOMP_SPINCOUNT": "1000"}
+os.environ.update(_environment)
 try:
     import llama_cpp as llama
 except ImportError as error:
     raise ValueError("a GGUF model needs llama.cpp: pip install 'vllm-aici[llama]'") from error
+finally:
+    for _name in _environment:
+        del os.environ[_name]
 
 logger = logging.getLogger(__name__)
 
