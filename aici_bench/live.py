@@ -55,6 +55,8 @@ class Live:
             headers={"authorization": f"Bearer {key.strip()}"} if key else {},
             timeout=timeout_s,
             verify=httpx.create_ssl_context(),
+            # vLLM closes an idle connection after five seconds, and a request could cross that.
+            limits=httpx.Limits(keepalive_expiry=2),
         )
         try:
             self._http = self._connect()

@@ -36,7 +36,11 @@ class Server:
                 [*command, "--port", str(port), "--aici-store", str(folder / "store")],
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, "CPU_ASYNC_SCHEDULING": "1"},
+                env={
+                    **os.environ,
+                    "CPU_ASYNC_SCHEDULING": "1",
+                    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
+                },
                 process_group=0,
             )
         try:
