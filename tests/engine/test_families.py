@@ -241,6 +241,15 @@ class TestImages:
             expected = sum(entry.logprob for entry in fresh.logprobs.content)
             assert logprob == pytest.approx(expected, abs=5e-3)
 
+    def test_a_follower_has_its_own_prompt_and_no_image(self, server):
+        options = {"temperature": 0, "max_tokens": 3}
+        # At a scale of 0 the follower alone decides.
+        guided = {"negative_prompt": "The capital of France is", "scale": 0}
+        reply = ask(server, "cfg", guided, about("A", "What?"), **options)
+        create = server.openai.completions.create
+        alone = create(model=server.model, prompt=guided["negative_prompt"], **options)
+        assert reply.choices[0].message.content == alone.choices[0].text
+
     def test_a_backtrack_into_an_image_fails(self, server):
         run = server.run(main_of("await aici.backtrack(40)"), messages=about("A", "What?"))
         assert "cannot backtrack into or before the prompt's last image" in run["forks"][0]["error"]

@@ -19,8 +19,10 @@ class _StepCountingRequest(Request):
 
     @property
     def num_output_placeholder_steps(self) -> int:
-        # Only a lease takes drafts. A wrong count can waste a step, and changes no token.
-        drafts = self.max_drafts if self.sequence and self.sequence.leased else 0
+        # Only a lease with no followers takes drafts. There a wrong count can only waste a step.
+        sequence = self.sequence
+        may_draft = sequence and sequence.leased and not sequence.sampling.followers
+        drafts = self.max_drafts if may_draft else 0
         return cdiv(self.num_output_placeholders, 1 + drafts)
 
 

@@ -15,6 +15,7 @@ from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, FinishReason
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request
 
+from vllm_aici.backends.vllm.engine.segments import media_end
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec, Spliced
 from vllm_aici.core.run import Run
@@ -62,8 +63,8 @@ class Carrier:
             spec, refusal = RunSpec(None), Refusal("this front end cannot run controllers")
         else:
             spec, refusal = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec), None
-        if places := [feature.mm_position for feature in request.mm_features]:
-            spec = msgspec.structs.replace(spec, media_end=max(p.offset + p.length for p in places))
+        if request.mm_features:
+            spec = msgspec.structs.replace(spec, media_end=media_end(request))
         prompt = [] if spec.empty_prompt else list(request.prompt_token_ids)
         # On its own endpoints vLLM has raised any lower temperature to this one by now.
         was_greedy = spec.reply and params.temperature <= MIN_TEMPERATURE

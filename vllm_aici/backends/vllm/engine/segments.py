@@ -30,7 +30,7 @@ class Segment(SegmentBase):
     pin: Pin | None = None  # until the segment is first scheduled
     sequence: Sequence | None = None  # once it is submitted
     max_drafts = 0  # in a step
-    keeps_trail = True  # until another request needs the memory
+    keeps_trail = False  # for its sequence, until another request needs the memory
     num_shared: int = 0  # tokens that it has in common with the pin
     num_seen: int = 0  # of those, how many the model has read before
     continues_run = True  # admitted ahead of new requests, and while the engine drains
@@ -130,7 +130,7 @@ class SegmentFactory:
             pooling_params=None,
             client_index=SEGMENT_CLIENT,
             arrival_time=carrier.arrival_time,
-            mm_features=carrier.mm_features,
+            mm_features=_media(carrier, tokens),
             lora_request=carrier.lora_request,
             cache_salt=carrier.cache_salt,
             priority=carrier.priority,
@@ -141,6 +141,8 @@ class SegmentFactory:
 
         # Take over the hashes of the shared prefix, or each edit would hash the whole context.
         segment.pin, segment.num_shared = pin, source.shared_with(tokens)
+        if bool(segment.mm_features) != bool(source.request.mm_features):
+            segment.num_shared = 0  # equal placeholders stand for an image in only one of them
         # The last one is computed for its logits in any case.
         segment.num_seen = min(segment.num_shared, source.num_seen, len(tokens) - 1)
         num_hashes = max(0, segment.num_shared - self._hash_lookahead) // self._hash_block_size
@@ -148,3 +150,16 @@ class SegmentFactory:
         segment._block_hasher = carrier._block_hasher
         segment.update_block_hashes()
         return segment
+
+
+def _media(carrier: Request, tokens: "array[int]") -> list[Any]:
+    """The request's images and sounds, unless these tokens are another prompt, as a follower's."""
+    if carrier.mm_features and Pin(carrier).shared_with(tokens) >= media_end(carrier):
+        return carrier.mm_features
+    return []
+
+
+def media_end(request: Request) -> int:
+    """The position after the last placeholder of an image or a sound."""
+    places = (feature.mm_position for feature in request.mm_features)
+    return max((place.offset + place.length for place in places), default=0)
