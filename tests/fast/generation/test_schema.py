@@ -97,6 +97,7 @@ MASKED = [
     (CONDITION, [{"unit": "%"}, {"unit": "m", "n": 101}], [{"unit": "%", "n": 101}, {"unit": "m"}]),
     ({"not": {"enum": ["a", None]}}, ["ab", True], ["a", None]),
     ({"not": {"type": "string", "pattern": "x"}}, ["a", 1], ["axa"]),
+    ({"items": {"enum": [1, 2]}, "uniqueItems": True}, [[2, 1]], [[1, 2, 1]]),
     ({"contains": {"const": 7}}, [[1, 7, 2]], [[], [1, 2]]),
     (
         {"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False},

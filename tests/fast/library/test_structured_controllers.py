@@ -56,6 +56,25 @@ def test_json_retries_only_the_field_that_fails():
     assert sum(fork.backtrack for step in result.trace for fork in step.forks) == len('"none"')
 
 
+def test_json_goes_back_for_the_schema_too():
+    schema = {"type": "array", "uniqueItems": True, "items": {"format": "email"}, "maxitems": 2}
+    bad, good = '["a@b.c", "a@b.c"]', '["a@b.c", "d@b.c"]'
+    result = run("json", {"schema": schema}, saying(bad, good))
+    assert (result.reply, result.result["value"]) == (good, json.loads(good))
+    assert result.warnings == ["'maxitems' at # is ignored: did you mean 'maxItems'?"]
+
+
+def test_json_writes_only_finite_numbers():
+    result = run("json", {"schema": {"type": "number"}}, "1e999")
+    assert (result.reply, result.result["value"]) == ("1e99", 1e99)
+
+
+def test_sql_is_prepared_in_the_sandbox():
+    arg = {"name": "sql", "tables": {"a": ["x"], "b": ["y"]}}
+    result = run("grammar", arg, saying("SELECT y FROM a;", "SELECT x FROM a;"))
+    assert result.reply == "SELECT x FROM a;"
+
+
 def test_json_gives_up_on_a_field():
     arg = {"schema": PERSON, "checks": {"/name": "Bo"}, "max_retries": 2}
     result = run("json", arg, '{"name": "Al", "pets": []}')

@@ -19,6 +19,7 @@ from vllm_aici.generation.schema.branches import (
     Branch,
     Expander,
     Implied,
+    canonical,
     excluded,
     listed_values,
     types_of,
@@ -116,7 +117,7 @@ class Compiler:
         texts: list[str] = []
         is_alone = sum("integer" in types_of(branch) for branch in branches) == 1
         for branch in branches:
-            listed = next((v for v in map(listed_values, branch) if v is not None), None)
+            listed = _listed(branch)
             if listed is None:
                 types = self._add_open_ended(shape, branch, is_alone)
                 listed = [None] * ("null" in types) + [True, False] * ("boolean" in types)
@@ -194,11 +195,13 @@ class Compiler:
         least, most = scalars.counts(branch, "Items")
         containers = [schema for schema in branch if "contains" in schema]
         least = max([least, *(schema.get("minContains", 1) for schema in containers)])
-        if most is not None and most < least:
-            return
         length = max((len(schema.get("prefixItems", ())) for schema in branch), default=0)
         items = [self._shape([_item(schema, n) for schema in branch]) for n in range(length + 1)]
         are_unique = any(schema.get("uniqueItems") for schema in branch)
+        if are_unique and (choices := self._count_values(items[-1])) is not None:
+            most = length + choices if most is None else min(most, length + choices)
+        if most is not None and most < least:
+            return
         named: dict[str | int, Shape] = dict(enumerate(items[:-1]))
         shape.arrays.append(Parts(named, items[-1:], [0] * bool(least), are_unique))
         opener, closer, rest = self._open["["], self._close["]"], items[-1].rule
@@ -226,6 +229,13 @@ class Compiler:
             ending: list[Alternative] = [[items[n].rule]] if n + 1 >= least else []
             tail = self._rules.add(*ending, [items[n].rule, self._comma, tail])
         yield [opener, tail, closer]
+
+    def _count_values(self, shape: Shape) -> int | None:
+        """At most how many values `shape` has, if they are listed."""
+        lists = list(map(_listed, self._expander.expand(shape.schemas).options))
+        if None in lists:
+            return None
+        return len({canonical(value) for listed in lists for value in listed or ()})
 
     def _run(self, item: str, least: int, most: int | None) -> str:
         """One or more of `item`, between commas."""
@@ -365,9 +375,7 @@ class Compiler:
         branches, is_exact = self._expander.expand([*name_rules, _A_STRING])
         options = []
         for branch in branches:
-            if (
-                listed := next((v for v in map(listed_values, branch) if v is not None), None)
-            ) is None:
+            if (listed := _listed(branch)) is None:
                 options.append(scalars.string(self._document, branch))
             elif texts := scalars.fitting(self._document, branch, listed):
                 options.append(Terminal(strings.one_of(texts), True))
@@ -422,6 +430,10 @@ class Compiler:
 
 _A_STRING = {"type": ["string"]}
 _ANY_KEY = Terminal(strings.of_length(0, None), True)
+
+
+def _listed(branch: Branch) -> list[Any] | None:
+    return next((values for values in map(listed_values, branch) if values is not None), None)
 
 
 def _item(schema: dict[str, Any], index: int) -> Schema:
