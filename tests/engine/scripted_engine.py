@@ -266,7 +266,8 @@ class ScriptedExecutor:
         prefix = row.tokens[:]
         if (start := row.params.prompt_logprob_start) is not None:
             scores = [[logprob(prefix[:i], prefix[i])] for i in range(start + 1, len(prefix))]
-            tensors = LogprobsTensors(None, torch.tensor(scores), None)
+            ids = torch.tensor(prefix[start + 1 :])[:, None]
+            tensors = LogprobsTensors(ids, torch.tensor(scores), None)
             output.prompt_logprobs_dict[request_id] = tensors
         states = [int(state) for state in row.states] if told.states else []
         mixed_in = [t for i in told.followers for t in self._before.get(i, ())] + states
@@ -331,6 +332,7 @@ class Client:
     prompt: list[int]
     transcript: Transcript | None = None
     tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     asks: list[int] = field(default_factory=list)
     last: object = None  # the output that finished it
     ended_at: float = 0.0
@@ -409,13 +411,15 @@ class Engine(EngineCore):
     def plain(self, prompt, max_tokens, priority=0):
         return self._submit(Client(f"plain-{len(self.clients)}", prompt), max_tokens, priority)
 
-    def run(self, script, prompt, max_tokens=None, priority=0, reply=False):
+    def run(self, script, prompt, max_tokens=None, priority=0, reply=False, logprobs=None):
         """Start a run. With no script it has no controller."""
         name = f"run-{len(self.clients)}"
         program = script and p.Program("python", "main.py")
         self.pool.scripts[name] = script
         client = Client(name, prompt, None if reply else Transcript(name, prompt, VOCABULARY))
         spec = RunSpec(program, name, "" if reply else name, reply, not reply, not prompt)
+        stack = p.Stack(options=p.ReplyOptions(logprobs=logprobs))
+        spec = msgspec.structs.replace(spec, stack=stack)
         extra_args = {carriers.SPEC_KEY: msgspec.msgpack.encode(spec)}
         return self._submit(client, max_tokens, priority, extra_args)
 
@@ -506,6 +510,8 @@ class Engine(EngineCore):
                 client.tokens.append(token)
         elif client.transcript is None:
             client.tokens += output.new_token_ids
+            if output.new_logprobs:
+                client.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
         elif output.kv_transfer_params:
             _, report = output.kv_transfer_params[carriers.REPORT_KEY]
             events = client.transcript.add(msgspec.msgpack.decode(report, type=Report))

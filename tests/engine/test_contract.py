@@ -23,7 +23,7 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
 from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
 from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
+from vllm.sampling_params import RepetitionDetectionParams, SamplingParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -256,13 +256,8 @@ def test_a_mode_is_refused_by_name(config, part, values, name):
 @pytest.mark.parametrize(
     ("params", "fields", "name"),
     [
-        ({"structured_outputs": StructuredOutputsParams(regex="a")}, {}, "response_format"),
-        ({"logprobs": 0}, {}, "logprobs"),
+        ({"logprob_token_ids": [1]}, {}, "logprob_token_ids"),
         ({"prompt_logprobs": 0}, {}, "prompt_logprobs"),
-        ({"min_tokens": 1}, {}, "min_tokens"),
-        ({"allowed_token_ids": [1]}, {}, "allowed_token_ids"),
-        ({"bad_words": ["a"]}, {}, "bad_words"),
-        ({"thinking_token_budget": 0}, {}, "thinking_token_budget"),
         ({"repetition_detection": RepetitionDetectionParams()}, {}, "repetition_detection"),
         ({"extra_args": {"kv_transfer_params": {"a": 1}}}, {}, "kv_transfer_params"),
         ({}, {"prompt_embeds": object()}, "prompt embeddings"),

@@ -6,7 +6,7 @@ import pytest
 from vllm.v1.core.sched.interface import PauseState
 
 from tests.engine.scripted_engine import Engine, Mode
-from tests.engine.scripted_guests import Branch, Script, mask_of
+from tests.engine.scripted_guests import Branch, Script, logprob, mask_of
 from vllm_aici import protocol as p
 from vllm_aici.backends.vllm.compat import IS_0_34
 from vllm_aici.backends.vllm.engine.pins import Pins
@@ -315,3 +315,23 @@ def test_only_a_missed_step_timeout_is_late(start, delay_s, late):
         engine.finish()
     # 4 ms misses the wait for an edit, which is a quarter of a step.
     assert count_late.called == late
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_reply_waits_for_the_logprobs_of_its_forced_tokens(start, caching):
+    engine = start(caching=caching)
+    first = p.Sample(mask_of(range(1, 8)), sampling=p.Sampling(track=True), hold=len(PROMPT) + 2)
+    steps = [
+        p.Splice(0, [7, 7]),
+        first,
+        p.Splice(1, [9]),
+        p.Sample(first.mask),
+        p.Splice(0, [8, 9]),
+    ]
+    run, gone = (engine.run(Script(steps), PROMPT, reply=True, logprobs=0) for _ in range(2))
+    engine.turn_until(lambda: len(engine.aici._forced._jobs) == 2)
+    gone.aborted = True
+    engine.abort_requests([gone.id])
+    engine.finish()
+    assert (run.tokens[:3], run.tokens[4:]) == ([7, 7, 9], [8, 9])
+    assert run.logprobs == [logprob(PROMPT + run.tokens[:i], t) for i, t in enumerate(run.tokens)]

@@ -119,7 +119,7 @@ class Carrier:
         def output(start: int, stop: int, *ending: Any) -> EngineCoreOutput:
             made = self._output(tokens[start:stop], *ending)
             if listed := steps[start:stop]:
-                made.new_logprobs = _as_rows(listed, params.logprobs)
+                made.new_logprobs = _as_rows(listed, run.spec.stack.options.logprobs or 0)
             return made
 
         count = len(tokens)
