@@ -418,4 +418,9 @@ def speculation(engine):
     assert free.outputs[0].text == "a" * 12
     assert accepted < (accepted := engine.metric("vllm:spec_decode_num_accepted_tokens"))
     assert engine.generate([[letter] * 8], leased)[0].outputs[0].text == "a" * 11
+    assert accepted < (accepted := engine.metric("vllm:spec_decode_num_accepted_tokens"))
+    # The drafts are more letters, also where the grammar has gone on to digits.
+    body = "await aici.gen_text(regex='[ab]{10}[0-9]{2}')"
+    (ours,) = engine.generate([[letter] * 8], controlled(main_of(body), **repeating))
     assert accepted < engine.metric("vllm:spec_decode_num_accepted_tokens")
+    assert re.fullmatch(r"a{10}\d\d", ours.outputs[0].text)
