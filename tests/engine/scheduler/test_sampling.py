@@ -1,5 +1,6 @@
 """Changes of sampling, followers, beams and the budget, on the scripted engine."""
 
+from array import array
 from unittest import mock
 
 import pytest
@@ -60,6 +61,17 @@ def test_a_follower_that_can_never_fit_fails_its_fork(start):
     client = engine.run(Script([lease(3, programs=(program(follower=(2,)),))]), PROMPT)
     engine.finish()
     assert client.result.forks[0].error == CANNOT_FIT
+
+
+def test_a_follower_gets_none_of_the_requests_images(start):
+    engine = start()
+    client = engine.run(Script([p.Sample()]), PROMPT)
+    carrier = engine.aici.carriers[client.id].request
+    carrier.mm_features, carrier.block_hashes = ["an image"], [b"a hash of it"]
+    factory = engine.aici.sequences._segments.factory
+    follower = factory.follower(carrier, array("i", PROMPT), None)
+    assert not follower.mm_features and b"a hash of it" not in follower.block_hashes
+    assert len(follower.block_hashes) == 1 and carrier.mm_features == ["an image"]
 
 
 def test_beams_compute_no_position_twice(start):

@@ -50,7 +50,7 @@ class Followers:
         pins, state.follower_pins = state.follower_pins, []
         for context in state.sequence.follower_contexts():
             pin = pins.pop(0) if pins else None
-            state.followers.append(self._segments.factory.prefill(state.carrier, context, pin))
+            state.followers.append(self._segments.factory.follower(state.carrier, context, pin))
             self._segments.submit(state, state.followers[-1])
         for pin in pins:
             self._segments.pins.release(pin)

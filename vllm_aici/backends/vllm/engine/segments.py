@@ -4,6 +4,7 @@ No token list or block hash is ever edited in place, so the prefix cache cannot 
 makes a new segment instead, which takes over the old one's blocks through a `Pin`.
 """
 
+import copy
 import itertools
 from array import array
 from typing import TYPE_CHECKING, Any
@@ -89,6 +90,13 @@ class SegmentFactory:
         if top_k:
             segment.sampling = Sampling(track=True, top=top_k)
         return segment
+
+    def follower(self, carrier: Request, context: "array[int]", pin: Pin | None) -> Segment:
+        if carrier.mm_features:
+            # Its prompt is another one, so the request's images have no place in it.
+            carrier = copy.copy(carrier)
+            carrier.mm_features, carrier.block_hashes = [], []
+        return self.prefill(carrier, context, pin)
 
     def scoring(
         self,
