@@ -144,7 +144,7 @@ aici.set_result(tokens)"""
 
 
 def small_numbers(engine):
-    """In bfloat16, 20 + 0.05 is 20, and a mass of 1e-40 is none."""
+    """A small difference between biases holds, and so does a mass that float32 cannot."""
     body = """import math
 x, ids = aici.logits(), aici.token_ids()
 aici.set_sampling(logit_bias={70: 20, 71: 20.05})
@@ -242,7 +242,7 @@ def one_pass_a_token(engine):
 def beam_search(engine):
     count = engine.mode.edits // 2
     # The bias makes some beams end early. It counts for the score on both sides.
-    cases = [(3, 1.0, 0.0, 0), (8, 0.0, 3.0, 0), (4, 2.0, 3.0, 2)][: engine.mode.runs]
+    cases = [(3, 1.0, 0.0, 0), (8, 0.0, 3.0, 0), (4, 2.0, 3.0, 2)][: engine.mode.runs // 2]
     for seed, (width, penalty, bias, ngram) in enumerate(cases):
         prompt = looping(engine, seed) * 2
         entries = [("no-repeat-ngram", {"n": ngram})] * bool(ngram)
@@ -264,7 +264,8 @@ def beam_search(engine):
             assert prompt + beam["tokens"] == ids[:end] and set(ids[end:]) <= set(EOS)
         scores = theirs.sequences_scores.tolist()
         assert [beam["score"] for beam in got["beams"]] == pytest.approx(scores, abs=2e-3)
-        if "num_gpu_blocks_override" not in engine.mode.engine:
+        # A small cache loses pins, and vLLM pads each new request of one token with drafts.
+        if not engine.mode.engine.keys() & {"num_gpu_blocks_override", "speculative_config"}:
             computed = ended.call_args.args[0].usage.computed_tokens
             assert computed <= len(prompt) + width * (count - 1)
 

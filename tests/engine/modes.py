@@ -28,20 +28,22 @@ class Mode:
 
 SMALL = {"runs": 4, "edits": 12}
 COMMON = ("random_edits", "numbers", "structured_neighbours")
-LOGITS = ("samplers", "bad_rows", "state_follows_edits", "guidance", "beam_search")
+LOGITS = ("samplers", "state_follows_edits", "guidance", "beam_search")
 MODES = {
     "real-sync": Mode("real", checks=("random_edits", "numbers"), **SMALL),
     "real-async": Mode("real", ASYNC, **SMALL),
     "sync": Mode(
         checks=(
-            *("nothing_compiles", *COMMON, "seeds", "vocabulary_edges", "salts", "offline_errors"),
+            *(*COMMON, "seeds", "vocabulary_edges", "salts", "offline_errors"),
             *("unresolved_names", *LOGITS, "readouts", "changes_of_sampling", "one_pass_a_token"),
+            "small_numbers",
         )
     ),
     "async": Mode(
         env=ASYNC,
         checks=(
-            *(*COMMON, "seeds", "vocabulary_edges", "penalties", "tokens_in_flight", *LOGITS),
+            *("nothing_compiles", *LOGITS, "bad_rows"),
+            *(*COMMON, "seeds", "vocabulary_edges", "penalties", "tokens_in_flight"),
             *("changes_of_sampling", "budget", "weighted_particles"),
         ),
     ),
@@ -87,7 +89,7 @@ MODES = {
     ),
     "lora-bfloat16": Mode(
         engine={"enable_lora": True, "max_loras": 2, "dtype": "bfloat16"},
-        checks=("adapters", "low_temperatures", "small_numbers"),
+        checks=("adapters", "low_temperatures"),
         tolerance=0.3,
     ),
     "float16": Mode(
