@@ -36,6 +36,8 @@ def format_constraint(
     exact = purpose == "match"
     # A model that a ban has cornered would write blank space without end.
     layout = "compact" if not whitespace else "spaced" if purpose == "write" else "flexible"
+    if purpose == "judge":
+        layout = "flexible"  # the server's choice of whitespace is for the model alone
     spacing = whitespace if isinstance(whitespace, str) else layout
     warnings: list[str] = []
 

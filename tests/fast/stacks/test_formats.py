@@ -161,3 +161,12 @@ def test_a_tool_whose_schema_needs_a_check_still_works_and_warns():
     assert not accepts("structural_tag", source, "([true])")
     (warning,) = format_constraint(VOCABULARY, "structural_tag", source, True, "write").warnings
     assert "not enforced" in warning
+
+
+def test_a_reply_is_judged_whatever_its_whitespace():
+    constraint = format_constraint(
+        VOCABULARY, "structural_tag", json.dumps({"format": CALL}), False, "judge"
+    )
+    for token in VOCABULARY.tokenize(F.replace(":", ": ")):
+        constraint.append_token(token)
+    assert constraint.eos_allowed()

@@ -1,0 +1,28 @@
+import json
+import os
+
+import pytest
+
+from tests.engine.serving import serve
+
+os.environ.update(LANGCHAIN_TRACING_V2="false", LANGSMITH_TRACING="false")
+
+PRESETS = {"no-paris": [{"name": "ban-phrases", "arg": {"phrases": ["Paris", "hidden-phrase"]}}]}
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    """A server as an application would have it, with the grammar back end that we match."""
+    folder = tmp_path_factory.mktemp("stacks")
+    (folder / "presets.json").write_text(json.dumps(PRESETS))
+    grammars = {"backend": "guidance", "disable_any_whitespace": True}
+    thinking = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
+    with serve(
+        folder,
+        *("--aici-presets", str(folder / "presets.json")),
+        *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+        *("--tool-strict-level", "parameter"),
+        *("--structured-outputs-config", json.dumps(grammars)),
+        *("--reasoning-config", json.dumps(thinking)),
+    ) as running:
+        yield running
