@@ -115,7 +115,7 @@ def compare(live: Live, model: str, sample: Sample) -> Comparison:
 def _edit_at_random(live: Live, runs: int) -> list[Sample]:
     def job(source: str, arg: Any = None) -> Job:
         prompt = "Some words, enough to fill a block of the cache and begin another. " * 2
-        return Job(prompt, 400, None, "pyctrl", source, json.dumps(arg))
+        return Job(prompt, 300, None, "pyctrl", source, json.dumps(arg))
 
     size = live.run([job(_SIZE)]).replies[0].result
     # Tokenizers keep their special tokens at one end or the other.
