@@ -228,3 +228,27 @@ def test_javascript_replaces_and_reads_fields():
     result = testing.run(Program("javascript", "main.js", source))
     assert result.forks[0].text.replace(" ", "") == 'new{"a_b":1}'
     assert result.result == {"text": "1", "logprob": None, "probability": None}
+
+
+def test_a_quote_is_verbatim_and_escaped():
+    @pyaici.program
+    async def cite(text: str) -> str:
+        return await aici.gen(Annotated[str, aici.Quote()], source=text)
+
+    text = 'She said "déjà vu"\nand left.'
+    assert cite.test(text, script='"said \\"déjà vu\\"\\nand"') == 'said "déjà vu"\nand'
+    assert cite.test(text, script='"She shouted"') in text
+    with pytest.raises(pyaici.ControllerFailed, match="needs text to quote"):
+        cite.test("")
+
+
+def test_a_lark_grammars_fields_are_its_captures():
+    @pyaici.program
+    async def parse() -> dict[str, tuple[str, float]]:
+        aici.track(logprobs=True)
+        grammar = 'start: key "=" value ";"\nkey[capture]: /[a-z]+/\nvalue[capture]: /[a-z]+/'
+        await aici.gen_text(lark=grammar)
+        return {name: (f.text, f.probability) for name, f in aici.last_fields().items()}
+
+    fields = parse.test(script=choosing({"a=a;": 0.6, "a=b;": 0.2, "b=a;": 0.2}))
+    assert fields == {"key": ("a", pytest.approx(0.8)), "value": ("a", pytest.approx(0.75))}
