@@ -10,22 +10,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aici_bench import (
-    constrained,
-    latency,
-    llama,
-    machine,
-    overhead,
-    samplers,
-    schema_cost,
-    schemas,
-    stacks,
-)
+from aici_bench import machine, schema_cost, schemas
 from aici_bench.backend import Backend, BenchError
 from aici_bench.formats import FORMATS, Report, printable
 from aici_bench.live import Live
 from aici_bench.measure import Row, Trials
-from aici_bench.simulated import Simulated
+from aici_bench.simulation.simulated import Simulated
+from aici_bench.workloads import constrained, latency, llama, overhead, samplers, stacks
 from pyaici.endpoint import DEFAULT_URL, default_url
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from pyaici.cli.terminal import harmless
+from pyaici.cli.common.terminal import harmless
 from pyaici.errors import AiciError
 from vllm_aici import __version__
 from vllm_aici.errors import Refusal

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from pyaici.cli.options import add_tagging
+from pyaici.cli.common.options import add_tagging
 from pyaici.cli.upload import publish
 from vllm_aici.registry.sources import is_project
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from pyaici.cli.options import add_server
-from pyaici.cli.terminal import harmless
+from pyaici.cli.common.options import add_server
+from pyaici.cli.common.terminal import harmless
 from pyaici.client import Client
 from vllm_aici.config import Config
 from vllm_aici.registry import Registry

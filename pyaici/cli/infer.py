@@ -2,9 +2,9 @@
 
 import argparse
 
-from pyaici.cli.display import Display
-from pyaici.cli.options import add_generation
-from pyaici.cli.remote import run_remotely
+from pyaici.cli.common.display import Display
+from pyaici.cli.common.options import add_generation
+from pyaici.cli.common.remote import run_remotely
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pyaici.cli.options import add_sampling, add_url
-from pyaici.cli.terminal import harmless
+from pyaici.cli.common.options import add_sampling, add_url
+from pyaici.cli.common.terminal import harmless
 from pyaici.client import Client
 from pyaici.errors import AiciError
 from pyaici.typed.batch import DEFAULT_CONCURRENCY, run_batch

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from pyaici.cli.build import build
-from pyaici.cli.display import Display
-from pyaici.cli.options import add_generation
-from pyaici.cli.remote import run_remotely
+from pyaici.cli.common.display import Display
+from pyaici.cli.common.options import add_generation
+from pyaici.cli.common.remote import run_remotely
 from pyaici.client import Client
 from vllm_aici.config import Config
 from vllm_aici.protocol import Program

@@ -2,7 +2,7 @@
 
 import argparse
 
-from pyaici.cli.options import add_server
+from pyaici.cli.common.options import add_server
 from pyaici.cli.tags import show_tags
 from pyaici.client import Client
 

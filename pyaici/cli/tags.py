@@ -6,8 +6,8 @@ import time
 
 import msgspec
 
-from pyaici.cli.options import add_server
-from pyaici.cli.terminal import harmless
+from pyaici.cli.common.options import add_server
+from pyaici.cli.common.terminal import harmless
 from pyaici.client import Client
 from vllm_aici.registry.store import Tag
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from pyaici.cli.options import add_tagging
+from pyaici.cli.common.options import add_tagging
+from pyaici.cli.common.terminal import harmless
 from pyaici.cli.tags import print_tags
-from pyaici.cli.terminal import harmless
 from pyaici.client import Client
 from vllm_aici.registry.names import check_tag, release_tags
 

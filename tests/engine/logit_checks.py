@@ -272,7 +272,7 @@ def beam_search(engine):
 
 def budget(engine):
     """With memory for two rows a step, six runs take turns and lose nothing."""
-    from vllm_aici.backends.vllm.engine import budget
+    from vllm_aici.backends.vllm.engine.decoding import budget
     from vllm_aici.backends.vllm.worker.processor import ProgramProcessor
 
     prompts = [looping(engine, seed) for seed in range(6)]

@@ -229,6 +229,6 @@ def test_a_batch_file(tiny_model, tmp_path):
 
 def test_a_short_soak():
     script = Path(__file__).parents[2] / "ci/soak.py"
-    command = [sys.executable, script, "--runs", "300", "--steady"]
+    command = [sys.executable, script, "--runs", "300"]
     process = subprocess.run(command, capture_output=True, text=True, timeout=850)
     assert process.returncode == 0, process.stdout + process.stderr[-4000:]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
 
-from vllm_aici.backends.vllm.engine.instructions import Conditions, rows_by_request
+from vllm_aici.backends.vllm.engine.decoding.instructions import Conditions, rows_by_request
 from vllm_aici.backends.vllm.worker.messages import Instruction, StepInput
 from vllm_aici.backends.vllm.worker.processor import ProgramProcessor
 from vllm_aici.logits.expression import Expr

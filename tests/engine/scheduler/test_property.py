@@ -17,7 +17,7 @@ from tests.engine.scheduler.test_caches import LAYERS
 from tests.engine.scripted_engine import EOS, Engine, Mode
 from tests.engine.scripted_guests import Branch, Hang, Script, banning, choose, mask_of, program
 from vllm_aici import protocol as p
-from vllm_aici.backends.vllm.engine.followers import CANNOT_FIT
+from vllm_aici.backends.vllm.engine.decoding.followers import CANNOT_FIT
 
 one_of = st.sampled_from
 

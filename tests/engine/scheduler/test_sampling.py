@@ -8,8 +8,8 @@ import pytest
 from tests.engine.scheduler.test_cases import PROMPT, reasons
 from tests.engine.scripted_guests import Script, banning, program
 from vllm_aici import protocol as p
-from vllm_aici.backends.vllm.engine import budget
-from vllm_aici.backends.vllm.engine.followers import CANNOT_FIT
+from vllm_aici.backends.vllm.engine.decoding import budget
+from vllm_aici.backends.vllm.engine.decoding.followers import CANNOT_FIT
 
 
 def lease(count, **sampling):

@@ -6,9 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from aici_bench import constrained
 from aici_bench.cli import WORKLOADS
-from aici_bench.latency import LABELS, REVIEW
+from aici_bench.workloads import constrained
+from aici_bench.workloads.latency import LABELS, REVIEW
 from pyaici.cli import main
 
 INFO = {"model": "tiny", "versions": {"vllm": "0.35.0"}, "limits": {}, "sandbox": ["seccomp"]}

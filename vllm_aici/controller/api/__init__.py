@@ -15,18 +15,7 @@ from vllm_aici.controller.api.constraints import (
     SqlConstraint,
     SubStrConstraint,
 )
-from vllm_aici.controller.api.driver import AiciAsync, AiciCallbacks, register, start, test
-from vllm_aici.controller.api.forks import (
-    SeqId,
-    cancel,
-    cancel_others,
-    fork,
-    gather,
-    running_sequences,
-    self_seq_id,
-    wait_forks,
-)
-from vllm_aici.controller.api.formulas import (
+from vllm_aici.controller.api.decoding.formulas import (
     Follower,
     State,
     clamp,
@@ -45,14 +34,33 @@ from vllm_aici.controller.api.formulas import (
     uniform,
     where,
 )
-from vllm_aici.controller.api.gen import gen_text, gen_tokens, last_stop
-from vllm_aici.controller.api.labels import Label, backtrack, commit, heal, replace
-from vllm_aici.controller.api.leases import (
+from vllm_aici.controller.api.decoding.leases import (
     byte_pattern,
     sample_until,
     tokens_completing,
     tokens_containing,
 )
+from vllm_aici.controller.api.decoding.sampling import (
+    dropped_mass,
+    score,
+    set_sampling,
+    top_logprobs,
+    track,
+)
+from vllm_aici.controller.api.decoding.search import beams, every, resample
+from vllm_aici.controller.api.driver import AiciAsync, AiciCallbacks, register, start, test
+from vllm_aici.controller.api.forks import (
+    SeqId,
+    cancel,
+    cancel_others,
+    fork,
+    gather,
+    running_sequences,
+    self_seq_id,
+    wait_forks,
+)
+from vllm_aici.controller.api.gen import gen_text, gen_tokens, last_stop
+from vllm_aici.controller.api.labels import Label, backtrack, commit, heal, replace
 from vllm_aici.controller.api.request import (
     Request,
     ask,
@@ -64,8 +72,6 @@ from vllm_aici.controller.api.request import (
     set_result,
     warn,
 )
-from vllm_aici.controller.api.sampling import dropped_mass, score, set_sampling, top_logprobs, track
-from vllm_aici.controller.api.search import beams, every, resample
 from vllm_aici.controller.api.stack import rest
 from vllm_aici.controller.api.steps import (
     ConstrainedToken,

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from msgspec import UNSET, UnsetType, structs
 
-from vllm_aici.controller.api.sampling import check_sampling
+from vllm_aici.controller.api.decoding.sampling import check_sampling
 from vllm_aici.controller.api.tokens import Token, detokenize, tokens_repr
 from vllm_aici.controller.api.variables import check_name, set_var
 from vllm_aici.controller.callbacks import check_tokens

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_aici.controller import api as aici
-from vllm_aici.controller.api.formulas import observe_at, set_logits_at
+from vllm_aici.controller.api.decoding.formulas import observe_at, set_logits_at
 from vllm_aici.controller.session import current
 from vllm_aici.generation.constraints import allowed_by
 from vllm_aici.generation.tokenset import TokenSet

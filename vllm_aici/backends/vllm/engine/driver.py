@@ -17,9 +17,9 @@ from vllm.v1.request import Request
 
 from vllm_aici.backends.vllm.engine.carriers import Carrier, MetricsFeed
 from vllm_aici.backends.vllm.engine.decision import Phase
-from vllm_aici.backends.vllm.engine.followers import Miss
+from vllm_aici.backends.vllm.engine.decoding.followers import Miss
+from vllm_aici.backends.vllm.engine.decoding.instructions import Conditions, Rows, instruct, keep_up
 from vllm_aici.backends.vllm.engine.forced_logprobs import ForcedLogprobs
-from vllm_aici.backends.vllm.engine.instructions import Conditions, Rows, instruct, keep_up
 from vllm_aici.backends.vllm.engine.sequence_manager import SequenceManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.engine.timing import NEGLIGIBLE_S, SLOW_STEP_S, StepClock

@@ -13,8 +13,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_aici.backends.vllm.engine.carriers import is_carrier
+from vllm_aici.backends.vllm.engine.decoding.instructions import rows_by_request
 from vllm_aici.backends.vllm.engine.driver import Driver
-from vllm_aici.backends.vllm.engine.instructions import rows_by_request
 from vllm_aici.backends.vllm.engine.segments import SEGMENT_CLIENT, Segment
 from vllm_aici.backends.vllm.worker.messages import StepInput
 from vllm_aici.core.context import Context

@@ -12,12 +12,12 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request
 
 from vllm_aici import protocol as p
-from vllm_aici.backends.vllm.engine.beams import Beams
-from vllm_aici.backends.vllm.engine.budget import Budget
 from vllm_aici.backends.vllm.engine.decision import Action, Phase, decide
-from vllm_aici.backends.vllm.engine.followers import Followers
-from vllm_aici.backends.vllm.engine.instructions import Conditions, keep_up
-from vllm_aici.backends.vllm.engine.probes import Probes
+from vllm_aici.backends.vllm.engine.decoding.beams import Beams
+from vllm_aici.backends.vllm.engine.decoding.budget import Budget
+from vllm_aici.backends.vllm.engine.decoding.followers import Followers
+from vllm_aici.backends.vllm.engine.decoding.instructions import Conditions, keep_up
+from vllm_aici.backends.vllm.engine.decoding.probes import Probes
 from vllm_aici.backends.vllm.engine.segment_manager import SegmentManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.engine.shared_prefills import SharedPrefills

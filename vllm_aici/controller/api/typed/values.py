@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from msgspec import structs
 
-from vllm_aici.controller.api.sampling import check_sampling
+from vllm_aici.controller.api.decoding.sampling import check_sampling
 from vllm_aici.controller.api.thoughts import think
 from vllm_aici.controller.api.variables import set_var
 from vllm_aici.controller.checks import check_count

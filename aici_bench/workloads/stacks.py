@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from aici_bench.backend import Backend, Job, new_salt
-from aici_bench.latency import PROMPT
 from aici_bench.measure import Trials, at_least
+from aici_bench.workloads.latency import PROMPT
 
 STACK: list[dict[str, Any]] = [
     {"name": "reasoning-budget", "arg": {"max_tokens": 4, "wrap_up": ""}},

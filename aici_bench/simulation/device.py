@@ -17,7 +17,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
-from aici_bench.model import Model
+from aici_bench.simulation.model import Model
 from vllm_aici.backends.vllm.worker.messages import ReadoutKey, StepInput
 from vllm_aici.protocol import Sampling
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 from aici_bench.backend import Batch, Job
 from aici_bench.live import Live
-from aici_bench.server import Server
+from aici_bench.simulation.server import Server
 
 if TYPE_CHECKING:
-    from aici_bench.engine import Engine
+    from aici_bench.simulation.engine import Engine
 
 _VOCAB_SIZE = 131072
 _MODEL_CONFIG = {
@@ -60,7 +60,7 @@ class Simulated:
         mode = plugin, synchronous, drafts
         if mode not in self._engines:
             self._progress("starting an engine")
-            from aici_bench.engine import Engine
+            from aici_bench.simulation.engine import Engine
 
             self._engines[mode] = Engine(
                 self._path, self._timeout_s, plugin=plugin, synchronous=synchronous, drafts=drafts
@@ -68,7 +68,7 @@ class Simulated:
         return self._engines[mode]
 
     def describe(self) -> dict[str, str]:
-        from aici_bench.device import BLOCK_SIZE, POSITION_S, STEP_S
+        from aici_bench.simulation.device import BLOCK_SIZE, POSITION_S, STEP_S
 
         return {
             "model": f"a stand-in, {STEP_S * 1e3:g} ms a step, {POSITION_S * 1e6:g} µs a position",

@@ -17,7 +17,8 @@ from vllm_aici.wrapping import wrap
 _START_TIMEOUT_S = 600
 _FLAGS = """
     --host 127.0.0.1 --served-model-name stand-in --tokenizer-mode mistral --config-format hf
-    --enforce-eager --distributed-executor-backend aici_bench.device.Device --async-scheduling
+    --enforce-eager --distributed-executor-backend aici_bench.simulation.device.Device
+    --async-scheduling
     --enable-prefix-caching --block-size 16 --max-model-len 40960 --max-num-seqs 256
     --max-num-batched-tokens 16384 --no-enable-extensible-kv-cache --disable-uvicorn-access-log
     --structured-outputs-config {"backend":"xgrammar","disable_any_whitespace":true} --plugin aici

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from vllm.v1.engine import EngineCoreOutput
 
-from vllm_aici.backends.vllm.engine.instructions import Conditions
+from vllm_aici.backends.vllm.engine.decoding.instructions import Conditions
 from vllm_aici.backends.vllm.engine.segment_manager import SegmentManager
 from vllm_aici.backends.vllm.engine.sequence_state import BeamStep, SequenceState
 from vllm_aici.core.beams import BeamSearch

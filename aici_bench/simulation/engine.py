@@ -20,7 +20,7 @@ from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from aici_bench.backend import BenchError, Job
-from aici_bench.device import BLOCK_SIZE, Device
+from aici_bench.simulation.device import BLOCK_SIZE, Device
 from vllm_aici.core.run import Run
 from vllm_aici.protocol import Sampling
 from vllm_aici.sandbox.host.pool import JailedPool

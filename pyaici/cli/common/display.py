@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from pyaici.cli.terminal import harmless, painted, wants_colour
+from pyaici.cli.common.terminal import harmless, painted, wants_colour
 from pyaici.results import BACKTRACK_MARK, inherited_text
 from vllm_aici import wire
 

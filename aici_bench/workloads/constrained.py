@@ -11,10 +11,10 @@ from typing import Any
 import jsonschema_rs
 import regex as partial_re
 
-from aici_bench import programs
 from aici_bench.backend import Backend, Batch, BenchError, Job, Reply, new_salt
-from aici_bench.latency import PROMPT, fastest
 from aici_bench.measure import Goal, Trials, at_least, at_most
+from aici_bench.workloads import programs
+from aici_bench.workloads.latency import PROMPT, fastest
 
 # No model says the last word, so every arm generates the same number of tokens.
 WORDS = r"( [a-z]+[,.]?)+ THE_END"

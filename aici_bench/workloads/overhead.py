@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from aici_bench import programs
 from aici_bench.backend import Job, new_salt
-from aici_bench.latency import PROMPT
 from aici_bench.measure import Trials, at_least, at_most
-from aici_bench.simulated import Simulated
+from aici_bench.simulation.simulated import Simulated
+from aici_bench.workloads import programs
+from aici_bench.workloads.latency import PROMPT
 
 if TYPE_CHECKING:
-    from aici_bench.engine import Steady
+    from aici_bench.simulation.engine import Steady
 
 ENDLESS = 8000  # tokens; `Engine.steady` ends a job long before
 PLAIN = Job(PROMPT, ENDLESS)

@@ -4,7 +4,7 @@ import argparse
 from contextlib import closing
 from typing import Unpack
 
-from pyaici.cli.display import Display
+from pyaici.cli.common.display import Display
 from pyaici.client import Client, Controller, RunOptions
 from pyaici.results import Transcript
 from vllm_aici.wire import AskEvent

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from vllm.v1.engine import EngineCoreOutput
 
 from vllm_aici import protocol as p
-from vllm_aici.backends.vllm.engine.instructions import Conditions
+from vllm_aici.backends.vllm.engine.decoding.instructions import Conditions
 from vllm_aici.backends.vllm.engine.segment_manager import SegmentManager
 from vllm_aici.backends.vllm.engine.sequence_state import Probe, SequenceState
 from vllm_aici.backends.vllm.engine.shared_prefills import SharedPrefills

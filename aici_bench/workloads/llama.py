@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from aici_bench.backend import Batch, BenchError, Job, Reply, new_salt
-from aici_bench.constrained import PERSON
-from aici_bench.latency import OPENINGS, PROMPT
 from aici_bench.measure import Trials, at_least, at_most
+from aici_bench.workloads.constrained import PERSON
+from aici_bench.workloads.latency import OPENINGS, PROMPT
 from vllm_aici.config import Config
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.run import Run

@@ -5,9 +5,9 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from aici_bench import programs
 from aici_bench.backend import Backend, Batch, BenchError, Job, new_salt
 from aici_bench.measure import Trials, at_most
+from aici_bench.workloads import programs
 
 PROMPT = "Here is a short story about a river."
 REVIEW = "The soup was cold, but the waiter was kind and the bill was small.\nRatings out of 5"

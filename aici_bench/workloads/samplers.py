@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from aici_bench.backend import Backend, Job, new_salt
-from aici_bench.latency import PROMPT
 from aici_bench.measure import Trials, at_most
-from aici_bench.overhead import ENDLESS, PLAIN
-from aici_bench.simulated import Simulated
+from aici_bench.simulation.simulated import Simulated
+from aici_bench.workloads.latency import PROMPT
+from aici_bench.workloads.overhead import ENDLESS, PLAIN
 
 ROWS, CONTEXT = 256, 2048
 BEAMS, BEAM_TOKENS = 8, 32
@@ -32,7 +32,7 @@ def evaluator(backend: Simulated, trials: Trials) -> None:
     import torch
     from vllm.utils.torch_utils import async_tensor_h2d
 
-    from aici_bench import by_hand
+    from aici_bench.workloads import by_hand
     from vllm_aici.logits.arrays import TorchArrays
     from vllm_aici.logits.batch import Batch
     from vllm_aici.logits.evaluator import Inputs

@@ -1,0 +1,1 @@
+"""vLLM on a stand-in for a GPU."""

@@ -1,0 +1,1 @@
+"""What a sequence needs beyond one token under a mask."""

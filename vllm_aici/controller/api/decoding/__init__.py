@@ -1,0 +1,1 @@
+"""How tokens are drawn: sampling values, leases, logit programs and searches."""
