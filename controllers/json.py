@@ -36,6 +36,7 @@ class Arg(Struct, forbid_unknown_fields=True):
         Meta(description="An optional space after commas and colons, any whitespace, or none"),
     ] = "spaced"
     prefill: Annotated[str, Meta(description="Forced ahead of the JSON")] = ""
+    confidence: Annotated[bool, Meta(description="Report each field's probability")] = False
 
     def __post_init__(self) -> None:
         for path, pattern in self.checks.items():
@@ -71,10 +72,15 @@ async def main() -> None:
     constraint = aici.JsonConstraint(
         arg.schema, whitespace=arg.whitespace, patterns=arg.checks, max_retries=arg.max_retries
     )
+    if arg.confidence:
+        aici.track(logprobs=True)
     text = await aici.gen_text(
         constraint=constraint, max_tokens=None, retry_temperature=arg.retry_temperature
     )
-    aici.set_result({"value": msgspec.json.decode(text), "retries": constraint.retries})
+    result = {"value": msgspec.json.decode(text), "retries": constraint.retries}
+    if arg.confidence:
+        result["confidence"] = {path: f.probability for path, f in aici.last_fields().items()}
+    aici.set_result(result)
 
 
 aici.log_level = 0

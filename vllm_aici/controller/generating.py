@@ -12,8 +12,8 @@ from vllm_aici.controller.session import Generated, Session, swap_session
 from vllm_aici.errors import ControllerError
 from vllm_aici.generation.bans import BanCheck
 from vllm_aici.generation.checks import Check
-from vllm_aici.generation.constraints import Constraint
-from vllm_aici.generation.instruction import Generate
+from vllm_aici.generation.constraints import Constraint, JsonConstraint
+from vllm_aici.generation.instruction import Generate, Source
 from vllm_aici.generation.machine import Generation
 from vllm_aici.generation.stops import Stop
 from vllm_aici.protocol import Sampling, Splice
@@ -37,6 +37,9 @@ def generate(
     )
     lead, start = vocabulary.detokenize(session.healed), len(session.tokens)
     instruction = structs.replace(instruction, lead=lead, room=session.tokens_left(), bans=bans)
+    source = instruction.source
+    if isinstance(constraint, JsonConstraint) and not constraint.appended:
+        source = Source("json", ())  # `last_fields` reads JSON from its text alone
     try:
         recording = None if checks else delegate(session, instruction, sampling)
         generation = recording or Generation(vocabulary, instruction, constraint, checks)
@@ -44,7 +47,7 @@ def generate(
         _drive(session, generation, sampling)
     finally:
         session.link.repeat()
-    if (source := instruction.source) and source.kind in ("json", "lark"):
+    if source and source.kind in ("json", "lark"):
         tracked = itertools.takewhile(lambda entry: entry[0] >= start, reversed(session.steps))
         logprobs = {at - start: step.logprob for at, step in tracked} if sampling.track else None
         session.last_structured = Generated(source, lead, generation.output.tokens, logprobs)

@@ -48,7 +48,7 @@ class Constraint:
     def __init__(self, vocabulary: Vocabulary, *, prefix: bytes = b"") -> None:
         self.vocabulary = vocabulary
         self.prefix = self._first_prefix = prefix
-        self._appended: list[int] = []
+        self.appended: list[int] = []
 
     def eos_allowed(self) -> bool:
         """Whether the text so far is a complete match. It computes no mask."""
@@ -69,7 +69,7 @@ class Constraint:
             raise RuntimeError(f"the constraint does not allow token {token}, {shown}")
         if token not in self.vocabulary.eos_ids:
             self._advance(token)
-            self._appended.append(token)
+            self.appended.append(token)
             self.prefix = self.prefix[len(self.vocabulary.tokens[token]) :]
 
     def allow_tokens(self, ts: TokenSet) -> None:
@@ -92,9 +92,9 @@ class Constraint:
 
     def rollback(self, count: int) -> None:
         """Forget the last `count` tokens, not counting an EOS."""
-        del self._appended[len(self._appended) - count :]
-        self.prefix = self._first_prefix[len(self.vocabulary.detokenize(self._appended)) :]
-        self._restart(self._appended)
+        del self.appended[len(self.appended) - count :]
+        self.prefix = self._first_prefix[len(self.vocabulary.detokenize(self.appended)) :]
+        self._restart(self.appended)
 
     def _fits(self, token: int) -> bool:
         text = self.vocabulary.tokens[token]

@@ -252,3 +252,10 @@ def test_a_lark_grammars_fields_are_its_captures():
 
     fields = parse.test(script=choosing({"a=a;": 0.6, "a=b;": 0.2, "b=a;": 0.2}))
     assert fields == {"key": ("a", pytest.approx(0.8)), "value": ("a", pytest.approx(0.75))}
+
+
+def test_the_json_controller_gives_confidences():
+    arg = {"schema": {"type": "array", "items": {"type": "string"}}, "confidence": True}
+    script = choosing({'["yes"]': 0.7, '["no"]': 0.3})
+    confidence = testing.run("json", arg=arg, script=script).result["confidence"]
+    assert confidence == {"": pytest.approx(0.7), "/0": pytest.approx(0.7)}
