@@ -326,6 +326,8 @@ declare module "aici" {
   export function uniform(): Expr;
   export function tokenHash(key: string, ...tokens: Operand[]): Expr;
   export function tensor(value: Operand): Expr;
+  export function exp(value: Operand): Expr;
+  export function clamp(value: Operand, min?: Operand | null, max?: Operand | null): Expr;
   export function where(condition: Operand, a: Operand, b: Operand): Expr;
   export function follower(prompt: string | Token[] | object[]): { logits(): Expr };
   /** Sample from the formula from the next token on; `null` ends that. */
@@ -428,6 +430,7 @@ declare module "aici" {
   }
 
   export function larkConstraint(grammar: string): Constraint;
+  export function sqlConstraint(tables: Record<string, string[]>): Constraint;
   export function gbnfConstraint(grammar: string): Constraint;
   export function jsonConstraint(schema: object | boolean | string): Constraint;
   export function oneOfConstraint(options: (string | Buffer)[]): Constraint;

@@ -13,6 +13,7 @@ export * from "./native.js";
 export * from "./steps.js";
 export { AssertionError, TimeoutError } from "./bridge.js";
 export { ChooseConstraint, DynamicLexer } from "./constraints.js";
+export { sqlConstraint } from "./constraints.js";
 export { gbnfConstraint, jsonConstraint, larkConstraint, oneOfConstraint } from "./constraints.js";
 export { inspect, log } from "./text.js";
 export { allTokens } from "./tokenset.js";

@@ -69,6 +69,8 @@ export const sampled = input("sampled");
 export const uniform = input("uniform");
 export const tokenHash = input("token_hash");
 export const tensor = input("tensor");
+export const exp = input("exp");
+export const clamp = input("clamp");
 export const where = input("where");
 
 export function follower(prompt) {
