@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from pyaici.cli.common.options import add_sampling, add_url
 from pyaici.cli.common.terminal import harmless
 from pyaici.client import Client
@@ -70,9 +72,11 @@ def _read(path: Path) -> list[Any]:
     inputs = []
     for number, line in enumerate(decode_text(path.read_bytes(), str(path)).split("\n"), 1):
         try:
-            inputs += [json.loads(line)] if line.strip() else []
-        except ValueError as error:
+            inputs += [msgspec.json.decode(line)] if line.strip() else []
+        except msgspec.DecodeError as error:
             raise ValueError(f"{path}, line {number}, is not one JSON value: {error}") from None
+    if not inputs:
+        raise ValueError(f"{path} is empty")
     return inputs
 
 

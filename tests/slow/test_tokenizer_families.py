@@ -92,7 +92,9 @@ def test_completions_of_generated_schemas_are_valid(family):
     finished = 0
     for _ in range(60):
         schema = {**random_schema(rng), "$defs": {"list": {"type": "object", **node}}}
-        if text := walk(JsonConstraint(vocabulary_of(family), schema), rng):
+        constraint = JsonConstraint(vocabulary_of(family), schema)
+        constraint.checks()  # the masks alone are on trial: a walk cannot take back a repeated key
+        if text := walk(constraint, rng):
             jsonschema.validate(json.loads(text), schema)
             finished += 1
     assert finished >= 50

@@ -10,6 +10,7 @@ import pydantic
 import pytest
 
 import pyaici
+from pyaici import cli
 from pyaici.typed.batch import run_batch
 
 
@@ -103,3 +104,12 @@ def test_tools_validate_their_calls():
     assert "/stay: Missing" in tools({"name": "book", "arguments": {}})["error"]
     assert "book, cancel" in tools("hello")["error"]
     assert asyncio.run(tools({"name": "cancel", "arguments": {"reference": "a"}})) == "A"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("1\n\nNaN", "line 3, is not one"), ("\n", "is empty")]
+)
+def test_aici_map_names_what_is_wrong_with_its_input(tmp_path, capsys, text, cause):
+    (tmp_path / "in.jsonl").write_text(text)
+    assert cli.main(["map", "json", str(tmp_path / "in.jsonl"), "-o", str(tmp_path / "out")]) == 1
+    assert cause in capsys.readouterr().err
