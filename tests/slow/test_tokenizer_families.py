@@ -73,7 +73,7 @@ def test_a_regex_alone_gives_the_masks_of_one_inside_another_grammar(family, pat
             nested.consume(token)
 
 
-def test_the_zygotes_rehearsal_runs_to_its_end():
+def test_the_zygotes_warm_up_runs_to_its_end():
     # In a process of its own, because a guest takes over the alarm signal.
     source = (
         "from tests.constraint_tools import BYTES, FAMILIES, vocabulary_of\n"
