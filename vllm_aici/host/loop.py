@@ -28,7 +28,8 @@ class Host:
         reason = "fail" if run.error else run.chosen and run.chosen.finish_reason
         self.supervisor.context.counts[f"runs:{'refused' if refused else reason or 'abort'}"] += 1
         self.supervisor.abort(run)
-        del self.supervisor.changed[run], self._runs[run]
+        del self.supervisor.changed[run]
+        self._runs.pop(run, None)  # a back end may refuse a run without submitting it
 
     def answer(self, run_id: str, ask_id: int, json: bytes) -> bool:
         run = next((run for run in self._runs if run.spec.run_id == run_id), None)
