@@ -42,7 +42,7 @@ def evaluator(backend: Simulated, trials: Trials) -> None:
     torch.manual_seed(0)
     logits = 3 * torch.randn(ROWS, by_hand.VOCAB_SIZE, device=device)
     logits[:, :1000] = -torch.inf  # special tokens
-    context = torch.randint(2000, 2004, (ROWS, CONTEXT), device=device)
+    context = torch.randint(2003, 2007, (ROWS, CONTEXT), device=device)  # 2002 holds a newline
 
     def milliseconds(rule: Callable[[Any], Any]) -> float:
         rows = logits.clone()
