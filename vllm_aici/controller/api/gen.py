@@ -5,7 +5,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from msgspec import UNSET, UnsetType, structs
 
-from vllm_aici.controller.api.decoding.sampling import check_sampling
+from vllm_aici.controller.api.decoding.sampling import check_sampling, overrides_of
 from vllm_aici.controller.api.tokens import Token, detokenize, tokens_repr
 from vllm_aici.controller.api.variables import check_name, set_var
 from vllm_aici.controller.callbacks import check_tokens
@@ -92,8 +92,7 @@ async def gen_tokens(
     for name, limit in limits.items():
         if limit is not None:
             check_count(name, limit)
-    overrides = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
-    overrides = check_sampling({name: v for name, v in overrides.items() if v is not None})
+    overrides = overrides_of(temperature=temperature, top_p=top_p, top_k=top_k)
     stops = (
         stop_at if isinstance(stop_at, list | tuple) else [] if stop_at in (None, "") else [stop_at]
     )

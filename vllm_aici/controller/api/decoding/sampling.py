@@ -53,6 +53,11 @@ def check_sampling(values: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
+def overrides_of(**values: Any) -> dict[str, Any]:
+    """The sampling values for one call, checked. `None` keeps the value that is in force."""
+    return check_sampling({name: value for name, value in values.items() if value is not None})
+
+
 def _packed(bias: Mapping[Token, float]) -> protocol.Bias | None:
     if not isinstance(bias, Mapping):
         raise TypeError(f"logit_bias must map token ids to numbers, not be {type(bias).__name__}")

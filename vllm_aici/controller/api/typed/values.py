@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from msgspec import structs
 
-from vllm_aici.controller.api.decoding.sampling import check_sampling
+from vllm_aici.controller.api.decoding.sampling import overrides_of
 from vllm_aici.controller.api.thoughts import think
 from vllm_aici.controller.api.variables import set_var
 from vllm_aici.controller.checks import check_count
@@ -59,8 +59,7 @@ async def gen(
         raise TypeError(f"gen() got an unexpected keyword argument {min(unknown)!r}")
     if max_tokens is not None:
         check_count("max_tokens", max_tokens)
-    overrides = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
-    overrides = check_sampling({name: v for name, v in overrides.items() if v is not None})
+    overrides = overrides_of(temperature=temperature, top_p=top_p, top_k=top_k)
     adapter = pydantic.TypeAdapter(kind)
     schema = _for_generation(adapter.json_schema(), source)
     validators = _Validators(adapter, check_count("max_retries", max_retries))
