@@ -88,7 +88,8 @@ async def main() -> None:
     while not await particle.compare(done=True):
         pass
 
-    counts = fits or not any((await aici.gather(fits)).values())
+    any_fits = any((await aici.gather(fits)).values())
+    counts = fits or not any_fits
     total = await aici.resample(particle.log_weight() if counts else -math.inf, population=1)
     aici.set_result({"log_evidence": total - math.log(arg.particles)})
     if constraint and not fits:

@@ -21,9 +21,8 @@ CONTROLLERS = dict(controllers_in(Path(__file__).parents[3] / "controllers"))
 @pytest.mark.parametrize("name", sorted({*SAMPLES, *CONTROLLERS}))
 def test_each_controller_accepts_its_sample(name):
     sample = SAMPLES[name]
-    result = testing.run(
-        CONTROLLERS[name], arg=json.dumps(sample["argument"]), prompt=sample["prompt"], max_tokens=8
-    )
+    options = {"arg": json.dumps(sample["argument"]), "prompt": sample["prompt"], "seed": 0}
+    result = testing.run(CONTROLLERS[name], **options, max_tokens=8)
     assert {fork.error for fork in result.forks} == {""}
 
 

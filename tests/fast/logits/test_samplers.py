@@ -141,6 +141,13 @@ def test_smc_converges_to_the_exact_distribution():
     assert evidence == pytest.approx(weights.sum(), rel=0.25)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_smc_replies_with_a_particle_that_fits_when_others_are_cut_short(seed):
+    arg = {"regex": "a|b{9}", "particles": 8, "temperature": 2}
+    result = run("smc", arg=arg, prompt=">", script=tree, max_tokens=3, seed=seed)
+    assert result.reply == "a"
+
+
 def voters(tokens):
     """The first token settles the answer. After "c" the model is unsure of every token."""
     row = np.zeros(SIZE)
