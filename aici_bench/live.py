@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import httpx
 import msgspec
 
 from aici_bench.backend import GRAMMAR_BACKEND_KEY, Batch, BenchError, Job, Reply
-from pyaici.endpoint import error_message, split_url
+from aici_bench.connection import Connection
+from pyaici.endpoint import split_url
 from vllm_aici.wire import RunResult
 
 
@@ -49,22 +49,10 @@ class Live:
         key = key or os.environ.get("AICI_API_KEY", "")
         if not (key.isascii() and key.isprintable()):
             raise ValueError("the API key must be printable ASCII")
-        self._connect = partial(
-            httpx.Client,
-            base_url=base,
-            headers={"authorization": f"Bearer {key.strip()}"} if key else {},
-            timeout=timeout_s,
-            verify=httpx.create_ssl_context(),
-            # vLLM closes an idle connection after five seconds, and a request could cross that.
-            limits=httpx.Limits(keepalive_expiry=2),
-        )
-        try:
-            self._http = self._connect()
-        except httpx.InvalidURL as error:
-            raise ValueError(f"bad server URL: {error}") from None
-        # One for each job of a batch: a pool looks at all its connections for every request.
-        self._clients = [self._http]
-        self._info = _call(self._http, "controllers/info", None, _Info)
+        self._connect = partial(Connection, base, key.strip(), timeout_s)
+        self._http = self._connect()
+        self._clients = [self._http]  # one for each job of a batch
+        self._info = self._http.call("controllers/info", None, _Info)
 
     def describe(self) -> dict[str, str]:
         info = self._info
@@ -77,10 +65,10 @@ class Live:
 
     def is_fresh(self) -> bool:
         try:
-            metrics = self._http.get(self._http.base_url.join("../metrics")).raise_for_status()
-        except httpx.HTTPError:
+            metrics = self._http.fetch("../metrics", None)
+        except BenchError:
             return False
-        return not re.search(r"^vllm:aici_runs_total\{", metrics.text, re.MULTILINE)
+        return not re.search(rb"^vllm:aici_runs_total\{", metrics, re.MULTILINE)
 
     def run(self, jobs: Sequence[Job]) -> Batch:
         batches = self.sustain(jobs, 0)
@@ -91,7 +79,7 @@ class Live:
         starts: list[float] = []
         ready = threading.Barrier(len(jobs), lambda: starts.append(time.perf_counter()))
 
-        def repeat(http: httpx.Client, job: Job) -> Batch:
+        def repeat(http: Connection, job: Job) -> Batch:
             ready.wait()
             replies = [self._send(http, job)]
             while (elapsed := time.perf_counter() - starts[0]) < seconds:
@@ -102,13 +90,13 @@ class Live:
             return list(threads.map(repeat, self._clients, jobs))
 
     def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        return _call(self._http, path, body, dict)
+        return self._http.call(path, body, dict)
 
     def close(self) -> None:
         for client in self._clients:
             client.close()
 
-    def _send(self, http: httpx.Client, job: Job) -> Reply:
+    def _send(self, http: Connection, job: Job) -> Reply:
         body: dict[str, Any] = {
             "model": self._info.model,
             "prompt": job.prompt,
@@ -118,12 +106,12 @@ class Live:
             "stream": job.stream,
         }
         if job.beam_width:
-            _call(http, "completions", body | {"use_beam_search": True, "n": job.beam_width}, dict)
+            http.call("completions", body | {"use_beam_search": True, "n": job.beam_width}, dict)
             return Reply("")
         names = "controller", "controller_arg", "controller_input"
         fields = {name: getattr(job, name) for name in names}
         if job.controller and not job.completion:
-            run: RunResult = _call(http, "run", body | fields, RunResult)
+            run: RunResult = http.call("run", body | fields, RunResult)
             if error := next((fork.error for fork in run.forks if fork.error), None):
                 raise BenchError(f"the controller failed: {error}")
             return Reply(run.forks[0].text, run.usage, run.result)
@@ -136,22 +124,7 @@ class Live:
         if job.constraint and len(self.grammar_backends) > 1:
             body["vllm_xargs"] = {GRAMMAR_BACKEND_KEY: job.grammar_backend}
         if job.stream:
-            _call(http, "completions", body, None)
+            http.fetch("completions", body)
             return Reply("")
-        completion = _call(http, "completions", body, _Completion)
+        completion = http.call("completions", body, _Completion)
         return Reply(completion.choices[0].text, tokens=completion.usage.completion_tokens)
-
-
-def _call(http: httpx.Client, path: str, body: dict[str, Any] | None, kind: type | None) -> Any:
-    try:
-        response = http.request("POST" if body else "GET", path, json=body)
-        if not response.is_success:
-            cause = error_message(response.text)
-            raise BenchError(f"{path}: {cause} (HTTP {response.status_code})")
-        return kind and msgspec.json.decode(response.content, type=kind)
-    except httpx.TimeoutException:
-        raise BenchError(f"{path}: no reply within {http.timeout.read:g} s (--timeout)") from None
-    except httpx.HTTPError as error:
-        raise BenchError(f"cannot reach the server: {error}") from None
-    except msgspec.DecodeError as error:
-        raise BenchError(f"{path}: unexpected reply: {error}") from None

@@ -10,8 +10,8 @@ from typing import Any
 from llguidance import LLMatcher
 
 from aici_bench.schemas import llguidance_grammar, read_cases
+from vllm_aici.generation.compiled import LIMITS, token_trie
 from vllm_aici.generation.constraints import JsonConstraint, preload
-from vllm_aici.generation.matcher import LIMITS, token_trie
 from vllm_aici.generation.schema import compile_schema
 from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.vocabulary import Vocabulary, load_spec

@@ -19,8 +19,9 @@ from typing import Any
 import msgspec
 from llguidance import LLMatcher
 
+from vllm_aici.generation.compiled import LIMITS, token_trie
 from vllm_aici.generation.constraints import JsonConstraint
-from vllm_aici.generation.matcher import BYTES, LIMITS, token_trie
+from vllm_aici.generation.matcher import BYTES
 from vllm_aici.generation.schema import compile_schema
 
 Accepts = Callable[[str, bool], bool]  # a text, and whether it is whole or only a beginning

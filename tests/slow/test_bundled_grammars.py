@@ -31,8 +31,8 @@ from tests.constraint_tools import (
     wanting,
 )
 from vllm_aici.generation import grammars, yacc
+from vllm_aici.generation.compiled import LIMITS, token_trie
 from vllm_aici.generation.constraints import LarkConstraint, SqlConstraint
-from vllm_aici.generation.matcher import LIMITS, token_trie
 
 
 def check_c(text):

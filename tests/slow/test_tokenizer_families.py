@@ -61,10 +61,13 @@ def test_a_regex_alone_gives_the_masks_of_one_inside_another_grammar(family, pat
     for _ in range(5):
         flat, nested = (Matcher(vocabulary, "", grammar, is_users=each) for each in (False, True))
         for _ in range(6):
-            assert flat.forced_bytes() == nested.forced_bytes()
-            assert (flat.mask(), flat.is_complete()) == (nested.mask(), nested.is_complete())
+            assert flat.forced_tokens() == nested.forced_tokens()
+            assert (flat.allowed().mask, flat.is_complete()) == (
+                nested.allowed().mask,
+                nested.is_complete(),
+            )
             allowed = TokenSet(vocabulary.size)
-            allowed.add_mask(flat.mask())
+            allowed.add_mask(flat.allowed().mask)
             allowed.remove_mask(vocabulary.eos_mask)
             if not allowed.num_set():
                 break

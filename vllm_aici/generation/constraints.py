@@ -11,24 +11,27 @@ as EOS, and appending one changes nothing.
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from vllm_aici.generation import yacc
 from vllm_aici.generation.checks import Check, Resumed
+from vllm_aici.generation.compiled import token_trie
 from vllm_aici.generation.grammars import dead_ends, gbnf, sql
 from vllm_aici.generation.matcher import (
     BYTE_MODE,
     BYTES,
     Matcher,
+    Outliner,
     escape,
     regex_terminal,
     run_terminal,
-    token_trie,
 )
 from vllm_aici.generation.regexes import compile_regex
 from vllm_aici.generation.schema import compile_schema
 from vllm_aici.generation.schema.fields import FieldCheck
+from vllm_aici.generation.schema.outline import Outline
 from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.vocabulary import Vocabulary
 
@@ -184,15 +187,15 @@ class MatcherConstraint(Constraint):
         prefix: bytes,
         is_users: bool = False,
         canonical: bool = False,
+        outliner: Outliner | None = None,
     ) -> None:
         super().__init__(vocabulary, prefix=prefix)
-        self._matcher = Matcher(vocabulary, what, grammar, prefix, is_users, canonical)
+        self._matcher = Matcher(vocabulary, what, grammar, prefix, is_users, canonical, outliner)
         self._own_checks: list[Check] | None = None  # none are left once a generation runs them
-        self._text = bytearray()  # with the prefix
 
     def checks(self) -> list[Check]:
         self._own_checks = []
-        before = bytes(self._text[len(self._first_prefix) :])
+        before = self._matcher.text
         return [Resumed(check, before) if before else check for check in self._make_checks()]
 
     def append_token(self, token: int) -> None:
@@ -201,8 +204,7 @@ class MatcherConstraint(Constraint):
         if self._own_checks is None:
             self._own_checks = self._make_checks()
         for check in self._own_checks:
-            text = bytes(self._text[len(self._first_prefix) :])
-            if fault := check.inspect(text, final=token in self.vocabulary.eos_ids):
+            if fault := check.inspect(self._matcher.text, final=token in self.vocabulary.eos_ids):
                 raise RuntimeError(f"the text breaks its constraint: {fault.reason}")
 
     def eos_allowed(self) -> bool:
@@ -210,39 +212,22 @@ class MatcherConstraint(Constraint):
 
     def eos_forced(self) -> bool:
         eos_count = len(self.vocabulary.eos_ids)
-        return self.eos_allowed() and self._matcher.num_allowed() <= eos_count
+        return self.eos_allowed() and self._matcher.allowed().size <= eos_count
 
     def allow_tokens(self, ts: TokenSet) -> None:
-        ts.bits[:] = self._matcher.mask()
+        ts.bits[:] = self._matcher.allowed().mask
 
     def forced_tokens(self) -> list[int]:
-        vocabulary = self.vocabulary
-        if not (rest := self._matcher.forced_bytes()):
-            return []
-        try:
-            tokens = vocabulary.tokenize(rest, special=False)
-        except ValueError:  # part of a character, which this model can only write whole
-            return []
-        for count, token in enumerate(tokens):
-            text = vocabulary.tokens[token]
-            if not text or not rest.startswith(text):  # the tokenizer's normalizer changed it
-                return tokens[:count]
-            longer = vocabulary.index.extending(rest)
-            if longer and longer & self._matcher.after(tokens[:count]):
-                return tokens[:count]
-            rest = rest[len(text) :]
-        return tokens
+        return self._matcher.forced_tokens()
 
     def _fits(self, token: int) -> bool:
         return self._matcher.accepts(token)
 
     def _advance(self, token: int) -> None:
         self._matcher.consume(token)
-        self._text += self.vocabulary.tokens[token]
 
     def _restart(self, tokens: list[int]) -> None:
         self._matcher.restart(tokens)
-        self._text[:] = self.vocabulary.detokenize(tokens)
         self._own_checks = None if self._own_checks else self._own_checks
 
     def _make_checks(self) -> list[Check]:
@@ -376,7 +361,8 @@ class JsonConstraint(MatcherConstraint):
         self._max_retries = max_retries
         self.warnings = self._compiled.warnings
         self.retries: Counter[str] = Counter()
-        super().__init__(vocabulary, "JSON Schema", self._compiled.lark, prefix)
+        outliner = partial(Outline, self._compiled.root, vocabulary.index.longest)
+        super().__init__(vocabulary, "JSON Schema", self._compiled.lark, prefix, outliner=outliner)
 
     def _make_checks(self) -> list[Check]:
         if not self._patterns:
@@ -417,7 +403,7 @@ class DynamicLexer(Constraint):
         return self._word in self._known
 
     def allow_tokens(self, ts: TokenSet) -> None:
-        ts.bits[:] = self._matcher().mask()
+        ts.bits[:] = self._matcher().allowed().mask
         if not self.eos_allowed():
             ts.remove_mask(self.vocabulary.eos_mask)
 
@@ -450,6 +436,15 @@ def allowed_by(constraint: Constraint, vocabulary: Vocabulary) -> TokenSet:
     if allowed.bits == bytes(len(allowed.bits)):
         allowed.add_mask(vocabulary.eos_mask)
     return allowed
+
+
+def mask_of(constraint: Constraint, vocabulary: Vocabulary) -> bytes:
+    """The same as bytes, and with no copy unless a subclass has a say."""
+    if getattr(constraint.allow_tokens, "__func__", None) is MatcherConstraint.allow_tokens:
+        allowed = constraint._matcher.allowed()  # type: ignore[attr-defined]
+        if allowed.size:
+            return allowed.mask
+    return bytes(allowed_by(constraint, vocabulary).bits)
 
 
 def _text(what: str, value: object) -> str:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from vllm_aici.generation.bans import BanCheck
 from vllm_aici.generation.checks import Check, Fault
-from vllm_aici.generation.constraints import ChooseConstraint, Constraint, allowed_by
+from vllm_aici.generation.constraints import ChooseConstraint, Constraint, mask_of
 from vllm_aici.generation.exclusions import Exclusions
 from vllm_aici.generation.instruction import Generate
 from vllm_aici.generation.output import Output
@@ -64,7 +64,6 @@ class Generation:
         self._written: list[int] = []  # what the sequence holds
         self._in_sync = True
         self._due: Draw | None = None
-        self._last_mask = b""
         self._settled = 0  # tokens that cannot be taken back
         self._consumed = 0  # tokens that the constraint has seen
         self._leased_freely = False
@@ -129,6 +128,8 @@ class Generation:
         """`None` if no token can come next, and the machine has gone back instead."""
         output, generate, left = self.output, self._generate, self._tokens_left()
         lease, edit_likely = None, left == 1
+        if len(output.tokens) >= generate.room:  # the host ends the fork, whatever the mask
+            return Draw(bytes(len(self._free_mask)), None, self._hold(), False)
         if self.constraint is not None:
             mask = self._constrained_mask(self.constraint)
             if isinstance(self.constraint, ChooseConstraint) and generate.fast_forward:
@@ -153,13 +154,16 @@ class Generation:
 
     def _hold(self) -> int | None:
         output = self.output
-        offset = min((check.pending_from for check in self._checks), default=len(output.text))
+        offset = len(output.text)
+        for check in self._checks:
+            offset = min(offset, check.pending_from)
         if self._may_cut:
             # Going back to that offset would reopen the stops that had begun there.
             offset = self._stops.pending_from(offset)
-        left = self._tokens_left()
-        if self._generate.whole_characters and left is not None and left <= _PARTIAL_TOKENS:
-            offset = min(offset, output.whole_length)
+        if self._generate.whole_characters:
+            left = self._tokens_left()
+            if left is not None and left <= _PARTIAL_TOKENS:
+                offset = min(offset, output.whole_length)
         return output.tokens_before(offset) if offset < len(output.text) else None
 
     def _lease(self, left: int | None) -> Lease:
@@ -192,10 +196,7 @@ class Generation:
         return _union(mask, self._vocabulary.mask_of(ids)) if ids else mask
 
     def _constrained_mask(self, constraint: Constraint) -> bytes:
-        # Whoever hashes or compares it next is quicker with the same object.
-        if (bits := allowed_by(constraint, self._vocabulary).bits) != self._last_mask:
-            self._last_mask = bytes(bits)
-        mask = self._last_mask
+        mask = mask_of(constraint, self._vocabulary)
         if not self._may_close(constraint):
             return mask
         closers = self._vocabulary.tokens_that_may_begin(self._generate.followed_by)
@@ -254,9 +255,9 @@ class Generation:
             self._finish(Stop("followed_by", True, closer), token)
         elif is_stop_id and not generate.keep_stop and not output.owed:
             self._finish(Stop("stop_at", self.complete, token), token)
-        elif output.passes(token, max_bytes=generate.max_bytes):
+        elif generate.max_bytes is not None and output.passes_bytes(token, generate.max_bytes):
             self._finish_at_limit("max_bytes", token)
-        elif output.passes(token, max_words=generate.max_words):
+        elif generate.max_words is not None and output.passes_words(token, generate.max_words):
             self._finish_at_limit("max_words", token)
         else:
             return self._append(token)
@@ -266,21 +267,20 @@ class Generation:
         output, generate = self.output, self._generate
         output.append(token)
         text = bytes(output.text) if self._checks or self._stops.searches else b""
-        match = self._stops.find(text)
+        match = self._stops.find(text) if self._stops.searches else None
         cuts = match and (not generate.keep_stop or match.reason == "followed_by")
-        # The host ends the fork when the room is used up, and nobody looks at the text again.
-        is_last = len(output.tokens) == generate.room or self._tokens_left() == 0
         kept = text[: match.start] if match and cuts else text
-        if not self._passes(self._checks, kept) or (
-            is_last and not self._passes(self.bans, kept, final=True)
-        ):
+        if self._checks and not self._passes(self._checks, kept):
+            return False
+        # The host ends the fork when the room is used up, and nobody looks at the text again.
+        is_last = self.bans and (len(output.tokens) == generate.room or self._tokens_left() == 0)
+        if is_last and not self._passes(self.bans, kept, final=True):
             return False
         if self.constraint is not None:
             self.constraint.append_token(token)
         self._consumed += 1
-        if output.count and (
-            token in generate.stop_ids or (generate.until and allows(generate.until, token))
-        ):
+        is_stop = token in generate.stop_ids or (generate.until and allows(generate.until, token))
+        if is_stop and output.count:
             self._finish(Stop("stop_at", self.complete, token))
         elif match:
             stop = Stop(match.reason, self.complete, match.text.decode(errors="replace"))

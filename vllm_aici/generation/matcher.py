@@ -3,14 +3,12 @@
 import json
 import re
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
-from vllm_aici import isolation
+from vllm_aici.generation.compiled import MARKER, Allowed, State, grammars, token_trie
 from vllm_aici.protocol import allows
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
@@ -20,16 +18,6 @@ BYTE_MODE = '%llguidance {"allow_invalid_utf8": true}\n'
 # Without this, a mask inside forced text would hold the canonical token alone.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
-# Higher than llguidance's defaults, which a C grammar or a long list of options would pass. The
-# sandbox's own limits on time and memory apply as well.
-LIMITS = LLParserLimits(
-    initial_lexer_fuel=20_000_000,
-    step_lexer_fuel=5_000_000,
-    max_items_in_row=20_000,
-    step_max_items=500_000,
-    verbose_errors=False,
-)
-
 _PROBE_LIMITS = LLParserLimits(
     initial_lexer_fuel=500_000, precompute_large_lexemes=False, verbose_errors=False
 )
@@ -38,10 +26,6 @@ _PROBE_LIMITS = LLParserLimits(
 MAX_PIECES = 300_000
 
 BYTES = Vocabulary(byte_spec())
-
-# llguidance puts this byte, which UTF-8 never uses, in front of a special token's spelling.
-_MARKER = b"\xff"
-_MAX_KNOWN = 8  # masks that a matcher, or a grammar, remembers
 
 
 def regex_terminal(pattern: str) -> str:
@@ -65,86 +49,6 @@ def run_terminal(pieces: Sequence[str]) -> str:
     return f"%regex {json.dumps({'substring_chunks': pieces})}"
 
 
-class _Tokens:
-    """A vocabulary in the shape that `TokenizerWrapper` reads."""
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self.eos_token_id = vocabulary.eos_ids[0]
-        self.tokens = [b"" if _MARKER in text else text for text in vocabulary.tokens]
-        for name, token in vocabulary.spec.special_tokens:
-            # With no bytes, an EOS is allowed only where the match is complete.
-            if token < vocabulary.size and token not in vocabulary.eos_ids:
-                self.tokens[token] = _MARKER + name.encode()
-
-    def __call__(self, text: bytes) -> list[int]:
-        return self._vocabulary.tokenize(text, special=False)
-
-
-@cache
-def token_trie(vocabulary: Vocabulary) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary)), eos_token=vocabulary.eos_ids)
-
-
-@dataclass(eq=False)
-class _Grammar:
-    start: LLMatcher
-    masks: int = 0  # computed by its copies
-    last_mask: bytes = b""
-    # The masks after forced tokens alone, which every run of the grammar meets.
-    opening: dict[tuple[int, ...], bytes] = field(default_factory=dict)
-
-
-class _Compiled:
-    """The grammars that this process has used lately, for each `cache_salt`.
-
-    Copies of a matcher share its lexer, which grows with each mask and may grow only so far. So a
-    grammar is compiled afresh now and then: less often in a shared worker, where a run that meets
-    the limit just moves out.
-    """
-
-    MAX_CHARS = 1 << 15
-
-    def __init__(self) -> None:
-        self._grammars: dict[tuple[Vocabulary, str | None, str], _Grammar] = {}
-
-    def start(self, vocabulary: Vocabulary, source: str) -> tuple[_Grammar, LLMatcher]:
-        max_grammars, max_masks = (64, 50_000) if isolation.is_shared else (8, 2000)
-        key = vocabulary, isolation.cache_salt, source
-        grammar = self._grammars.pop(key, None)
-        if grammar is None or grammar.masks > max_masks:
-            grammar = _Grammar(
-                LLMatcher(token_trie(vocabulary), source, log_level=0, limits=LIMITS)
-            )
-            if len(source) > self.MAX_CHARS:
-                return grammar, grammar.start
-        self._grammars[key] = grammar
-        if len(self._grammars) > max_grammars:
-            del self._grammars[next(iter(self._grammars))]
-        return grammar, grammar.start.deep_copy()
-
-    def forget(self) -> None:
-        self._grammars.clear()
-
-
-_compiled = _Compiled()
-
-
-class _Allowed(NamedTuple):
-    bits: int
-    mask: bytes
-    size: int
-
-
-@isolation.salted_cache(256)
-def _narrowed(found: bytes, eligible: bytes) -> _Allowed:
-    """Most masks come again, and big integers are slow."""
-    bits = _number(found) & _number(eligible)
-    return _Allowed(bits, bits.to_bytes(len(eligible), "little"), bits.bit_count())
-
-
 def _source(grammar: str | dict[str, Any], prefix: bytes, is_users: bool, canonical: bool) -> str:
     body = {"lark_grammar": grammar} if isinstance(grammar, str) else grammar
     if canonical and not prefix:
@@ -157,11 +61,17 @@ def _source(grammar: str | dict[str, Any], prefix: bytes, is_users: bool, canoni
     return json.dumps({"grammars": [{"lark_grammar": outer}, {"name": "body", **body}]})
 
 
+# Makes a function of the growing text. Texts that it maps to one value can go on in the same ways.
+Outliner = Callable[[], Callable[[bytes], Hashable | None]]
+
+
 class Matcher:
     """Matches `prefix`, and then `grammar`: Lark text, or an entry of llguidance's JSON format.
 
     `what` names the grammar in errors. `is_users` marks Lark that the user wrote: it may name
     special tokens, and errors quote it. With `canonical`, forced text has one spelling in tokens.
+    Runs of one grammar share the masks of its forced opening, and those of texts with one outline.
+    llguidance is given every token all the same, so it would refuse one that such a mask let by.
     """
 
     def __init__(
@@ -172,62 +82,82 @@ class Matcher:
         prefix: bytes = b"",
         is_users: bool = False,
         canonical: bool = False,
+        outliner: Outliner | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._what = what
         self._is_users = is_users
+        self._prefix_length = len(prefix)
+        self._outliner = outliner
         # In byte mode `.` matches the marker, so special tokens must be taken out of each mask.
         self._eligible = _eligible(vocabulary, str(grammar)) if is_users else vocabulary.text_mask
         self._named = self._eligible is not vocabulary.text_mask
-        self._allowed: _Allowed | None = None
-
         self._source = _source(grammar, prefix, is_users, canonical)
-        self._grammar, self._matcher = _compiled.start(vocabulary, self._source)
+        self._start()
         self._check("bad")
-        # Masks already computed, by the tokens since the last one that was a choice.
-        self._known = self._grammar.opening
-        self._path: tuple[int, ...] = ()
-        self._forced = b""
 
     def restart(self, tokens: list[int]) -> None:
         """Begin again and consume `tokens`. llguidance cannot roll every grammar back."""
-        self._allowed, self._known, self._path, self._forced = None, {}, (), b""
-        self._grammar, self._matcher = _compiled.start(self._vocabulary, self._source)
-        self._matcher.consume_tokens(tokens)
-        self._check("cannot go on with the")
+        self._start()
+        if tokens:
+            self._matcher.consume_tokens(tokens)
+            self._spelled += self._vocabulary.detokenize(tokens)
+            self._known = None
+        self._check()
+
+    @property
+    def text(self) -> bytes:
+        """What has been consumed after the prefix."""
+        return bytes(self._spelled[self._prefix_length :])
 
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
 
-    def allowed(self) -> int:
-        """The next tokens as bits of an int, EOS included."""
-        return self._next().bits
+    def allowed(self) -> Allowed:
+        """The next tokens, EOS included."""
+        state = self._state()
+        if state.allowed is None:
+            allowed = self._grammar.allowed_by(self._matcher)
+            self._check()
+            state.allowed = allowed
+        return state.allowed
 
-    def num_allowed(self) -> int:
-        return self._next().size
+    def after(self, tokens: list[int]) -> Allowed:
+        """What `allowed` would be after `tokens`."""
+        if not tokens:
+            return self.allowed()
+        probe = self._matcher.deep_copy()
+        probe.consume_tokens(tokens)
+        allowed = self._grammar.allowed_by(probe)
+        self._check(matcher=probe)
+        return allowed
 
-    def mask(self) -> bytes:
-        return self._next().mask
+    def accepts(self, token: int) -> bool:
+        if self._due and token == self._due[-1]:
+            return True
+        if self._named or (self._known and self._known.allowed):
+            return allows(self.allowed().mask, token)
+        text = self._vocabulary.tokens[token]
+        return bool(text) and MARKER not in text and self._matcher.validate_tokens([token]) == 1
 
     def consume(self, token: int) -> None:
         """`token` must be allowed, and not an EOS."""
-        self._allowed = None
-        if self._forced and self._forced.startswith(text := self._vocabulary.tokens[token]):
-            self._path, self._forced = (*self._path, token), self._forced[len(text) :]
-        else:
-            self._known, self._path, self._forced = {}, (), b""
+        self._known = None
+        if self._due and token != self._due.pop():
+            self._due, self._after_due = [], None
+        elif not self._due:
+            self._known, self._after_due = self._after_due, None
+        self._spelled += self._vocabulary.tokens[token]
         self._matcher.consume_token(token)
-        self._check("cannot go on with the")
+        self._check()
 
-    def accepts(self, token: int) -> bool:
-        if self._allowed is not None or self._named:
-            return allows(self.mask(), token)
-        text = self._vocabulary.tokens[token]
-        return bool(text) and _MARKER not in text and self._matcher.validate_tokens([token]) == 1
-
-    def after(self, tokens: list[int]) -> int:
-        """What `allowed` would be after `tokens`."""
-        return self._after(tokens).bits if tokens else self.allowed()
+    def forced_tokens(self) -> list[int]:
+        state = self._state()
+        if state.forced is None:
+            state.forced, allowed = self._find_forced()
+            state.after_forced = State(allowed) if state.forced else None
+        self._due, self._after_due = state.forced[::-1], state.after_forced
+        return state.forced[:]
 
     def captures(self) -> list[tuple[str, bytes]]:
         probe = self._matcher.deep_copy()
@@ -235,41 +165,50 @@ class Matcher:
             probe.consume_token(self._vocabulary.eos_ids[0])  # which closes the last terminal
         return probe.get_captures()
 
-    def forced_bytes(self) -> bytes:
+    def _start(self) -> None:
+        self._grammar, self._matcher = grammars.start(
+            self._vocabulary, self._source, self._eligible
+        )
+        self._outline = self._outliner and self._outliner()
+        self._spelled = bytearray()
+        self._known: State | None = self._grammar.first
+        self._due: list[int] = []  # the forced tokens that are still to come, last first
+        self._after_due: State | None = None
+
+    def _state(self) -> State:
+        if self._known is None:
+            has_begun = len(self._spelled) >= self._prefix_length
+            outline = self._outline(self.text) if self._outline and has_begun else None
+            self._known = State() if outline is None else grammars.state(self._grammar, outline)
+        return self._known
+
+    def _find_forced(self) -> tuple[list[int], Allowed | None]:
+        """The forced tokens, and what may follow them if that had to be found out."""
         # Asking commits a matcher to those bytes, after which it finds no forced special token.
         matcher = self._matcher.deep_copy() if self._named else self._matcher
-        forced = matcher.compute_ff_bytes()
-        self._check("cannot go on with the")
-        self._forced = forced.partition(_MARKER)[0]
-        return self._forced
+        rest = matcher.compute_ff_bytes().partition(MARKER)[0]
+        self._check()
+        vocabulary = self._vocabulary
+        try:
+            tokens = vocabulary.tokenize(rest, special=False) if rest else []
+        except ValueError:  # part of a character, which this model can only write whole
+            return [], None
+        for count, token in enumerate(tokens):
+            text = vocabulary.tokens[token]
+            if not text or not rest.startswith(text):  # the tokenizer's normalizer changed it
+                return tokens[:count], None
+            longer = vocabulary.index.extending(rest)
+            if longer and longer & (allowed := self.after(tokens[:count])).bits:
+                return tokens[:count], allowed
+            rest = rest[len(text) :]
+        return tokens, None
 
-    def _next(self) -> _Allowed:
-        if self._allowed is None:
-            self._allowed = self._after([])
-            self._check("cannot go on with the")
-        return self._allowed
-
-    def _after(self, tokens: list[int]) -> _Allowed:
-        path = (*self._path, *tokens)
-        if (found := self._known.get(path)) is None:
-            matcher = self._matcher
-            if tokens:
-                matcher = matcher.deep_copy()
-                matcher.consume_tokens(tokens)
-            found = matcher.compute_bitmask()
-            if found == self._grammar.last_mask:  # whose hash is known
-                found = self._grammar.last_mask
-            self._grammar.last_mask = found
-            self._grammar.masks += 1
-            if len(self._known) < _MAX_KNOWN and not matcher.is_error():
-                self._known[path] = found
-        return _narrowed(found, self._eligible)
-
-    def _check(self, lead: str) -> None:
-        if not self._matcher.is_error():
+    def _check(self, lead: str = "cannot go on with the", matcher: LLMatcher | None = None) -> None:
+        matcher = matcher or self._matcher
+        if not matcher.is_error():
             return
         self._grammar.masks = sys.maxsize  # a lexer that has passed a limit stays broken
-        cause = self._matcher.get_error().removesuffix("<non-verbose/>")
+        cause = matcher.get_error().removesuffix("<non-verbose/>")
         cause = cause.replace("NoExtensionBias", "no token can continue the text")
         if not self._is_users:
             # The place and the excerpt are of Lark text that the user never saw.

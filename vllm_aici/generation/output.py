@@ -39,26 +39,23 @@ class Output:
         return self._vocabulary.token_bytes(token)[len(self.owed) :]
 
     def append(self, token: int) -> None:
-        piece = self.piece(token)
-        self._of_lead += bool(self.owed and not piece)
-        self.owed = self.owed[len(self._vocabulary.token_bytes(token)) :]
+        piece = self._vocabulary.token_bytes(token)
+        if owed := self.owed:
+            piece, self.owed = piece[len(owed) :], owed[len(piece) :]
+            self._of_lead += not piece
         self.text += piece
         self.tokens.append(token)
         self._ends.append(len(self.text) - len(self.owed))
 
-    def passes(
-        self, token: int, max_bytes: int | None = None, max_words: int | None = None
-    ) -> bool:
-        """Whether `token` would take the text past a limit."""
-        if max_bytes is not None:
-            # A character that cannot be finished within the limit is not begun.
-            piece = self.piece(token)
-            return len(self.text) + len(piece) + _bytes_missing(self.text[-3:] + piece) > max_bytes
-        if max_words is not None:
-            self._words += self._words_in(self.text[self._counted :], self._counted)
-            self._counted = len(self.text)
-            return self._words + self._words_in(self.piece(token), self._counted) > max_words
-        return False
+    def passes_bytes(self, token: int, limit: int) -> bool:
+        """Whether `token` would take the text past it, or begin a character that would."""
+        piece = self.piece(token)
+        return len(self.text) + len(piece) + _bytes_missing(self.text[-3:] + piece) > limit
+
+    def passes_words(self, token: int, limit: int) -> bool:
+        self._words += self._words_in(self.text[self._counted :], self._counted)
+        self._counted = len(self.text)
+        return self._words + self._words_in(self.piece(token), self._counted) > limit
 
     def _words_in(self, piece: bytes | bytearray, offset: int) -> int:
         return len(_WORD_START.findall((self.text[offset - 1 : offset] or b" ") + piece))
@@ -89,7 +86,7 @@ class Output:
             self.append(token)
 
     def result(self) -> list[int]:
-        """ints that spell `text`."""
+        """Tokens that spell `text`."""
         if not self._lead:
             return list(self.tokens)
         first = self._of_lead

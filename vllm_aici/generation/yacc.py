@@ -73,18 +73,20 @@ def _lexemes(terminals: list[Terminal]) -> dict[Terminal, _Lexeme]:
         anything = matcher(" | ".join(map(spell, terminals)))
     for literal in literals:
         text = list(literal.text.encode())
-        lexemes[literal] = _Lexeme(spell(literal), 1 << text[0], anything.after(text) & _ALL_BYTES)
+        lexemes[literal] = _Lexeme(
+            spell(literal), 1 << text[0], anything.after(text).bits & _ALL_BYTES
+        )
 
     for regex in regexes:
         lark = spell(regex)
         alone = matcher(lark)
-        first = alone.allowed() & _ALL_BYTES
+        first = alone.allowed().bits & _ALL_BYTES
         if alone.is_complete():
             lark += " & /(?s:.+)/"
         if winners := [spell(t) for t, lexeme in lexemes.items() if lexeme.first & first]:
             lark += f" & ~({' | '.join(winners)})"
             # The optional end keeps the language from being empty, which is an error.
-            first = matcher(f"({lark})?").allowed() & _ALL_BYTES
+            first = matcher(f"({lark})?").allowed().bits & _ALL_BYTES
         lexemes[regex] = _Lexeme(lark, first)
     return lexemes
 

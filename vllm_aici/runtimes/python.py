@@ -15,13 +15,12 @@ from vllm_aici.controller.session import Cancelled
 from vllm_aici.errors import ControllerError
 from vllm_aici.generation import constraints
 from vllm_aici.protocol import Program
-from vllm_aici.runtimes.python_sources import Sources
+from vllm_aici.runtimes.python_sources import Sources, defined_once
 from vllm_aici.runtimes.tracebacks import describe
 from vllm_aici.vocabulary import Vocabulary
 
 # Imported on first use by `traceback`, `zipfile`, the source decoder or a program.
 LATE_IMPORTS = (
-    "ast",
     "unicodedata",
     "encodings.cp437",
     "encodings.utf_8_sig",
@@ -42,19 +41,22 @@ def preload(vocabulary: Vocabulary) -> None:
 
 
 def run(link: Link, program: Program) -> None:
+    if isolation.is_shared:  # one that fails here is run again in private, which reports why
+        run_program(link, defined_once(program.source, program.filename))
+        return
     sources = Sources(program)
     with sources.installed() as main:
         _run(link, sources, main, program)
 
 
 def _run(link: Link, sources: Sources, main: ModuleType, program: Program) -> None:
-    reserve = [] if isolation.is_shared else [mmap.mmap(-1, RESERVE_BYTES, access=mmap.ACCESS_COPY)]
+    reserve = mmap.mmap(-1, RESERVE_BYTES, access=mmap.ACCESS_COPY)
     try:
         run_program(link, lambda: sources.execute(sources.main, main))
     except (Cancelled, ControllerError):
         raise
     except BaseException as exception:
-        reserve.clear()
+        reserve.close()
         if program.builtin and isinstance(exception, _BAD_ARGUMENT):
             # Its caller did not write it, and has no use for its lines.
             raise ControllerError(f"{program.name or program.filename}: {exception}") from None

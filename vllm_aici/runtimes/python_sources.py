@@ -1,23 +1,38 @@
 """A Python program's files, compiled and imported from memory."""
 
+import ast
 import contextlib
 import importlib.util
 import io
 import linecache
 import sys
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from importlib.machinery import ModuleSpec
-from types import CodeType, ModuleType
+from types import ModuleType
 
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Program
 
+_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 
-@lru_cache(64)  # a shared worker runs the same few built-in programs again and again
-def _compiled(text: str, filename: str) -> CodeType:
-    return compile(text, filename, "exec", dont_inherit=True)
+
+@lru_cache(64)
+def defined_once(source: bytes, filename: str) -> Callable[[], None]:
+    """For a shared worker: make a built-in's definitions, and return the rest of its top level.
+
+    All of its runs share them, so it must not change a global. Those lines follow its last `def`.
+    """
+    body = ast.parse(source, filename).body
+    end = max((i for i, node in enumerate(body, 1) if isinstance(node, _DEFINITIONS)), default=0)
+    definitions, rest = (
+        compile(ast.Module(part, []), filename, "exec", dont_inherit=True)
+        for part in (body[:end], body[end:])
+    )
+    names = {"__name__": "__main__"}
+    exec(definitions, names)
+    return lambda: exec(rest, names)
 
 
 class Sources:
@@ -64,7 +79,7 @@ class Sources:
         lines = [line + "\n" for line in text.split("\n")]
         linecache.cache[filename] = (len(text), None, lines, filename)
         module.__file__ = filename
-        exec(_compiled(text, filename), module.__dict__)
+        exec(compile(text, filename, "exec", dont_inherit=True), module.__dict__)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None

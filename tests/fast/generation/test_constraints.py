@@ -6,7 +6,7 @@ from llguidance import LLParserLimits
 from msgspec.structs import replace
 
 from tests.constraint_tools import BYTES, allowed_texts, feed, mask, matches
-from vllm_aici.generation import matcher
+from vllm_aici.generation import compiled
 from vllm_aici.generation.constraints import (
     CfgConstraint,
     ChooseConstraint,
@@ -65,10 +65,10 @@ def test_the_only_special_tokens_allowed_are_eos(make):
 
 
 def test_a_grammar_is_compiled_once_and_each_use_starts_afresh():
-    matcher._compiled.forget()
+    compiled.grammars.forget()
     first = RegexConstraint(BYTES, "once|again")
     assert feed(first, "on")
-    with mock.patch.object(matcher, "LLMatcher", side_effect=AssertionError):
+    with mock.patch.object(compiled, "LLMatcher", side_effect=AssertionError):
         second = RegexConstraint(BYTES, "once|again")
     assert allowed_texts(second) == {b"o", b"a"}
     assert matches(second, "again") and matches(first, "ce")
@@ -79,7 +79,7 @@ def test_remembered_masks_are_those_of_a_fresh_grammar():
 
     def walk(seed, forget):
         if forget:
-            matcher._compiled.forget()
+            compiled.grammars.forget()
         constraint, choices, masks = RegexConstraint(WORDS, pattern), random.Random(seed), []
         for _ in range(8):
             forced = constraint.forced_tokens() if choices.random() < 0.7 else []
@@ -93,12 +93,12 @@ def test_remembered_masks_are_those_of_a_fresh_grammar():
 
 
 def test_uses_of_one_grammar_do_not_add_up_to_its_lexers_limit(monkeypatch):
-    monkeypatch.setattr(matcher, "LIMITS", LLParserLimits(max_lexer_states=6000))
+    monkeypatch.setattr(compiled, "LIMITS", LLParserLimits(max_lexer_states=6000))
     rng = random.Random(0)
     for _ in range(60):
         text = "".join(rng.choices("ab", k=100))
         assert feed(RegexConstraint(BYTES, "[ab]*a[ab]{24}"), text)
-    matcher._compiled.forget()
+    compiled.grammars.forget()
 
 
 def test_no_eos_before_the_match_is_complete():

@@ -7,9 +7,9 @@ import pytest
 from llguidance import LLMatcher, grammar_from
 from msgspec.structs import replace
 
+from vllm_aici.generation.compiled import token_trie
 from vllm_aici.generation.constraints import allowed_by
 from vllm_aici.generation.formats import format_constraint
-from vllm_aici.generation.matcher import token_trie
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
 BYTES = byte_spec()

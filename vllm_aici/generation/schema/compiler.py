@@ -60,6 +60,8 @@ class Shape:
     rule: str
     objects: list[Parts] = field(default_factory=list)
     arrays: list[Parts] = field(default_factory=list)
+    # For each way to write a string: its least and most characters, or `None` if more is asked.
+    lengths: list[tuple[int, int | None] | None] = field(default_factory=list)
     is_loose: bool = False  # the grammar allows more, and it shows only when the value closes
     is_checked: bool = False  # it is loose, or has something within that needs a check
 
@@ -127,6 +129,7 @@ class Compiler:
                     (shape.objects if isinstance(value, dict) else shape.arrays).append(Parts())
                 else:
                     texts += scalars.spellings(value)
+                    shape.lengths += [None] * isinstance(value, str)
         if texts:
             self._rules.extend(shape.rule, [self._texts(texts)])
 
@@ -141,6 +144,8 @@ class Compiler:
                 shape.is_loose |= not all(isinstance(v, str | bool | None) for v in values)
         if "string" in types and (string := scalars.string(self._document, branch)):
             self._rules.extend(shape.rule, [self._string(shape, string)])
+            bounds = scalars.counts(branch, "Length")
+            shape.lengths.append(bounds if string.lark == strings.of_length(*bounds) else None)
         if "integer" in types:
             allowed = numbers.range_of(branch, "number" not in types)
             self._rules.extend(shape.rule, *self._number(shape, allowed, is_alone))

@@ -53,7 +53,7 @@ class Task:
         self._greenlet = greenlet(self._live)
         self._salt = order.opening.request.cache_salt
         self._session: session.Session | None = None
-        self._globals = sys.stdout, sys.stderr, sys.modules["__main__"]
+        self._streams = sys.stdout, sys.stderr
 
     @property
     def ended(self) -> bool:
@@ -63,13 +63,13 @@ class Task:
         """Run until the next call, with all that a process holds for its one run put in place."""
         isolation.cache_salt = self._salt
         session.swap_session(self._session)
-        sys.stdout, sys.stderr, sys.modules["__main__"] = self._globals
+        sys.stdout, sys.stderr = self._streams
         if self._session:
             self._session.link.restart_clock()
         self.said = []
         self._greenlet.switch()
         self._session = session.swap_session(None)
-        self._globals = sys.stdout, sys.stderr, sys.modules["__main__"]
+        self._streams = sys.stdout, sys.stderr
 
     def drop(self) -> None:
         self.dropped = True
