@@ -43,6 +43,7 @@ def free(backend: Simulated, trials: Trials) -> None:
         return Job(PROMPT, ENDLESS, controller=name, controller_arg=json.dumps(arg))
 
     stop_at = programs.job(programs.GENERATE, PROMPT, ENDLESS, stop_at="\n\n", max_tokens=None)
+    string = {"type": "string", "minLength": 100 * ENDLESS}
     close = at_least(0.97)
     jobs = {
         "stop_at": (stop_at, close),
@@ -50,6 +51,7 @@ def free(backend: Simulated, trials: Trials) -> None:
         # The model says this once in 17 tokens.
         "ban-phrases and hits": (builtin("ban-phrases", phrases=[" stone houses"]), None),
         "a regex": (builtin("grammar", lark=r"start: /[^\n]+\n\n/"), None),
+        "a long JSON string": (builtin("json", schema=string), None),
         "plain": (PLAIN, None),
     }
     for drafts in False, True:

@@ -21,10 +21,18 @@ from vllm_aici.generation.instruction import Generate
 from vllm_aici.generation.machine import Draw
 from vllm_aici.generation.output import Output
 from vllm_aici.generation.stops import Stop
-from vllm_aici.protocol import Count, Sampling, Splice
+from vllm_aici.protocol import Count, Lease, Sampling, Splice
 from vllm_aici.vocabulary import Vocabulary
 
-Step = Splice | int | None  # an edit, or the `hold` of a draw
+
+class Drawn(Struct, frozen=True, array_like=True, tag=True, gc=False):
+    """As much of a `Draw` as a session remembers."""
+
+    hold: int | None
+    leased: bool
+
+
+Step = Splice | Drawn
 
 
 class Job(Struct, frozen=True, array_like=True):
@@ -59,7 +67,9 @@ class Recording:
 
     def next(self) -> Splice | Draw | Stop:
         step = next(self._steps, self.stop)
-        return step if isinstance(step, Splice | Stop) else Draw(b"", None, step, False)
+        if isinstance(step, Drawn):
+            return Draw(b"", Lease(1) if step.leased else None, step.hold, False)
+        return step
 
     def take(self, tokens: list[int]) -> None:
         pass

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import structs
 
-from vllm_aici.controller.delegation import Outcome, Recording, Step, delegate, open_job
+from vllm_aici.controller.delegation import Drawn, Outcome, Recording, Step, delegate, open_job
 from vllm_aici.controller.link import Channel
 from vllm_aici.controller.session import Generated, Session, swap_session
 from vllm_aici.errors import ControllerError
@@ -85,10 +85,11 @@ def _drive(session: Session, generation: Generation | Recording, sampling: Sampl
             if check.faults:
                 scope.count(check.faults, session.link)
                 check.faults = 0
-        steps.append(action if isinstance(action, Splice) else action.hold)
         if isinstance(action, Splice):
+            steps.append(action)
             session.splice(action.backtrack, action.ff_tokens)
         else:
+            steps.append(Drawn(action.hold, action.lease is not None))
             heat = action.temperature
             sampled = session.sample(
                 None if action.mask is vocabulary.valid_mask else action.mask,

@@ -86,6 +86,8 @@ class Run:
     @property
     def chosen(self) -> Sequence | None:
         """The fork whose text is the reply, if that is decided."""
+        if len(self.sequences) == 1:
+            return None if self.sequences[0].finish_reason == "abort" else self.sequences[0]
         candidates = [s for s in self.sequences if s.finish_reason != "abort"]
         return candidates[0] if candidates and (self.done or len(candidates) == 1) else None
 
@@ -256,8 +258,9 @@ class Run:
         checks = self.context.checks
         self._micros[sequence.id] += sample.micros
         self.context.counts["controller_micros"] += sample.micros
-        self._set_sampling(sequence, sample.sampling)
-        if len(sequence) >= self.limit(sequence):
+        if sample.sampling is not None or sequence.sampling.programs:
+            self._set_sampling(sequence, sample.sampling)
+        if (length := len(sequence)) >= self.limit(sequence):
             self._finish(sequence, "length")
             return
         if sample.lease and sample.splices:
@@ -269,7 +272,7 @@ class Run:
         sequence.mask = mask
         if self.restrictions:
             self.restrictions.check_mask(sequence)
-        hold = len(sequence) if sample.hold is None else min(sample.hold, len(sequence))
+        hold = length if sample.hold is None else min(sample.hold, length)
         sequence.settled = max(sequence.settled, hold)
         sequence.leased = sample.lease is not None
         sequence.call = sample
@@ -303,7 +306,8 @@ class Run:
         if backtrack or tokens:
             sequence.splice(backtrack, tokens)
             self.usage.ff_tokens += len(tokens)
-            self.context.counts.update(forced_tokens=len(tokens), backtracked_tokens=backtrack)
+            self.context.counts["forced_tokens"] += len(tokens)
+            self.context.counts["backtracked_tokens"] += backtrack
             self._emit(events.Spliced(sequence.id, backtrack - unreported, tokens, forced=True))
         if len(tokens) < len(splice.ff_tokens):
             self._finish(sequence, "length")
@@ -465,7 +469,7 @@ class Run:
 
         splice = p.splice_for(token, sample.splices) if sample.splices else None
         replaced = 1 if splice and splice.backtrack else 0
-        if not replaced:
+        if self.spec.run_id and not replaced:
             self._emit(events.Spliced(sequence.id, 0, [token], False, draw.readout.step))
         if splice:
             self._splice(sequence, splice, unreported=replaced)

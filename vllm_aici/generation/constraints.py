@@ -10,7 +10,7 @@ as EOS, and appending one changes nothing.
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -23,7 +23,6 @@ from vllm_aici.generation.matcher import (
     BYTE_MODE,
     BYTES,
     Matcher,
-    Outliner,
     escape,
     regex_terminal,
     run_terminal,
@@ -31,7 +30,7 @@ from vllm_aici.generation.matcher import (
 from vllm_aici.generation.regexes import compile_regex
 from vllm_aici.generation.schema import compile_schema
 from vllm_aici.generation.schema.fields import FieldCheck
-from vllm_aici.generation.schema.outline import Outline
+from vllm_aici.generation.schema.outline import Outline, enders
 from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.vocabulary import Vocabulary
 
@@ -40,6 +39,7 @@ def preload(vocabulary: Vocabulary) -> None:
     """Build what all constraints share. The zygote calls this once, so that no run pays for it."""
     token_trie(vocabulary)
     token_trie(BYTES)
+    enders(vocabulary)
     vocabulary.tokens_containing(b" ")
 
 
@@ -187,7 +187,7 @@ class MatcherConstraint(Constraint):
         prefix: bytes,
         is_users: bool = False,
         canonical: bool = False,
-        outliner: Outliner | None = None,
+        outliner: Callable[[], Outline] | None = None,
     ) -> None:
         super().__init__(vocabulary, prefix=prefix)
         self._matcher = Matcher(vocabulary, what, grammar, prefix, is_users, canonical, outliner)
@@ -438,13 +438,13 @@ def allowed_by(constraint: Constraint, vocabulary: Vocabulary) -> TokenSet:
     return allowed
 
 
-def mask_of(constraint: Constraint, vocabulary: Vocabulary) -> bytes:
-    """The same as bytes, and with no copy unless a subclass has a say."""
+def mask_of(constraint: Constraint, vocabulary: Vocabulary) -> tuple[bytes, int]:
+    """The same as bytes, and for how many tokens it will stay so, unless one is of `enders`."""
     if getattr(constraint.allow_tokens, "__func__", None) is MatcherConstraint.allow_tokens:
-        allowed = constraint._matcher.allowed()  # type: ignore[attr-defined]
-        if allowed.size:
-            return allowed.mask
-    return bytes(allowed_by(constraint, vocabulary).bits)
+        matcher = constraint._matcher  # type: ignore[attr-defined]
+        if (allowed := matcher.allowed()).size:
+            return allowed.mask, matcher.lasts()
+    return bytes(allowed_by(constraint, vocabulary).bits), 0
 
 
 def _text(what: str, value: object) -> str:

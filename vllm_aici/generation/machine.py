@@ -21,11 +21,13 @@ from vllm_aici.generation.constraints import ChooseConstraint, Constraint, mask_
 from vllm_aici.generation.exclusions import Exclusions
 from vllm_aici.generation.instruction import Generate
 from vllm_aici.generation.output import Output
+from vllm_aici.generation.schema.outline import enders
 from vllm_aici.generation.stops import Reason, Stop, Stops
 from vllm_aici.protocol import Lease, Splice, allows
 from vllm_aici.vocabulary import Vocabulary
 
 _PARTIAL_TOKENS = 3  # the most that an unfinished character can span
+_MAX_CONSTRAINED_LEASE = 64  # the constraint takes them all in one turn
 
 
 class Draw(NamedTuple):
@@ -131,16 +133,19 @@ class Generation:
         if len(output.tokens) >= generate.room:  # the host ends the fork, whatever the mask
             return Draw(bytes(len(self._free_mask)), None, self._hold(), False)
         if self.constraint is not None:
-            mask = self._constrained_mask(self.constraint)
+            mask, lasts = mask_of(self.constraint, self._vocabulary)
+            if self._may_close(self.constraint):
+                mask = self._with_closers(mask)
+            elif lasts > 1 and self._may_lease:
+                lease = self._lease(left, min(lasts, _MAX_CONSTRAINED_LEASE))
             if isinstance(self.constraint, ChooseConstraint) and generate.fast_forward:
                 edit_likely = edit_likely or self.constraint.decided_next()
         elif output.owed:
             mask = self._vocabulary.tokens_that_may_begin(output.owed)
         else:
             mask = self._free_mask
-            # Any token can pass a limit on bytes or words.
-            if generate.max_bytes is None and generate.max_words is None and not self._rules:
-                lease = self._lease(left)
+            if self._may_lease and not self._rules:
+                lease = self._lease(left, generate.room)
                 edit_likely |= not (self._stops.spans_tokens or self.bans or generate.until)
         if self._near_a_fault():
             allowed = self._exclusions.narrow(output.spelled(), int.from_bytes(mask, "little"))
@@ -166,12 +171,17 @@ class Generation:
                 offset = min(offset, output.whole_length)
         return output.tokens_before(offset) if offset < len(output.text) else None
 
-    def _lease(self, left: int | None) -> Lease:
+    @property
+    def _may_lease(self) -> bool:
+        """Any token can pass a limit on bytes or words."""
+        return self._generate.max_bytes is None and self._generate.max_words is None
+
+    def _lease(self, left: int | None, most: int) -> Lease:
         length = len(self.output.text)
         pending = [self._stops.pending_from(length), *(ban.pending_from for ban in self.bans)]
         if self._until is None or min(pending) < length:
             return Lease(1)
-        room = self._generate.room - len(self.output.tokens)
+        room = min(most, self._generate.room - len(self.output.tokens))
         if left is not None and self._generate.whole_characters:
             left -= _PARTIAL_TOKENS
         return Lease(max(1, room if left is None else min(left, room)), self._until)
@@ -183,6 +193,8 @@ class Generation:
         bits = int.from_bytes(until, "little") | int.from_bytes(
             self._generate.until or b"", "little"
         )
+        if self.constraint is not None:
+            bits |= int.from_bytes(enders(self._vocabulary), "little")
         for search in (*self._stops.searches, *(s for ban in self.bans for s in ban.searches)):
             if (openers := search.openers(self._vocabulary)) is None:
                 return None
@@ -195,10 +207,7 @@ class Generation:
         ids = self._generate.stop_ids  # they may be special tokens
         return _union(mask, self._vocabulary.mask_of(ids)) if ids else mask
 
-    def _constrained_mask(self, constraint: Constraint) -> bytes:
-        mask = mask_of(constraint, self._vocabulary)
-        if not self._may_close(constraint):
-            return mask
+    def _with_closers(self, mask: bytes) -> bytes:
         closers = self._vocabulary.tokens_that_may_begin(self._generate.followed_by)
         return _union(_union(mask, closers), self._vocabulary.mask_of(self._ending[:1]))
 

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
@@ -61,8 +61,11 @@ def _source(grammar: str | dict[str, Any], prefix: bytes, is_users: bool, canoni
     return json.dumps({"grammars": [{"lark_grammar": outer}, {"name": "body", **body}]})
 
 
-# Makes a function of the growing text. Texts that it maps to one value can go on in the same ways.
-Outliner = Callable[[], Callable[[bytes], Hashable | None]]
+class Outline(Protocol):
+    def __call__(self, text: bytes) -> Hashable | None:
+        """Texts with one outline can go on in the same ways. Each goes on from the last."""
+
+    def lasts(self, length: int) -> int: ...
 
 
 class Matcher:
@@ -82,7 +85,7 @@ class Matcher:
         prefix: bytes = b"",
         is_users: bool = False,
         canonical: bool = False,
-        outliner: Outliner | None = None,
+        outliner: Callable[[], Outline] | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._what = what
@@ -109,6 +112,11 @@ class Matcher:
     def text(self) -> bytes:
         """What has been consumed after the prefix."""
         return bytes(self._spelled[self._prefix_length :])
+
+    def lasts(self) -> int:
+        """For how many tokens of the outline's choosing `allowed` will stay as it is."""
+        length = len(self._spelled) - self._prefix_length
+        return self._outline.lasts(length) if self._outline else 0
 
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()

@@ -15,20 +15,19 @@ from types import ModuleType
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Program
 
-_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
-
 
 @lru_cache(64)
 def defined_once(source: bytes, filename: str) -> Callable[[], None]:
     """For a shared worker: make a built-in's definitions, and return the rest of its top level.
 
-    All of its runs share them, so it must not change a global. Those lines follow its last `def`.
+    That is each statement that begins with `aici.`. Its runs share the others' globals.
     """
-    body = ast.parse(source, filename).body
-    end = max((i for i, node in enumerate(body, 1) if isinstance(node, _DEFINITIONS)), default=0)
+    parts: dict[bool, list[ast.stmt]] = {False: [], True: []}
+    for node in ast.parse(source, filename).body:
+        parts[ast.unparse(node).startswith("aici.")].append(node)
     definitions, rest = (
         compile(ast.Module(part, []), filename, "exec", dont_inherit=True)
-        for part in (body[:end], body[end:])
+        for part in parts.values()
     )
     names = {"__name__": "__main__"}
     exec(definitions, names)

@@ -1,6 +1,7 @@
 """The generation machine, driven with lists."""
 
 import random
+from unittest import mock
 
 import pytest
 import regex
@@ -8,6 +9,7 @@ import regex
 from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.instruction import Ban, Generate, Source
 from vllm_aici.generation.machine import Draw, Generation
+from vllm_aici.generation.schema import outline
 from vllm_aici.generation.search import Pattern, Phrases
 from vllm_aici.protocol import Splice, allows
 from vllm_aici.vocabulary import Vocabulary, byte_spec
@@ -58,6 +60,22 @@ def drive(generate, model, **options):
             settled = len(tokens) if action.hold is None else settled
         generation.take(tokens[first:])
     return VOCABULARY.detokenize(tokens).decode(errors="replace"), streamed
+
+
+@pytest.mark.parametrize("most", [None, 70])
+@pytest.mark.parametrize("bans", [(), (Ban((b"xyz",)),)])
+def test_a_long_json_string_is_leased_and_comes_out_the_same(most, bans, monkeypatch):
+    string = {"type": "string", "minLength": 40} | ({"maxLength": most} if most else {})
+    schema = {"type": "array", "items": string, "uniqueItems": True}
+    long = "a" * 45 + 'é\\"\\nxyz' + "b" * 30
+    model = wanting(f'["{long}","{long}"]', f'["{long}"]', f'["{"a" * 45}é\\"\\n{"_" * 9}"]')
+    generate = Generate(Source("json", (schema,)), max_tokens=150, bans=bans)
+    draws = mock.create_autospec(Generation.take, side_effect=Generation.take)
+    monkeypatch.setattr(Generation, "take", draws)
+    leased, calls = drive(generate, model), draws.call_count
+    monkeypatch.setattr(outline, "_LONG_STRING", 1000)
+    assert drive(generate, model) == leased
+    assert calls < draws.call_count - calls - 10
 
 
 def banning(*phrases, regexes=(), ignore_case=False, before="", **fields):

@@ -1,5 +1,6 @@
 """The sample arguments that the playground offers and ci/regression runs."""
 
+import ast
 import json
 import runpy
 from pathlib import Path
@@ -37,6 +38,13 @@ def test_only_a_controller_that_forks_needs_a_process(name, monkeypatch):
     shared = testing.run(name, **options)
     assert (shared.reply, shared.result) == (private.reply, private.result)
     assert spawn.called == (len(shared.forks) > 1)
+
+
+@pytest.mark.parametrize("name", CONTROLLERS)
+def test_no_controller_assigns_to_a_global(name):
+    """The runs in a shared worker have one set between them."""
+    nodes = ast.walk(ast.parse(CONTROLLERS[name].read_bytes()))
+    assert not any(isinstance(node, ast.Global) for node in nodes)
 
 
 @pytest.mark.parametrize("name", CONTROLLERS)

@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+from pyaici import testing
 from tests.guests import Host, eventually
 from vllm_aici import protocol as p
 from vllm_aici.config import Config
@@ -35,7 +36,7 @@ LETTERS = "text += await aici.gen_text(regex=aici.get_arg())\n"
 def start(body, arg="[a-c][d-f][g-i]", builtin=True, salt=None):
     source = FRAME.format(body=textwrap.indent(body, "    ")).encode()
     program = p.Program("python", "main.py", source, builtin=builtin)
-    return p.Start(program, arg, [1], p.RequestInfo(999, cache_salt=salt))
+    return p.Start(program, arg, [1], p.RequestInfo(9999, cache_salt=salt))
 
 
 class Player:
@@ -86,7 +87,7 @@ def worker_pid(host):
 
 
 def test_runs_share_a_process_and_nothing_else(host):
-    body = "print(aici.get_arg())\n" + LETTERS + "import __main__\nassert __main__.main is main"
+    body = "print(aici.get_arg())\n" + LETTERS
     players = [player(host, body, f"[a-{last}]{{3}}") for last in "bcdefghijklmnopq"]
     for _ in range(3):
         for each in players:
@@ -183,6 +184,17 @@ def test_a_delegated_generation_outlives_its_workers(host, losses):
     each.play(1)
     assert losses == 1 or each.guest.task is None
     assert (each.play().result[0], each.written) == (6 * "<c>", 6 * b"<c>")
+
+
+def test_a_program_knows_the_tokens_of_leases_that_a_worker_took():
+    body = """\
+aici.track(logprobs=True)
+label = aici.Label()
+text = await aici.gen_text(json={"type": "string"})
+text = [text, len(label.steps_since())]"""
+    source, text = FRAME.format(body=textwrap.indent(body, "    ")), json.dumps("ab" * 100)
+    shared, private = (testing.run(source, script=text, shared_workers=n) for n in (1, 0))
+    assert shared.result == private.result == [[text, len(text) - 1], False]
 
 
 def test_a_bad_grammar_raises_in_the_program(host):

@@ -118,6 +118,10 @@ def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
     core.collective_rpc("aici_install_sampler_hook")
     scheduler_cls = AiciScheduler.on_top_of(vllm_config.scheduler_config.get_scheduler_cls())
     vllm_config.scheduler_config.__dict__["get_scheduler_cls"] = lambda: make_scheduler
+    if hasattr(core, "output_queue"):
+        core.step_with_batch_queue = functools.partial(
+            _step_without_nap, core, core.step_with_batch_queue
+        )
     if hasattr(core, "current_wave"):
         core._process_engine_step = functools.partial(
             _step_in_wave, core, core._process_engine_step
@@ -127,6 +131,18 @@ def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
         run_id, ask_id, json
     )
     core.aici_sandbox_info = sandbox_info
+
+
+def _step_without_nap(core: Any, step: Any) -> Any:
+    """vLLM sleeps a millisecond after a step that started no pass. After one in which we only
+    waited for tokens, the device stands idle, and the next pass is due at once."""
+    only_waits = core.scheduler.aici.should_wait
+    outputs, executed = step()
+    if executed or not only_waits or not core.scheduler.has_requests():
+        return outputs, executed
+    for output in (outputs or {}).items():
+        core.output_queue.put_nowait(output)
+    return step()
 
 
 def _step_in_wave(core: Any, step: Any) -> bool:

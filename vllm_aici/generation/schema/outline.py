@@ -4,14 +4,19 @@ Replies under one schema differ in their values, and hardly in their outlines. S
 string, or after one, is computed for the first reply, and serves the rest.
 """
 
+import sys
 from collections.abc import Hashable
+from functools import cache
 
 import msgspec
 
 from vllm_aici.generation.schema.compiler import Shape
 from vllm_aici.generation.schema.scanner import Scanner
+from vllm_aici.vocabulary import Vocabulary
 
 _MAX_SPELLED = 16  # bytes of an unfinished value. Longer ones seldom come again
+# A lease costs a step where it ends, which a short string would not make up for.
+_LONG_STRING = 32
 _SEPARATORS = b" \t\r\n,:"
 _decode = msgspec.json.Decoder(str).decode
 
@@ -21,6 +26,7 @@ class Outline:
         self._root = root
         self._longest_token = longest_token
         self._scanner = Scanner()
+        self._lasting = 0, 0  # the length of the latest text, and `lasts` for it
 
     def __call__(self, text: bytes) -> Hashable | None:
         """`text` goes on from the last one. `None` where an earlier value may have a say."""
@@ -41,12 +47,16 @@ class Outline:
                 return None
         before, begun = text[: scanner.position], text[scanner.position :]
         closed = before.rstrip(_SEPARATORS)
-        value = self._length_of(begun, shape) if shape and begun.startswith(b'"') else None
+        value = self._length_of(text, begun, shape) if shape and begun[:1] == b'"' else None
         if value is None and len(begun) > _MAX_SPELLED:
             return None
         return *places, bool(closed), before[len(closed) :], begun if value is None else value
 
-    def _length_of(self, begun: bytes, shape: Shape) -> int | None:
+    def lasts(self, length: int) -> int:
+        """For how many tokens, other than `enders`, the mask after `length` bytes will stay."""
+        return self._lasting[1] if self._lasting[0] == length else 0
+
+    def _length_of(self, text: bytes, begun: bytes, shape: Shape) -> int | None:
         """The characters of a string so far, if nothing else about them matters."""
         if len(shape.lengths) != 1 or shape.lengths[0] is None:
             return None
@@ -55,5 +65,18 @@ class Outline:
             length = len(_decode(begun + b'"'))
         except ValueError:  # it ends inside a character or an escape
             return None
-        has_room = most is None or most - length > self._longest_token
-        return min(length, least) if has_room else length
+        bound = least if length < least else sys.maxsize if most is None else most
+        # The mask changes once a token could reach the bound.
+        tokens = (bound - length - 1) // self._longest_token
+        self._lasting = len(text), max(0, tokens) if length >= _LONG_STRING else 0
+        return least if length >= least and tokens > 0 else length
+
+
+@cache
+def enders(vocabulary: Vocabulary) -> bytes:
+    """The tokens that do more than add whole characters to a string."""
+    return vocabulary.mask_of(
+        token
+        for token, text in enumerate(vocabulary.tokens)
+        if b'"' in text or b"\\" in text or text.decode(errors="ignore").encode() != text
+    )

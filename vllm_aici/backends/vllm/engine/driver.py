@@ -207,8 +207,9 @@ class Driver:
         may_postpone = self._synchronous and not self._careful
         for output in outputs:
             if state := self.sequences.by_segment.get(output.request_id):
-                mask, sampling, _ = step.conditions[output.request_id]
-                under = Conditions(mask, sampling, rows.get(output.request_id))
+                under = step.conditions[output.request_id]
+                if output.request_id in rows:
+                    under = Conditions(under.mask, under.sampling, rows[output.request_id])
                 if may_postpone and self.sequences.postpone(state, output):
                     self._postponed.append((state, output, under))
                 else:

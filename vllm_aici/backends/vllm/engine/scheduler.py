@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from heapq import merge
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -235,13 +237,12 @@ class AiciScheduler(Scheduler):
 
     def _keep_arrival_order(self, output: SchedulerOutput) -> None:
         """Give a successor its run's place in `running`, which orders budget and preemption."""
-        for new in output.scheduled_new_reqs:
-            segment = self.requests[new.req_id]
-            if isinstance(segment, Segment) and segment.continues_run:
-                running = self.running
-                running.remove(segment)
-                later = (i for i, r in enumerate(running) if r.arrival_time > segment.arrival_time)
-                running.insert(next(later, len(running)), segment)
+        new = (self.requests[each.req_id] for each in output.scheduled_new_reqs)
+        successors = {r: None for r in new if isinstance(r, Segment) and r.continues_run}
+        if successors:
+            others = [request for request in self.running if request not in successors]
+            by_arrival = attrgetter("arrival_time")
+            self.running[:] = merge(others, sorted(successors, key=by_arrival), key=by_arrival)
 
 
 def _sort_by_client(
