@@ -95,6 +95,8 @@ def delegate(session: Session, instruction: Generate, sampling: Sampling) -> Rec
     # A lease and a list of options need no grammar. A ban counts its rewinds as they happen.
     if not link.may_delegate or source is None or source.kind == "options" or instruction.bans:
         return None
+    if instruction.max_tokens == 1:  # handing it over and back takes longer than the one mask
+        return None
     if instruction.retry_temperature is not None:  # a recording does not say where it applied
         return None
     if session.watchers:

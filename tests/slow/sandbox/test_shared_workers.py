@@ -169,7 +169,7 @@ def test_a_fork_moves_its_run_out(by_replay):
 
 
 def test_a_programs_generation_is_delegated(host):
-    body = "from vllm_aici.generation import matcher\nmatcher.LLMatcher = None\n" + 2 * LETTERS
+    body = "from vllm_aici.generation import matcher\ncache.LLMatcher = None\n" + 2 * LETTERS
     done = player(host, body, "<[a-c]--[d-f]>", builtin=False).play()
     assert (done.result, done.written) == (["<c--f><c--f>", False], b"<c--f><c--f>")
 
@@ -208,11 +208,11 @@ def test_a_malformed_job_is_handed_back(host):
 
 def test_no_cached_grammar_crosses_a_salt(host):
     body = """\
-from vllm_aici.generation import matcher
-compiled, real = [], matcher.LLMatcher
-matcher.LLMatcher = lambda *args, **kwargs: compiled.append(1) or real(*args, **kwargs)
+from vllm_aici.generation import compiled as cache
+compiled, real = [], cache.LLMatcher
+cache.LLMatcher = lambda *args, **kwargs: compiled.append(1) or real(*args, **kwargs)
 aici.RegexConstraint(aici.get_arg())
-matcher.LLMatcher, text = real, len(compiled)
+cache.LLMatcher, text = real, len(compiled)
 """
     salts = ["a", "a", "b", None, "b"]
     compiles = [player(host, body, "se+cret", salt=salt).play().result for salt in salts]
