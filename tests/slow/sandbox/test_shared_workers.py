@@ -169,7 +169,7 @@ def test_a_fork_moves_its_run_out(by_replay):
 
 
 def test_a_programs_generation_is_delegated(host):
-    body = "from vllm_aici.generation import matcher\ncache.LLMatcher = None\n" + 2 * LETTERS
+    body = "from vllm_aici.generation import compiled\ncompiled.LLMatcher = None\n" + 2 * LETTERS
     done = player(host, body, "<[a-c]--[d-f]>", builtin=False).play()
     assert (done.result, done.written) == (["<c--f><c--f>", False], b"<c--f><c--f>")
 
