@@ -30,7 +30,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.worker.worker_base import WorkerBase
 
 import vllm_aici
-from tests.engine.scripted_engine import model_folder
+from tests.engine.scripted.engine import model_folder
 from tests.engine.serving import MODEL
 from vllm_aici.backends.vllm import compat, hooks
 from vllm_aici.backends.vllm.api_server import frontend

@@ -46,6 +46,13 @@ CONFIGS = {
         interleave_moe_layer_step=0,
         moe_layers=[],
     ),
+    "gpt-oss": lambda: transformers.GptOssConfig(
+        **{**SIZES, "max_position_embeddings": 131_072},
+        head_dim=64,
+        num_local_experts=2,
+        num_experts_per_tok=1,
+        sliding_window=40,
+    ),
     "mamba": lambda: transformers.GraniteMoeHybridConfig(
         **SIZES,
         layer_types=["mamba", "attention"],

@@ -30,9 +30,10 @@ from tests.constraint_tools import (
     walk,
     wanting,
 )
-from vllm_aici.generation import grammars, yacc
+from vllm_aici.generation import grammars
 from vllm_aici.generation.compiled import LIMITS, token_trie
 from vllm_aici.generation.constraints import LarkConstraint, SqlConstraint
+from vllm_aici.generation.grammars import yacc
 
 
 def check_c(text):

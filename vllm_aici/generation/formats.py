@@ -6,8 +6,8 @@ from typing import Any, Literal
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 
-from vllm_aici.generation import structural_tags
 from vllm_aici.generation.constraints import Constraint, JsonConstraint, MatcherConstraint
+from vllm_aici.generation.grammars import structural_tags
 from vllm_aici.generation.matcher import regex_terminal
 from vllm_aici.generation.schema import compile_schema
 from vllm_aici.vocabulary import Vocabulary

@@ -99,6 +99,16 @@ class Matcher:
         self._start()
         self._check("bad")
 
+    def _start(self) -> None:
+        self._grammar, self._matcher = grammars.start(
+            self._vocabulary, self._source, self._eligible
+        )
+        self._outline = self._outliner and self._outliner()
+        self._spelled = bytearray()
+        self._known: State | None = self._grammar.first
+        self._due: list[int] = []  # the forced tokens that are still to come, last first
+        self._after_due: State | None = None
+
     def restart(self, tokens: list[int]) -> None:
         """Begin again and consume `tokens`. llguidance cannot roll every grammar back."""
         self._start()
@@ -172,16 +182,6 @@ class Matcher:
         if probe.is_accepting():
             probe.consume_token(self._vocabulary.eos_ids[0])  # which closes the last terminal
         return probe.get_captures()
-
-    def _start(self) -> None:
-        self._grammar, self._matcher = grammars.start(
-            self._vocabulary, self._source, self._eligible
-        )
-        self._outline = self._outliner and self._outliner()
-        self._spelled = bytearray()
-        self._known: State | None = self._grammar.first
-        self._due: list[int] = []  # the forced tokens that are still to come, last first
-        self._after_due: State | None = None
 
     def _state(self) -> State:
         if self._known is None:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.scripted_engine import Engine, Mode
+from tests.engine.scripted.engine import Engine, Mode
 
 
 @pytest.fixture(params=[1, 2], ids=["sync", "async"])

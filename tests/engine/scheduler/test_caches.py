@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.engine.scripted_engine import Engine, Mode
-from tests.engine.scripted_guests import Branch, Script
+from tests.engine.scripted.engine import Engine, Mode
+from tests.engine.scripted.guests import Branch, Script
 from vllm_aici import protocol as p
 
 PROMPT = [1, 2, 3] * 7

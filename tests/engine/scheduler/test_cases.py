@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 from vllm.v1.core.sched.interface import PauseState
 
-from tests.engine.scripted_engine import Engine, Mode
-from tests.engine.scripted_guests import Branch, Script, logprob, mask_of
+from tests.engine.scripted.engine import Engine, Mode
+from tests.engine.scripted.guests import Branch, Script, logprob, mask_of
 from vllm_aici import protocol as p
 from vllm_aici.backends.vllm.compat import IS_0_34
 from vllm_aici.backends.vllm.engine.pins import Pins

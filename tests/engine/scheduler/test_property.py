@@ -14,8 +14,8 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
 from tests.engine.scheduler.test_caches import LAYERS
-from tests.engine.scripted_engine import EOS, Engine, Mode
-from tests.engine.scripted_guests import Branch, Hang, Script, banning, choose, mask_of, program
+from tests.engine.scripted.engine import EOS, Engine, Mode
+from tests.engine.scripted.guests import Branch, Hang, Script, banning, choose, mask_of, program
 from vllm_aici import protocol as p
 from vllm_aici.backends.vllm.engine.decoding.followers import CANNOT_FIT
 

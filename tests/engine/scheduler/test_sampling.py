@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from tests.engine.scheduler.test_cases import PROMPT, reasons
-from tests.engine.scripted_guests import Script, banning, program
+from tests.engine.scripted.guests import Script, banning, program
 from vllm_aici import protocol as p
 from vllm_aici.backends.vllm.engine.decoding import budget
 from vllm_aici.backends.vllm.engine.decoding.followers import CANNOT_FIT

@@ -7,7 +7,7 @@ import pytest
 from tests.fast.core.rig import CONTEXT, Rig, force, submit, supervise
 from vllm_aici import protocol as p
 from vllm_aici.config import MAX_LOG_BYTES, MAX_PROGRAM_BYTES, MAX_VARIABLE_BYTES
-from vllm_aici.core import run as core_run
+from vllm_aici.core.run import dispatch
 from vllm_aici.core.variables import ENTRY_BYTES
 from vllm_aici.errors import Refusal
 
@@ -63,7 +63,7 @@ def test_a_loop_that_needs_no_model_runs_out_of_fuel(loop):
 
 
 def test_calls_in_one_step(monkeypatch):
-    monkeypatch.setattr(core_run, "MAX_MESSAGES_PER_STEP", 10)
+    monkeypatch.setattr(dispatch, "MAX_MESSAGES_PER_STEP", 10)
     rig = Rig()
     rig.send(*[p.ReadVar("x")] * 9, p.Idle(), *[p.ReadVar("x")] * 10)
     assert rig.reasons == [None]

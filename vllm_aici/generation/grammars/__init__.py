@@ -20,7 +20,7 @@ class Bundled(NamedTuple):
 
 _SOURCES = {
     file.name: file.read_text(encoding="utf-8")
-    for file in files(__name__).iterdir()
+    for file in (files(__name__) / "texts").iterdir()
     if file.name.endswith((".lark", ".y", ".json"))
 }
 NAMES = sorted(filename.partition(".")[0] for filename in _SOURCES)

@@ -14,8 +14,9 @@ import msgspec
 from vllm_aici import isolation
 from vllm_aici.generation.regexes.terminals import needs_backtracking
 from vllm_aici.generation.schema.check import SchemaCheck
-from vllm_aici.generation.schema.compiler import LAYOUTS, Compiler, Shape
+from vllm_aici.generation.schema.compiler import LAYOUTS, Compiler
 from vllm_aici.generation.schema.dialects import Document, bad_schema, too_deep
+from vllm_aici.generation.schema.shapes import Shape
 
 MAX_CHARS = 1 << 21
 

@@ -8,8 +8,8 @@ import jsonschema_rs
 
 from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.schema.branches import canonical
-from vllm_aici.generation.schema.compiler import Shape
 from vllm_aici.generation.schema.scanner import Container, Path, Scanner, Value, pointer, values
+from vllm_aici.generation.schema.shapes import Shape
 
 MAX_RETRIES_AT_A_PLACE = 32
 MAX_RETRIES = 256

@@ -5,13 +5,8 @@ say, where we want the nearest grammar, and because it lets some invalid numbers
 """
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
-
-import jsonschema_rs
 
 from vllm_aici.generation.regexes.terminals import Terminal, has_match
 from vllm_aici.generation.schema import numbers, scalars, strings
@@ -25,8 +20,10 @@ from vllm_aici.generation.schema.branches import (
     types_of,
 )
 from vllm_aici.generation.schema.dialects import Document, Schema, bad_schema
+from vllm_aici.generation.schema.lists import Lists
 from vllm_aici.generation.schema.rules import Alternative, Repeated, Rules
 from vllm_aici.generation.schema.scanner import pointer
+from vllm_aici.generation.schema.shapes import Parts, Shape, mark_checks
 
 MAX_RULE_DEPTH = 2400  # llguidance runs out of stack at about 3,000
 # Counting the keys of an object takes a rule for each key and each count.
@@ -37,47 +34,6 @@ _MAX_UNORDERED = 5
 _SPACE = r"[ \t\r\n]*"
 # What may stand before `,`, `:`, `]` and `}`; after `,` and `:`; and after `[` and `{`.
 LAYOUTS = {"spaced": ("", " ?", ""), "flexible": (_SPACE,) * 3, "compact": ("",) * 3}
-
-Member = tuple[str, bool]  # the rule for a key and its value, and whether it is required
-
-
-@dataclass
-class Parts:
-    """What one branch asks of the values in an object or an array."""
-
-    named: dict[str | int, "Shape"] = field(default_factory=dict)  # by key or by index
-    others: list["Shape"] = field(default_factory=list)  # any other value has one of these
-    required: list[str | int] = field(default_factory=list)
-    are_unique: bool = False
-
-
-@dataclass(eq=False)
-class Shape:
-    """The values that fit all of `schemas`."""
-
-    document: Document
-    schemas: Sequence[Schema]
-    rule: str
-    objects: list[Parts] = field(default_factory=list)
-    arrays: list[Parts] = field(default_factory=list)
-    # For each way to write a string: its least and most characters, or `None` if more is asked.
-    lengths: list[tuple[int, int | None] | None] = field(default_factory=list)
-    is_loose: bool = False  # the grammar allows more, and it shows only when the value closes
-    is_checked: bool = False  # it is loose, or has something within that needs a check
-
-    @cached_property
-    def validator(self) -> jsonschema_rs.Validator:
-        return self.document.validator({"allOf": [True, *self.schemas]})
-
-    def parts(self, is_object: bool) -> Parts | None:
-        """None where that depends on the branch."""
-        branches = self.objects if is_object else self.arrays
-        return branches[0] if len(branches) == 1 else None
-
-    def child(self, step: str | int) -> "Shape | None":
-        if (parts := self.parts(isinstance(step, str))) is None:
-            return None
-        return parts.named.get(step, parts.others[0] if len(parts.others) == 1 else None)
 
 
 class Compiler:
@@ -91,6 +47,7 @@ class Compiler:
         self._comma, self._colon = (self._rules.leaf(f"/{before}{c}{after}/") for c in ",:")
         self._open = {c: self._rules.leaf(f"/\\{c}{inside}/") for c in "[{"}
         self._close = {c: self._rules.leaf(f"/{before}\\{c}/") for c in "]}"}
+        self._lists = Lists(self._rules, self._comma)
         self.has_free_keys = False
 
         self.root = self._shape([document.root])
@@ -102,7 +59,7 @@ class Compiler:
         if self._rules.is_deeper_than(MAX_RULE_DEPTH, self.root.rule):
             raise bad_schema(f"its grammar is deeper than the limit of {MAX_RULE_DEPTH} rules")
         self.lark = self._rules.lark(self.root.rule, productive)
-        self._mark_checks()
+        mark_checks(self._shapes.values())
 
     def _shape(self, schemas: Sequence[Schema]) -> Shape:
         schemas = list({id(s): s for s in schemas if s is not True}.values())
@@ -191,9 +148,6 @@ class Compiler:
     def _key(self, key: str) -> Alternative:
         return [self._texts([strings.quoted(key)]), self._colon]
 
-    def _more(self, item: str, least: int = 0, most: int | None = None) -> Repeated:
-        return Repeated(self._rules.add([self._comma, item]), least, most)
-
     # Arrays.
 
     def _array(self, shape: Shape, branch: Branch) -> Iterator[Alternative]:
@@ -220,8 +174,8 @@ class Compiler:
                 yield [
                     opener,
                     first,
-                    self._more(first, least - 1, least - 1),
-                    self._more(rest),
+                    self._lists.more(first, least - 1, least - 1),
+                    self._lists.more(rest),
                     closer,
                 ]
                 return
@@ -229,7 +183,7 @@ class Compiler:
 
         if not least:
             yield [opener, closer]
-        tail = self._run(rest, least - length, None if most is None else most - length)
+        tail = self._lists.run(rest, least - length, None if most is None else most - length)
         for n in reversed(range(length if most is None else min(length, most))):
             ending: list[Alternative] = [[items[n].rule]] if n + 1 >= least else []
             tail = self._rules.add(*ending, [items[n].rule, self._comma, tail])
@@ -241,13 +195,6 @@ class Compiler:
         if None in lists:
             return None
         return len({canonical(value) for listed in lists for value in listed or ()})
-
-    def _run(self, item: str, least: int, most: int | None) -> str:
-        """One or more of `item`, between commas."""
-        if most is not None and most < 1:
-            return self._rules.add()
-        more = self._more(item, max(0, least - 1), None if most is None else most - 1)
-        return self._rules.add([item, more])
 
     # Objects.
 
@@ -283,59 +230,15 @@ class Compiler:
         if len(names) * min(len(names), most or least) > _MAX_COUNTING_RULES:
             least, most, shape.is_loose = 0, None, True
         if least or most is not None:
-            inside = self._counted(members, free, least, most)
+            inside = self._lists.counted(members, free, least, most)
         else:
             count = sum(name in ordered for name in names)
             if 0 < len(names) - count <= _MAX_UNORDERED:
-                members[count:] = [self._unordered(members[count:], free)]
+                members[count:] = [self._lists.unordered(members[count:], free)]
             elif parts.others or not members:
-                members.append((self._run(free, 1, None), False))
-            inside, _ = self._in_order(members)
+                members.append((self._lists.run(free, 1, None), False))
+            inside, _ = self._lists.in_order(members)
         yield [self._open["{"], inside, self._close["}"]]
-
-    def _in_order(self, members: list[Member]) -> Member:
-        """One or more of `members`. It goes by halves, as llguidance recurses along a chain."""
-        if len(members) == 1:
-            return members[0]
-        half = len(members) // 2
-        (left, needs_left), (right, needs_right) = map(
-            self._in_order, (members[:half], members[half:])
-        )
-        rule = self._rules.add([left, self._comma, right])
-        for alone, needs_other in (left, needs_right), (right, needs_left):
-            if not needs_other:
-                self._rules.extend(rule, [alone])
-        return rule, needs_left or needs_right
-
-    def _unordered(self, members: list[Member], free: str) -> Member:
-        """One or more members, named or free, in any order. There is a rule for each subset."""
-        rules = [self._rules.add() for _ in range(1 << len(members))]
-        needed = sum(is_required << n for n, (_, is_required) in enumerate(members))
-        for written, rule in enumerate(rules):
-            steps = [(member, written | 1 << n) for n, (member, _) in enumerate(members)]
-            for member, after in [(free, written), *(s for s in steps if s[1] != written)]:
-                self._rules.extend(rule, [member, self._comma, rules[after]])
-                if after & needed == needed:
-                    self._rules.extend(rule, [member])
-        return rules[0], bool(needed)
-
-    def _counted(self, members: list[Member], free: str, least: int, most: int | None) -> str:
-        """From `least` to `most` members: the named ones in order, and then any that are free."""
-        top = min(len(members), least if most is None else most)
-        counts = range(top + 1)
-        # For each count of members so far, the rule for the rest of the object.
-        rests = [self._run(free, least - n, None if most is None else most - n) for n in counts]
-        may_end = True
-        for member, is_required in reversed(members):
-            later, rests = rests, []
-            for count in counts:
-                options: list[Alternative] = [] if is_required else [[later[count]]]
-                if count != most:
-                    options.append([member, self._comma, later[min(count + 1, top)]])
-                    options += [[member]] if may_end and count + 1 >= least else []
-                rests.append(self._rules.add(*options))
-            may_end &= not is_required
-        return rests[0]
 
     def _schemas_for(self, branch: Branch, name: str) -> Iterator[Schema]:
         for schema in branch:
@@ -390,28 +293,6 @@ class Compiler:
         return Terminal(lark, is_exact and all(option.is_exact for option in found))
 
     # When all shapes are known.
-
-    def _mark_checks(self) -> None:
-        """A value whose shape depends on a branch is checked with the one around it."""
-        holders = defaultdict(list)
-        for shape in self._shapes.values():
-            for branches in shape.objects, shape.arrays:
-                for parts in branches:
-                    shape.is_loose |= parts.are_unique and len(branches) > 1
-                    shape.is_checked |= parts.are_unique
-                    for child in parts.named.values():
-                        holders[child].append((shape, len(branches) > 1))
-                    for child in parts.others:
-                        holders[child].append((shape, len(branches) > 1 or len(parts.others) > 1))
-        checked = [shape for shape in self._shapes.values() if shape.is_loose or shape.is_checked]
-        seen = set(checked)
-        for shape in checked:
-            shape.is_checked = True
-            for holder, is_uncertain in holders[shape]:
-                holder.is_loose |= is_uncertain
-                if holder not in seen:
-                    seen.add(holder)
-                    checked.append(holder)
 
     def _why_unsatisfiable(self, productive: set[str]) -> str:
         shape, seen = self.root, set()

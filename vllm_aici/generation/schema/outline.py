@@ -10,8 +10,8 @@ from functools import cache
 
 import msgspec
 
-from vllm_aici.generation.schema.compiler import Shape
 from vllm_aici.generation.schema.scanner import Scanner
+from vllm_aici.generation.schema.shapes import Shape
 from vllm_aici.vocabulary import Vocabulary
 
 _MAX_SPELLED = 16  # bytes of an unfinished value. Longer ones seldom come again

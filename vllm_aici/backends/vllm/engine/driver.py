@@ -25,7 +25,8 @@ from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.engine.timing import NEGLIGIBLE_S, SLOW_STEP_S, StepClock
 from vllm_aici.backends.vllm.worker.messages import Instruction
 from vllm_aici.core.context import Context
-from vllm_aici.core.run import Rest, Run
+from vllm_aici.core.run import Run
+from vllm_aici.core.run.waits import Rest
 from vllm_aici.errors import Refusal
 from vllm_aici.host.backend import Birth
 from vllm_aici.host.loop import Host

@@ -1,4 +1,4 @@
-"""The engine's modes. Each runs in a process of its own: `python -m tests.engine.modes NAME`."""
+"""The engine's modes. Each has a process of its own: `python -m tests.engine.modes.run NAME`."""
 
 import os
 import sys
@@ -62,14 +62,17 @@ MODES = {
     ),
     "no-prefix-cache": Mode(env=ASYNC, engine={"enable_prefix_caching": False}, checks=COMMON),
     "sliding-window": Mode(
-        "sliding", ASYNC, checks=("random_edits", "numbers", "narrow_logits", "far_backtrack")
+        "sliding",
+        ASYNC,
+        checks=("random_edits", "numbers", "narrow_logits", "far_backtrack", "forced_logprobs"),
     ),
     "llama4": Mode("llama4", ASYNC, checks=("random_edits", "far_backtrack")),
+    "gpt-oss": Mode("gpt-oss", ASYNC, checks=("random_edits", "far_backtrack"), **SMALL),
     "gpu-runner-gemma": Mode(
         "gemma",
         GPU_RUNNER,
         {"max_num_seqs": 8},
-        ("random_edits", "far_backtrack"),
+        ("random_edits", "far_backtrack", "beam_search"),
         runs=2,
         edits=10,
     ),
@@ -89,7 +92,7 @@ MODES = {
     ),
     "lora-bfloat16": Mode(
         engine={"enable_lora": True, "max_loras": 2, "dtype": "bfloat16"},
-        checks=("adapters", "low_temperatures"),
+        checks=("adapters", "low_temperatures", "small_numbers"),
         tolerance=0.3,
     ),
     "float16": Mode(
@@ -115,7 +118,7 @@ MODES = {
 def main(name):
     mode = MODES[name]
     os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0", **mode.env)
-    from tests.engine import logit_checks, mode_checks
+    from tests.engine.modes import logit_checks, mode_checks
 
     with tempfile.TemporaryDirectory() as folder:
         engine = mode_checks.Engine(mode, Path(folder), MODEL)

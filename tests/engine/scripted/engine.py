@@ -29,7 +29,7 @@ from vllm.v1.outputs import DraftTokenIds, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from tests.engine.scripted_guests import (
+from tests.engine.scripted.guests import (
     VOCAB_SIZE,
     Clock,
     ScriptedPool,
@@ -37,7 +37,7 @@ from tests.engine.scripted_guests import (
     logprob,
     next_state,
 )
-from tests.engine.scripted_offloading import ScriptedOffloading
+from tests.engine.scripted.offloading import ScriptedOffloading
 from vllm_aici import protocol as p
 from vllm_aici import wire
 from vllm_aici.backends.vllm.compat import IS_0_34

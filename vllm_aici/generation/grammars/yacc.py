@@ -15,8 +15,15 @@ Sets of bytes are ints: bit `b` stands for byte `b`.
 from collections import defaultdict, deque
 from typing import NamedTuple
 
+from vllm_aici.generation.grammars.yacc_syntax import (
+    Grammar,
+    Rules,
+    Symbol,
+    Terminal,
+    bad_grammar,
+    parse,
+)
 from vllm_aici.generation.matcher import BYTE_MODE, BYTES, Matcher, escape, regex_terminal
-from vllm_aici.generation.yacc_syntax import Grammar, Rules, Symbol, Terminal, bad_grammar, parse
 
 MAX_RULES = 20_000  # after copying
 

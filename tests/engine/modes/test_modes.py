@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.modes import MODES
+from tests.engine.modes.run import MODES
 
 
 @pytest.mark.parametrize("name", MODES)
 def test_mode(name):
     process = subprocess.run(
-        [sys.executable, "-m", "tests.engine.modes", name],
-        cwd=Path(__file__).parents[2],
+        [sys.executable, "-m", "tests.engine.modes.run", name],
+        cwd=Path(__file__).parents[3],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -23,7 +23,7 @@ from tests.engine.serving import main_of
 from vllm_aici.backends.vllm.worker import warmup
 from vllm_aici.protocol import allows
 
-PROGRAMS = Path(__file__).with_name("programs")
+PROGRAMS = Path(__file__).parents[1] / "programs"
 
 
 class Engine:
@@ -235,6 +235,22 @@ def numbers(engine):
     assert got["logprob"] == close(raw[got["token"]])
     assert got["dropped_mass"] == close(1 - biased.exp().sum())
     assert got["length"] == len(forced) + 1
+
+
+def forced_logprobs(engine):
+    """Forced text is scored by a request of its own, once a window has left the prompt behind."""
+    body = """for _ in range(2):
+    await aici.gen_tokens(regex="[a-z]+", max_tokens=2)
+    await aici.FixedTokens("long enough to push the prompt out of any layer's window")"""
+    prompt = engine.prompt(6, 70)
+    reply = engine.run(body, prompt, logprobs=0)
+    tokens = list(reply.token_ids)
+    model = transformers.AutoModelForCausalLM.from_pretrained(engine.model, dtype=torch.float32)
+    with torch.no_grad():
+        rows = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    expected = rows.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+    got = [step[token].logprob for step, token in zip(reply.logprobs, tokens, strict=True)]
+    assert len(got) > 100 and got == pytest.approx(expected, abs=engine.mode.tolerance)
 
 
 def structured_neighbours(engine):

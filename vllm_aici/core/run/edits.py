@@ -1,0 +1,158 @@
+"""Every change to a sequence's tokens. Each may raise `ControllerError`."""
+
+from vllm_aici import protocol as p
+from vllm_aici.core import events
+from vllm_aici.core.reply import Reply
+from vllm_aici.core.run.state import RunState
+from vllm_aici.core.sampling import check_change, with_followers_by, with_readouts
+from vllm_aici.core.sequence import Draw, Sequence
+from vllm_aici.core.states import advanced
+from vllm_aici.errors import ControllerError
+
+
+def set_prompt(run: RunState, sequence: Sequence, tokens: list[int]) -> None:
+    if run.usage.sampled_tokens:
+        raise ControllerError("the prompt can only be replaced before the first step")
+    if tokens[: run.spec.media_end] != run.prompt[: run.spec.media_end]:
+        raise ControllerError("the prompt can only be changed after its images and other media")
+    if len(tokens) >= run.context.max_model_len:
+        raise ControllerError(f"a prompt of {len(tokens)} tokens fills the model's context")
+    run.context.checks.tokens(tokens)
+    sequence.set_prompt(tokens)
+    if run.reply:
+        run.reply = Reply(tokens, run.context.vocabulary, run.spec.stack.options)
+    run.emit(events.PromptSet(sequence.id, tokens))
+
+
+def begin_sample(run: RunState, sequence: Sequence, sample: p.Sample) -> None:
+    checks = run.context.checks
+    run.micros[sequence.id] += sample.micros
+    run.context.counts["controller_micros"] += sample.micros
+    if sample.sampling is not None or sequence.sampling.programs:
+        _set_sampling(run, sequence, sample.sampling)
+    if (length := len(sequence)) >= run.limit(sequence):
+        run.finish(sequence, "length")
+        return
+    if sample.lease and sample.splices:
+        raise ControllerError("a lease cannot have splices")
+    if sample.lease and sample.lease.until is not None:
+        checks.mask_size(sample.lease.until)
+    mask = checks.mask(sample.mask)
+    sequence.mask_repeats = sequence.mask_repeats + 1 if mask == sequence.mask else 0
+    sequence.mask = mask
+    if run.restrictions:
+        run.restrictions.check_mask(sequence)
+    hold = length if sample.hold is None else min(sample.hold, length)
+    sequence.settled = max(sequence.settled, hold)
+    sequence.leased = sample.lease is not None
+    sequence.call = sample
+    pad(run, sequence)
+    accept(run, sequence)
+
+
+def _set_sampling(run: RunState, sequence: Sequence, given: p.Sampling | None) -> None:
+    old = sequence.sampling
+    new = old if given is None else with_readouts(given, run.spec.top_logprobs)
+    if new.programs:
+        new = with_followers_by(new, len(sequence))
+    if new is not old and new != old:
+        longest = min(sequence.prompt_len + run.request.max_tokens, run.context.max_model_len)
+        check_change(old, new, run.context, longest)
+        sequence.sampling = new
+        run.usage.ff_tokens += sum(len(f.prompt) for f in {*new.followers} - {*old.followers})
+
+
+def apply_splice(run: RunState, sequence: Sequence, splice: p.Splice, unreported: int = 0) -> None:
+    """`unreported` is 1 if the last token was just sampled and is in no event yet."""
+    backtrack = splice.backtrack
+    if backtrack > len(sequence):
+        raise ControllerError(f"cannot backtrack {backtrack} of {len(sequence)} tokens")
+    if len(sequence) - backtrack < run.spec.media_end:
+        last = f"the prompt's last image or other media, which ends at {run.spec.media_end}"
+        raise ControllerError(f"cannot backtrack into or before {last}")
+    if run.reply:
+        run.reply.check(sequence, splice)
+    room = max(0, run.limit(sequence) - len(sequence) + backtrack)
+    tokens = splice.ff_tokens[:room]
+    run.context.checks.tokens(tokens)
+    if backtrack or tokens:
+        sequence.splice(backtrack, tokens)
+        run.usage.ff_tokens += len(tokens)
+        run.context.counts["forced_tokens"] += len(tokens)
+        run.context.counts["backtracked_tokens"] += backtrack
+        run.emit(events.Spliced(sequence.id, backtrack - unreported, tokens, forced=True))
+    if len(tokens) < len(splice.ff_tokens):
+        run.finish(sequence, "length")
+
+
+def accept(run: RunState, sequence: Sequence) -> None:
+    while sequence.ahead and isinstance(sample := sequence.call, p.Sample):
+        draw = sequence.ahead.popleft()
+        if not sequence.continued_by(draw):
+            sequence.discard_draws()
+            return
+        if draw.readout.fault:
+            raise ControllerError(draw.readout.fault)
+        if draw.mask is not None and not p.allows(draw.mask, draw.token):
+            # A sampler returns some id even when nothing is left to choose from.
+            raise ControllerError("the mask and the request's own limits allow no token")
+        _append(run, sequence, sample, draw)
+
+
+def _append(run: RunState, sequence: Sequence, sample: p.Sample, draw: Draw) -> None:
+    token = draw.token
+    run.count_step(sequence)
+    if draw.readout.step and run.spec.stack.options.logprobs is not None:
+        sequence.steps[len(sequence)] = draw.readout.step
+    sequence.context.append(token)
+    sequence.unfed += 1
+    sequence.drawn.append(draw)
+    if (values := draw.readout.next_states) or (sequence.states and sequence.states.values):
+        sequence.states = advanced(draw.sampling, sequence.states, len(sequence), values)
+    run.context.counts["sampled_tokens"] += 1
+
+    splice = p.splice_for(token, sample.splices) if sample.splices else None
+    replaced = 1 if splice and splice.backtrack else 0
+    if run.spec.run_id and not replaced:
+        run.emit(events.Spliced(sequence.id, 0, [token], False, draw.readout.step))
+    if splice:
+        apply_splice(run, sequence, splice, unreported=replaced)
+
+    if run.spec.program is None:
+        sequence.drawn.clear()
+        sequence.settled = len(sequence)
+        if not run.spec.ignore_eos and token in run.context.vocabulary.eos_ids:
+            run.finish(sequence, "eos")
+        elif len(sequence) >= run.limit(sequence):
+            run.finish(sequence, "length")
+    elif not _lease_goes_on(run, sequence, sample.lease, token):
+        _deliver(run, sequence, splice, replaced)
+    elif sample.hold is None:
+        sequence.settled = len(sequence)
+
+
+def _lease_goes_on(run: RunState, sequence: Sequence, lease: p.Lease | None, token: int) -> bool:
+    return (
+        lease is not None
+        and len(sequence.drawn) < lease.max_tokens
+        and len(sequence) < run.limit(sequence)
+        and not (lease.until is not None and p.allows(lease.until, token))
+    )
+
+
+def _deliver(run: RunState, sequence: Sequence, splice: p.Splice | None, replaced: int) -> None:
+    drawn, sequence.drawn = sequence.drawn, []
+    tokens = [] if replaced else [draw.token for draw in drawn]
+    sampled = p.Sampled(
+        backtrack=splice.backtrack - replaced if splice else 0,
+        tokens=tokens + splice.ff_tokens if splice else tokens,
+        sampled=drawn[-1].token,
+        steps=[draw.readout.step for draw in drawn if draw.readout.step],
+    )
+    run.tell(sequence, sampled)
+
+
+def pad(run: RunState, sequence: Sequence) -> None:
+    if not sequence.context:
+        sequence.context.append(run.context.pad_token)
+        sequence.pad = 1

@@ -1,0 +1,181 @@
+"""What a guest says: a `Notice` gets no reply, and a `Call` exactly one."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from vllm_aici.protocol.base import MAX_BEAMS, MAX_TOP, Count, Message, Name, Token
+from vllm_aici.protocol.sampling import (
+    Lease,
+    Sampling,
+)
+
+# Notices.
+
+
+class SetPrompt(Message, frozen=True):
+    """Replace the prompt. Only before the first token changes."""
+
+    tokens: list[Token]
+
+
+class Splice(Message, frozen=True):
+    """Remove `backtrack` tokens, then append `ff_tokens`. It takes no forward pass."""
+
+    backtrack: Count
+    ff_tokens: list[Token]
+    when_sampled: list[Token] = []  # inside `Sample.splices` only; empty matches any token
+    heal: bool = False  # what follows will spell the removed bytes again
+
+
+def splice_for(token: int, splices: list[Splice]) -> Splice | None:
+    return next((s for s in splices if not s.when_sampled or token in s.when_sampled), None)
+
+
+class SetResult(Message, frozen=True):
+    json: bytes
+    entry: Count = 0  # whose it is: the place in the stack
+
+
+class Warn(Message, frozen=True):
+    text: Name
+
+
+class CancelOthers(Message, frozen=True):
+    pass
+
+
+class Log(Message, frozen=True):
+    text: str
+
+
+class Exit(Message, frozen=True):
+    """The last message. The pool makes one up, with `killed`, for a guest that cannot."""
+
+    error: str = ""
+    cancelled: bool = False
+    micros: Count = 0
+    killed: bool = False
+    unfit: str = ""  # the error, if this fork turns out to be the reply
+
+
+# Calls.
+
+
+class Sample(Message, frozen=True):
+    """Draw a token, or a lease's worth. The reply is `Sampled`."""
+
+    mask: bytes | None = None  # `None` allows every token
+    # The first that matches the token applies, with the token already appended. Not with a lease.
+    splices: Annotated[list[Splice], Meta(max_length=1024)] = []
+    sampling: Sampling | None = None  # stays in force until the next one that is not `None`
+    lease: Lease | None = None
+    # Tokens from this position on may yet be removed. `None`: none of those that stand now, nor
+    # those of the lease before its last.
+    hold: Count | None = None
+    edit_likely: bool = False  # the next message will probably not be another plain `Sample`
+    micros: Count = 0  # controller time since it was last reported
+
+
+class Idle(Message, frozen=True):
+    """Let the other forks take a step. The reply is `Resumed`."""
+
+
+class Fork(Message, frozen=True):
+    """Become `count` sequences. Each gets its own `Forked`."""
+
+    count: Annotated[int, Meta(ge=2, lt=1 << 31)]
+
+
+class ReadVar(Message, frozen=True):
+    """The reply is `Variable`."""
+
+    name: Name
+
+
+class WriteVar(Message, frozen=True):
+    """The reply is `Written`, or `Variable` if `when_version_is` does not match."""
+
+    name: Name
+    value: bytes
+    op: Literal["Set", "Append"] = "Set"
+    when_version_is: Count | None = None
+
+
+class WaitVars(Message, frozen=True):
+    """The reply is `Resumed`, once all are set."""
+
+    names: Annotated[list[Name], Meta(max_length=1024)]
+
+
+class WaitForks(Message, frozen=True):
+    """The reply is `Resumed`, once all have ended."""
+
+    seq_ids: Annotated[list[Count], Meta(max_length=1024)]
+
+
+class ListSequences(Message, frozen=True):
+    """The reply is `Sequences`."""
+
+
+class Gather(Message, frozen=True):
+    """The reply is `Gathered`, once every live fork has sent one."""
+
+    json: bytes
+
+
+class Ask(Message, frozen=True):
+    """The reply is `Answered`."""
+
+    json: bytes
+
+
+class Score(Message, frozen=True):
+    """The reply is `Scores`."""
+
+    continuations: Annotated[list[list[Token]], Meta(max_length=1024)]
+
+
+class TopLogprobs(Message, frozen=True):
+    """The reply is `Likeliest`."""
+
+    k: Annotated[int, Meta(ge=1, le=MAX_TOP)]
+
+
+class Beams(Message, frozen=True):
+    """The reply is `Continuations`."""
+
+    width: Annotated[int, Meta(ge=1, le=MAX_BEAMS)]
+    max_tokens: Count
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
+    mask: bytes | None = None
+    sampling: Sampling = Sampling()  # for its bias and its programs
+
+
+class Delegate(Message, frozen=True):
+    """Have a shared worker do a job, and speak for this guest meanwhile.
+
+    The pool answers it, with `Delegated`.
+    """
+
+    job: bytes
+
+
+Notice = SetPrompt | Splice | SetResult | Warn | CancelOthers | Log | Exit
+Call = (
+    Sample
+    | Idle
+    | Fork
+    | ReadVar
+    | WriteVar
+    | WaitVars
+    | WaitForks
+    | ListSequences
+    | Gather
+    | Ask
+    | Score
+    | TopLogprobs
+    | Beams
+    | Delegate
+)
+GuestMessage = Notice | Call

@@ -1,0 +1,104 @@
+"""What the host says: `Start`, and then the reply to each call."""
+
+from typing import Literal
+
+from vllm_aici.protocol.base import Message
+from vllm_aici.protocol.request import ChatFormat, Program, RequestInfo, Stack
+from vllm_aici.protocol.sampling import Beam, Step
+
+
+class Start(Message, frozen=True):
+    program: Program  # the guest always finds the code in `source`
+    arg: str
+    prompt: list[int]
+    request: RequestInfo
+    chat: ChatFormat = ChatFormat()
+    stack: Stack = Stack()
+    may_delegate: bool = False
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.program.builtin and all(entry.program.builtin for entry in self.stack.inner)
+
+
+class Delegated(Message, frozen=True):
+    """The replies that the job got. Without a `result`, the guest must do the rest itself."""
+
+    replies: "list[Sampled | Resumed | Refused]"
+    result: bytes | None = None
+
+
+class Sampled(Message, frozen=True):
+    """The net change to the sequence, and the last token drawn."""
+
+    backtrack: int
+    tokens: list[int]
+    sampled: int
+    steps: list[Step] = []  # of each token drawn, if they are tracked
+
+
+class Resumed(Message, frozen=True):
+    pass
+
+
+class Forked(Message, frozen=True):
+    seq_id: int
+    group: list[int]  # in branch order; the first is the parent's
+
+
+class Variable(Message, frozen=True):
+    value: bytes | None
+    version: int
+
+
+class Written(Message, frozen=True):
+    version: int
+
+
+class Sequences(Message, frozen=True):
+    seq_ids: list[int]
+
+
+class Gathered(Message, frozen=True):
+    json: dict[int, bytes]
+
+
+class Answered(Message, frozen=True):
+    json: bytes
+
+
+class Scores(Message, frozen=True):
+    logprobs: list[float]
+
+
+class Likeliest(Message, frozen=True):
+    tokens: list[tuple[int, float]]
+
+
+class Continuations(Message, frozen=True):
+    beams: list[Beam]
+
+
+class Refused(Message, frozen=True):
+    """The call raises in the controller, which may catch it."""
+
+    message: str
+    exception: Literal["ValueError", "RuntimeError", "TimeoutError"] = "ValueError"
+
+
+HostMessage = (
+    Start
+    | Sampled
+    | Resumed
+    | Forked
+    | Variable
+    | Written
+    | Sequences
+    | Gathered
+    | Answered
+    | Scores
+    | Likeliest
+    | Continuations
+    | Delegated
+    | Refused
+)

@@ -1,0 +1,112 @@
+"""How tokens are drawn, and what is read off as they are."""
+
+import math
+from typing import Annotated
+
+from msgspec import Meta
+
+from vllm_aici.protocol.base import (
+    MAX_NODES,
+    MAX_OBSERVED,
+    MAX_TEMPERATURE,
+    MAX_TOP,
+    Count,
+    Token,
+    Value,
+)
+
+
+class Bias(Value, frozen=True):
+    """Added to the logits: packed native int32 ids, and as many float32 values."""
+
+    ids: bytes
+    values: bytes
+
+
+class Node(Value, frozen=True):
+    """One operation of a formula. `args` are the places of earlier ones."""
+
+    op: Annotated[str, Meta(max_length=16)]
+    args: Annotated[tuple[Count, ...], Meta(max_length=3)] = ()
+    size: Count = 0
+
+
+class Formula(Value, frozen=True):
+    """A logit program's shape. Rows that share it are evaluated together."""
+
+    nodes: Annotated[tuple[Node, ...], Meta(max_length=MAX_NODES)]
+    output: Count
+    observed: Annotated[tuple[Count, ...], Meta(max_length=MAX_OBSERVED)] = ()
+    updates: tuple[Count, ...] = ()  # for each state
+
+
+class Follower(Value, frozen=True):
+    """A second context: `prompt`, then the sequence's tokens from `start` on."""
+
+    prompt: Annotated[tuple[Token, ...], Meta(min_length=1)]
+    start: Count
+
+
+class LogitProgram(Value, frozen=True):
+    """A formula, and the values that its inputs take in turn."""
+
+    formula: Formula
+    floats: bytes = b""  # packed native float32
+    ints: bytes = b""  # and int64
+    sets: bytes = b""  # masks
+    states: tuple[tuple[Count, float], ...] = ()  # a key, and the value to begin with
+    followers: tuple[Follower, ...] = ()
+    names: tuple[Annotated[str, Meta(max_length=64)], ...] = ()  # of what is observed
+    line: Annotated[str, Meta(max_length=200)] = ""
+
+    @property
+    def title(self) -> str:
+        return f"the logit program at {self.line}"
+
+
+class Sampling(Value, frozen=True):
+    """How tokens are drawn. `None` is the request's value."""
+
+    temperature: Annotated[float, Meta(ge=0, le=MAX_TEMPERATURE)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    bias: Bias | None = None
+    track: bool = False  # give a `Step` for each token, with what the next three ask for
+    entropy: bool = False
+    top: Annotated[int, Meta(ge=0, le=MAX_TOP)] = 0
+    top_of_result: bool = False  # `Step.top` counts what masks, biases and programs changed
+    programs: Annotated[tuple[LogitProgram, ...], Meta(max_length=16)] = ()  # outermost first
+
+    @property
+    def followers(self) -> list[Follower]:
+        return [follower for program in self.programs for follower in program.followers]
+
+
+class Step(Value, frozen=True):
+    """A sampled token, and the model's own probabilities there: before any mask or temperature."""
+
+    token: int
+    logprob: float
+    log_kept_mass: float = 0.0
+    entropy: float | None = None  # in nats
+    top: list[tuple[int, float]] = []  # ids and log probabilities, best first
+    observed: dict[str, float] = {}
+
+    @property
+    def dropped_mass(self) -> float:
+        """The probability that masks, biases and the bans of logit programs took away."""
+        return 0.0 - math.expm1(self.log_kept_mass)
+
+
+class Beam(Value, frozen=True):
+    tokens: list[int]
+    logprob: float
+    score: float  # what beams are ranked by: `logprob` after the length penalty
+
+
+class Lease(Value, frozen=True):
+    """Draw up to `max_tokens` under one mask, ending early after a token of the mask `until`."""
+
+    max_tokens: Annotated[int, Meta(ge=1, lt=1 << 31)]
+    until: bytes | None = None
