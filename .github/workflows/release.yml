@@ -34,7 +34,7 @@ jobs:
       packages: write
     strategy:
       matrix:
-        target: [gpu, cpu, client]
+        target: [gpu, cpu, llama, client]
     steps:
       - uses: actions/checkout@v4
       - name: Make room for vLLM's image

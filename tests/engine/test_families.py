@@ -65,8 +65,9 @@ class ReasoningChecks:
     """`CLOSE` is the token that ends the family's thinking."""
 
     @pytest.fixture(scope="class")
-    def sampling(self, server):
-        return thinker(server, self.CLOSE)
+    @classmethod
+    def sampling(cls, server):
+        return thinker(server, cls.CLOSE)
 
     @pytest.mark.parametrize("controller", ANSWERS)
     def test_the_answer_follows_the_thought(self, server, sampling, controller):
@@ -92,7 +93,8 @@ class TestQwen3OnTwoRanks(ReasoningChecks):
     OFF = {"chat_template_kwargs": {"enable_thinking": False}}  # noqa: RUF012
 
     @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
+    @classmethod
+    def server(cls, tmp_path_factory):
         flags = "--reasoning-parser=qwen3", "--data-parallel-size=2", "--api-server-count=1"
         folder, env = tmp_path_factory.mktemp("qwen3"), SHARED_CORES | ONE_WORKER
         with tiny_server(families.qwen3, folder, *flags, env=env) as running:
@@ -148,7 +150,8 @@ class TestHarmony(ReasoningChecks):
     CLOSE = "<|end|>"
 
     @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
+    @classmethod
+    def server(cls, tmp_path_factory):
         with tiny_server(families.gpt_oss, tmp_path_factory.mktemp("harmony")) as running:
             yield running
 
@@ -211,17 +214,26 @@ aici.set_result(list((await aici.gather([tokens, start.logprob_since()])).values
 
 class TestImages:
     @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
+    @classmethod
+    def folder(cls, tmp_path_factory):
+        return tmp_path_factory.mktemp("images")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, folder):
         one_tile = '--mm-processor-kwargs={"do_image_splitting": false}'
         flags = one_tile, '--limit-mm-per-prompt={"image": 1}', "--skip-mm-profiling"
-        folder, model = tmp_path_factory.mktemp("images"), "HuggingFaceTB/SmolVLM-256M-Instruct"
+        flags += ("--enable-logging-iteration-details",)
+        model = "HuggingFaceTB/SmolVLM-256M-Instruct"
         with serve(folder, *flags, model=model, env=ONE_WORKER) as running:
             yield running
 
-    def test_edits_after_an_image_equal_fresh_requests(self, server):
+    def test_edits_after_an_image_equal_fresh_requests(self, server, folder):
         messages = about("FLORIST\nTotal: 82", "What does it say?")
+        logged = len((log := folder / "server.log").read_text())
         run = server.run(EDITS, messages=messages)
-        # The image takes 67 positions. No edit has computed them, or encoded it, again.
+        assert re.findall(r"encoder inputs: (\d+)", log.read_text()[logged:]) == ["1"]
+        # The image takes 67 positions. No edit has computed them again.
         assert run["usage"]["computed_tokens"] < len(run["forks"][0]["token_ids"]) + 30
         for said, (tokens, logprob) in zip(["total", "shop"], run["result"], strict=True):
             fresh = server.openai.chat.completions.create(

@@ -69,7 +69,7 @@ CONFIGS = {
 def build_model(kind, folder):
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(CONFIGS[kind]()).save_pretrained(folder)
-    pieces = ["<eos>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces = ["<eos>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

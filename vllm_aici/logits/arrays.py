@@ -95,7 +95,8 @@ class TorchArrays:
         return self.lib.where(condition, a, b, out=out)
 
     def fill_where(self, a: Array, condition: Array, value: float) -> None:
-        a.masked_fill_(condition, value)
+        if not a.is_cpu or condition.any():  # asking a GPU would mean waiting for it
+            a.masked_fill_(condition, value)
 
     def replace_banned(self, a: Array, value: float, in_place: bool = False) -> Array:
         return (a.nan_to_num_ if in_place else a.nan_to_num)(np.nan, np.inf, value)

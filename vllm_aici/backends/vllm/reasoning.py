@@ -22,6 +22,8 @@ def reasoning_markers(vllm_config: "VllmConfig") -> Reasoning | None:
         return None
     ids = cached_tokenizer_from_config(vllm_config.model_config).get_vocab()
     if name == HARMONY:
+        if END not in ids:
+            raise ValueError(f"the model speaks Harmony, but its tokenizer has no {END}")
         return Reasoning(ANALYSIS, END + FINAL, "required", (ids[END],))
     if plugin := vllm_config.structured_outputs_config.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(plugin)
