@@ -17,8 +17,10 @@ class Start(Message, frozen=True):
     may_delegate: bool = False
 
     @property
-    def is_builtin(self) -> bool:
-        return self.program.builtin and all(entry.program.builtin for entry in self.stack.inner)
+    def may_share(self) -> bool:
+        """Whether only our own code would run. DeclCtrl is data, and a worker opens no file."""
+        programs = self.program, *(entry.program for entry in self.stack.inner)
+        return all(p.builtin or (p.language == "declctrl" and not p.path) for p in programs)
 
 
 class Delegated(Message, frozen=True):

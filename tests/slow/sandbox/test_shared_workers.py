@@ -101,6 +101,19 @@ def test_a_clients_program_never_runs_there(host):
     assert player(host, LETTERS, builtin=False).play().result == ["cfi", False]
 
 
+@pytest.mark.parametrize("extracts", [False, True])
+def test_declctrl_needs_a_process_only_for_a_backtracking_regex(host, extracts):
+    value = {"Extract": {"from": {"Current": {}}, "rx": "(.)"}}
+    stmts = [{"Set": {"var": "v", "expr": value}}] * extracts
+    source = json.dumps({"steps": [{"Gen": {"rx": "[a-c][d-f]", "stmts": stmts}}]}).encode()
+    guest = host.pool.spawn(
+        p.Start(p.Program("declctrl", "c.json", source), "", [1], p.RequestInfo(9))
+    )
+    assert Player(host, guest).play(2).written == b"cf"
+    assert bool(guest.private) == extracts
+    guest.kill()
+
+
 def test_the_flag_gives_every_run_a_process():
     with Host(shared_workers=0) as host:
         assert player(host, LETTERS).play().result == ["cfi", False]

@@ -12,6 +12,7 @@ import msgspec
 import regex
 from msgspec import Meta, Struct, field
 
+from vllm_aici import isolation
 from vllm_aici.controller.callbacks import MAX_ITEMS
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Name
@@ -70,6 +71,7 @@ class Extract(Node, frozen=True):
     list: bool = False
 
     def __post_init__(self) -> None:
+        isolation.require_private()  # it may backtrack without end
         try:
             regex.compile(self.rx)
         except regex.error as error:

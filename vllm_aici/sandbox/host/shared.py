@@ -40,7 +40,7 @@ _CHECK_INTERVAL_S = 0.05
 
 
 class Task:
-    """A built-in controller, or a guest's job, for as long as workers run it."""
+    """A built-in or DeclCtrl controller, or a guest's job, for as long as workers run it."""
 
     __slots__ = ("guest", "key", "opening", "replies", "size", "worker", "workers_lost")
 
@@ -102,7 +102,7 @@ class SharedPool:
 
     def spawn(self, start: Start) -> Guest:
         guest = RoutedGuest(self, start.request)
-        if start.is_builtin:
+        if start.may_share:
             self._begin(guest, start)
         else:
             self.adopt(guest, self._private.spawn(replace(start, may_delegate=True)))
