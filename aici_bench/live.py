@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -90,7 +91,9 @@ class Live:
             return list(threads.map(repeat, self._clients, jobs))
 
     def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        return self._http.call(path, body, dict)
+        """On any thread."""
+        with closing(self._connect()) as http:
+            return http.call(path, body, dict)
 
     def close(self) -> None:
         for client in self._clients:

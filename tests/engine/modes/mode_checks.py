@@ -20,6 +20,7 @@ import pyaici
 from tests import conformance
 from tests.engine import tiny
 from tests.engine.serving import main_of
+from vllm_aici.backends.vllm.compat import IS_0_34
 from vllm_aici.backends.vllm.worker import warmup
 from vllm_aici.protocol import allows
 
@@ -43,6 +44,10 @@ class Engine:
             "additional_config": {"aici": {"store": str(folder / "store")}},
             **mode.engine,
         }
+        if (
+            IS_0_34
+        ):  # it refuses the bias that makes drafts right here, though its runner applies it
+            SamplingParams._validate_spec_decode = lambda *args: None
         copy = warmup.copy_kv_cache_blocks_inplace
         with mock.patch.object(warmup, "copy_kv_cache_blocks_inplace", wraps=copy) as copying:
             self.llm = LLM(self.model, **options)

@@ -177,10 +177,12 @@ class Carrier:
             trace_headers=request.trace_headers,
         )
         # vLLM sees only outputs that have tokens or are the last, and times the first of them.
-        if (tokens or reason is not None) and (stats := request.take_prefill_stats()):
-            self.on_scheduled(0)
-            stats.set(request.num_prompt_tokens, self.num_cached_tokens, 0)
-            output.prefill_stats, output.events = stats, request.take_events()
+        if tokens or reason is not None:
+            if stats := request.take_prefill_stats():
+                self.on_scheduled(0)
+                stats.set(request.num_prompt_tokens, self.num_cached_tokens, 0)
+                output.prefill_stats = stats
+            output.events = request.take_events()
         return output
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -189,6 +189,8 @@ class AiciScheduler(Scheduler):
         for group, blocks in zip(manager.coordinator.single_type_managers, tables, strict=True):
             uncomputed = blocks[request.num_computed_tokens // group.block_size :]
             manager.evict_blocks({block.block_id for block in uncomputed})
+        if state := self.aici.sequences.by_segment.get(request.request_id):
+            state.carrier.record_event(EngineCoreEventType.PREEMPTED)  # for vLLM's metrics
         super()._preempt_request(request, *args, **kwargs)
 
     def _holds_kv_blocks(self, request: Request) -> bool:
