@@ -111,7 +111,8 @@ class Driver:
 
     def add(self, birth: Birth) -> None:
         self.sequences.add(birth, self._by_run[birth.run].request, self._clock.step_s)
-        if birth.parent is None and not self._synchronous:  # the device has work meanwhile
+        # A start is worth a wait where the device has work meanwhile, or a step takes long.
+        if birth.parent is None and (self._careful or not self._synchronous):
             self.sequences.by_sequence[birth.children[0]].awaited = True
 
     def schedule(self) -> bool:
