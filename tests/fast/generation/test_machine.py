@@ -7,6 +7,7 @@ import pytest
 import regex
 
 from vllm_aici.generation.checks import Fault
+from vllm_aici.generation.constraints import JsonConstraint
 from vllm_aici.generation.instruction import Ban, Generate, Source
 from vllm_aici.generation.machine import Draw, Generation
 from vllm_aici.generation.schema import outline
@@ -76,6 +77,15 @@ def test_a_long_json_string_is_leased_and_comes_out_the_same(most, bans, monkeyp
     monkeypatch.setattr(outline, "_LONG_STRING", 1000)
     assert drive(generate, model) == leased
     assert calls < draws.call_count - calls - 10
+
+
+def test_a_subclass_can_end_a_long_json_string_at_any_token():
+    class Short(JsonConstraint):
+        def eos_forced(self):
+            return len(self.appended) == 50
+
+    constraint = Short(VOCABULARY, {"type": "string"})
+    assert len(drive(Generate(), wanting(f'"{"a" * 99}"'), constraint=constraint)[0]) == 50
 
 
 def banning(*phrases, regexes=(), ignore_case=False, before="", **fields):

@@ -222,10 +222,24 @@ class JsonConstraint(MatcherConstraint):
         return [self._compiled.check(), FieldCheck(self._patterns, self._max_retries, self.retries)]
 
 
+def _keeps(constraint: Constraint, *methods: str) -> bool:
+    for name in methods:
+        if (
+            getattr(getattr(constraint, name), "__func__", None)
+            is not vars(MatcherConstraint)[name]
+        ):
+            return False
+    return True
+
+
 def mask_of(constraint: Constraint, vocabulary: Vocabulary) -> tuple[bytes, int]:
     """The same as bytes, and for how many tokens it will stay so, unless one is of `enders`."""
-    if getattr(constraint.allow_tokens, "__func__", None) is MatcherConstraint.allow_tokens:
+    if _keeps(constraint, "allow_tokens"):
         matcher = constraint._matcher  # type: ignore[attr-defined]
         if (allowed := matcher.allowed()).size:
-            return allowed.mask, matcher.lasts()
+            lasts = matcher.lasts()
+            # A subclass that overrides one of these expects a call at every token.
+            if lasts and not _keeps(constraint, "append_token", "eos_forced", "forced_tokens"):
+                lasts = 0
+            return allowed.mask, lasts
     return bytes(allowed_by(constraint, vocabulary).bits), 0
