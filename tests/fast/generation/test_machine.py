@@ -79,13 +79,17 @@ def test_a_long_json_string_is_leased_and_comes_out_the_same(most, bans, monkeyp
     assert calls < draws.call_count - calls - 10
 
 
-def test_a_subclass_can_end_a_long_json_string_at_any_token():
-    class Short(JsonConstraint):
-        def eos_forced(self):
-            return len(self.appended) == 50
+def test_a_subclass_is_asked_at_every_token_of_a_long_json_string():
+    asked = set()
 
-    constraint = Short(VOCABULARY, {"type": "string"})
-    assert len(drive(Generate(), wanting(f'"{"a" * 99}"'), constraint=constraint)[0]) == 50
+    class Watching(JsonConstraint):
+        def eos_forced(self):
+            asked.add(len(self.appended))
+            return super().eos_forced()
+
+    constraint = Watching(VOCABULARY, {"type": "string"})
+    drive(Generate(), wanting(f'"{"a" * 99}"'), constraint=constraint)
+    assert asked == set(range(102))
 
 
 def banning(*phrases, regexes=(), ignore_case=False, before="", **fields):
