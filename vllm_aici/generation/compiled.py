@@ -95,6 +95,10 @@ class _Room(NamedTuple):
 _SHARED, _PRIVATE = _Room(64, 1024, 50_000), _Room(8, 64, 2000)
 
 
+def _room() -> _Room:
+    return _SHARED if isolation.is_shared else _PRIVATE
+
+
 class Cache:
     """Each `cache_salt` has grammars of its own. The least recently used makes room.
 
@@ -111,7 +115,7 @@ class Cache:
     def start(
         self, vocabulary: Vocabulary, source: str, eligible: bytes
     ) -> tuple[Grammar, LLMatcher]:
-        room = _SHARED if isolation.is_shared else _PRIVATE
+        room = _room()
         key = vocabulary, isolation.cache_salt, source, eligible
         grammar = self._grammars.pop(key, None)
         if grammar is None or grammar.masks > room.masks:
@@ -125,7 +129,7 @@ class Cache:
     def state(self, grammar: Grammar, outline: Hashable) -> State:
         key = grammar.first, outline
         state = self._states.pop(key, None) or State()
-        _keep(self._states, key, state, (_SHARED if isolation.is_shared else _PRIVATE).states)
+        _keep(self._states, key, state, _room().states)
         return state
 
     def forget(self) -> None:

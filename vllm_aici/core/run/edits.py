@@ -28,8 +28,7 @@ def begin_sample(run: RunState, sequence: Sequence, sample: p.Sample) -> None:
     checks = run.context.checks
     run.micros[sequence.id] += sample.micros
     run.context.counts["controller_micros"] += sample.micros
-    if sample.sampling is not None or sequence.sampling.programs:
-        _set_sampling(run, sequence, sample.sampling)
+    _set_sampling(run, sequence, sample.sampling)
     if (length := len(sequence)) >= run.limit(sequence):
         run.finish(sequence, "length")
         return

@@ -233,7 +233,7 @@ def _keeps(constraint: Constraint, *methods: str) -> bool:
 
 
 def mask_of(constraint: Constraint, vocabulary: Vocabulary) -> tuple[bytes, int]:
-    """The same as bytes, and for how many tokens it will stay so, unless one is of `enders`."""
+    """`allowed_by` as bytes, and for how many tokens it will stay so, `enders` aside."""
     if _keeps(constraint, "allow_tokens"):
         matcher = constraint._matcher  # type: ignore[attr-defined]
         if (allowed := matcher.allowed()).size:

@@ -42,7 +42,7 @@ class Outline:
                 shape = None if container.key is None else parts.named.get(container.key)
             elif len(parts.others) == 1:
                 places.append(index := len(container.children))
-                shape = parts.named.get(index, parts.others[0])
+                shape = shape.child(index)
             else:
                 return None
         before, begun = text[: scanner.position], text[scanner.position :]
