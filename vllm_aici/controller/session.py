@@ -207,7 +207,7 @@ class Session:
                 watcher.seen = 0
                 watcher.call()
         due = min(watcher.interval - watcher.seen for watcher in self.watchers)
-        return lease and Lease(min(lease.max_tokens, due), lease.until)
+        return lease and structs.replace(lease, max_tokens=min(lease.max_tokens, due))
 
     def update_sampling(self, **changes: Any) -> None:
         self.sampling = structs.replace(self.sampling, **changes)

@@ -43,6 +43,7 @@ class Sequence:
     call: Call | None = None  # what the guest waits for; `None` while it thinks
     mask: bytes | None = None  # of its latest `Sample`
     leased: bool = False  # whether that had a lease
+    steered: bool = True  # whether the next mask may well depend on the latest token
     mask_repeats: int = 0  # how many `Sample`s in a row before that had the same mask
     sampling: Sampling = field(default_factory=Sampling)
     states: States | None = None  # of its logit programs

@@ -15,19 +15,20 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
+from vllm_aici import isolation
 from vllm_aici.generation.bans import BanCheck
 from vllm_aici.generation.checks import Check, Fault
 from vllm_aici.generation.constraints import ChooseConstraint, Constraint, mask_of
 from vllm_aici.generation.exclusions import Exclusions
 from vllm_aici.generation.instruction import Generate
+from vllm_aici.generation.outlines import Stretch
 from vllm_aici.generation.output import Output
-from vllm_aici.generation.schema.outline import enders
 from vllm_aici.generation.stops import Reason, Stop, Stops
 from vllm_aici.protocol import Lease, Splice, allows
 from vllm_aici.vocabulary import Vocabulary
 
 _PARTIAL_TOKENS = 3  # the most that an unfinished character can span
-_MAX_CONSTRAINED_LEASE = 64  # the constraint takes them all in one turn
+_MAX_CONSTRAINED_LEASE = 32  # the constraint takes them all in one turn
 
 
 class Draw(NamedTuple):
@@ -133,11 +134,11 @@ class Generation:
         if len(output.tokens) >= generate.room:  # the host ends the fork, whatever the mask
             return Draw(bytes(len(self._free_mask)), None, self._hold(), False)
         if self.constraint is not None:
-            mask, lasts = mask_of(self.constraint, self._vocabulary)
+            mask, stretch = mask_of(self.constraint, self._vocabulary)
             if self._may_close(self.constraint):
                 mask = self._with_closers(mask)
-            elif lasts > 1 and self._may_lease:
-                lease = self._lease(left, min(lasts, _MAX_CONSTRAINED_LEASE))
+            elif stretch and self._may_lease:
+                lease = self._lease_for(stretch, left)
             if isinstance(self.constraint, ChooseConstraint) and generate.fast_forward:
                 edit_likely = edit_likely or self.constraint.decided_next()
         elif output.owed:
@@ -186,20 +187,27 @@ class Generation:
             left -= _PARTIAL_TOKENS
         return Lease(max(1, room if left is None else min(left, room)), self._until)
 
+    def _lease_for(self, stretch: Stretch, left: int | None) -> Lease | None:
+        # The last token is drawn alone, so that the engine foresees the edit after it.
+        lease = self._lease(left and left - 1, min(stretch.tokens, _MAX_CONSTRAINED_LEASE))
+        if lease.max_tokens == 1 or lease.until is None:
+            return None
+        return Lease(lease.max_tokens, _union(lease.until, stretch.enders), steers=True)
+
     @cached_property
     def _until(self) -> bytes | None:
         """The tokens after which the text must be looked at; `None` for all."""
-        until = self._vocabulary.mask_of([*self._vocabulary.eos_ids, *self._generate.stop_ids])
-        bits = int.from_bytes(until, "little") | int.from_bytes(
-            self._generate.until or b"", "little"
-        )
-        if self.constraint is not None:
-            bits |= int.from_bytes(enders(self._vocabulary), "little")
+        vocabulary, until = self._vocabulary, self._vocabulary.eos_mask
+        if self._generate.stop_ids:
+            until = _union(until, vocabulary.mask_of(self._generate.stop_ids))
+        if self._generate.until:
+            until = _union(until, self._generate.until)
+        bits = 0
         for search in (*self._stops.searches, *(s for ban in self.bans for s in ban.searches)):
-            if (openers := search.openers(self._vocabulary)) is None:
+            if (openers := search.openers(vocabulary)) is None:
                 return None
             bits |= openers
-        return bits.to_bytes(len(until), "little")
+        return _union(until, vocabulary.mask_from(bits)) if bits else until
 
     @cached_property
     def _free_mask(self) -> bytes:
@@ -369,6 +377,7 @@ class Generation:
             check.rewind(len(self.output.text))
 
 
+@isolation.salted_cache(32)
 def _union(first: bytes, second: bytes) -> bytes:
     bits = int.from_bytes(first, "little") | int.from_bytes(second, "little")
     return bits.to_bytes(len(first), "little")

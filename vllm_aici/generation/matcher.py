@@ -3,12 +3,13 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from vllm_aici.generation.compiled import MARKER, Allowed, State, grammars, token_trie
+from vllm_aici.generation.outlines import Outliner, Stretch
 from vllm_aici.protocol import allows
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
@@ -61,13 +62,6 @@ def _source(grammar: str | dict[str, Any], prefix: bytes, is_users: bool, canoni
     return json.dumps({"grammars": [{"lark_grammar": outer}, {"name": "body", **body}]})
 
 
-class Outline(Protocol):
-    def __call__(self, text: bytes) -> Hashable | None:
-        """Texts with one outline can go on in the same ways. Each goes on from the last."""
-
-    def lasts(self, length: int) -> int: ...
-
-
 class Matcher:
     """Matches `prefix`, and then `grammar`: Lark text, or an entry of llguidance's JSON format.
 
@@ -85,7 +79,7 @@ class Matcher:
         prefix: bytes = b"",
         is_users: bool = False,
         canonical: bool = False,
-        outliner: Callable[[], Outline] | None = None,
+        outliner: Callable[[], Outliner] | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._what = what
@@ -106,6 +100,7 @@ class Matcher:
         self._outline = self._outliner and self._outliner()
         self._spelled = bytearray()
         self._known: State | None = self._grammar.first
+        self.stretch: Stretch | None = None  # of the latest `allowed`
         self._due: list[int] = []  # the forced tokens that are still to come, last first
         self._after_due: State | None = None
 
@@ -122,11 +117,6 @@ class Matcher:
     def text(self) -> bytes:
         """What has been consumed after the prefix."""
         return bytes(self._spelled[self._prefix_length :])
-
-    def lasts(self) -> int:
-        """For how many tokens of the outline's choosing `allowed` will stay as it is."""
-        length = len(self._spelled) - self._prefix_length
-        return self._outline.lasts(length) if self._outline else 0
 
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
@@ -160,7 +150,7 @@ class Matcher:
 
     def consume(self, token: int) -> None:
         """`token` must be allowed, and not an EOS."""
-        self._known = None
+        self._known = self.stretch = None
         if self._due and token != self._due.pop():
             self._due, self._after_due = [], None
         elif not self._due:
@@ -187,7 +177,8 @@ class Matcher:
         if self._known is None:
             has_begun = len(self._spelled) >= self._prefix_length
             outline = self._outline(self.text) if self._outline and has_begun else None
-            self._known = State() if outline is None else grammars.state(self._grammar, outline)
+            self._known = grammars.state(self._grammar, outline.key) if outline else State()
+            self.stretch = outline.stretch if outline else None
         return self._known
 
     def _find_forced(self) -> tuple[list[int], Allowed | None]:

@@ -110,3 +110,4 @@ class Lease(Value, frozen=True):
 
     max_tokens: Annotated[int, Meta(ge=1, lt=1 << 31)]
     until: bytes | None = None
+    steers: bool = False  # a token of `until` will probably change the mask

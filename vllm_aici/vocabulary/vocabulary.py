@@ -115,7 +115,7 @@ class Vocabulary:
         return '"' + "‧".join(map(self.token_repr, tokens)) + '"'
 
     def mask_of(self, tokens: Iterable[int]) -> bytes:
-        return self._mask(bit_set(tokens, self.size))
+        return self.mask_from(bit_set(tokens, self.size))
 
     @cached_property
     def index(self) -> TokenIndex:
@@ -123,16 +123,16 @@ class Vocabulary:
 
     @salted_cache(64)
     def tokens_containing(self, piece: bytes) -> bytes:
-        return self._mask(self.index.containing(piece))
+        return self.mask_from(self.index.containing(piece))
 
     @salted_cache(64)
     def tokens_starting_with(self, piece: bytes) -> bytes:
-        return self._mask(self.index.starting_with(piece))
+        return self.mask_from(self.index.starting_with(piece))
 
     @salted_cache(64)
     def tokens_that_may_begin(self, text: bytes) -> bytes:
         """The tokens that are a prefix of `text`, or that start with it."""
-        return self._mask(self.index.prefixes_of(text) | self.index.starting_with(text))
+        return self.mask_from(self.index.prefixes_of(text) | self.index.starting_with(text))
 
     @salted_cache(64)
     def tokens_that_may_complete(self, text: bytes) -> bytes:
@@ -140,9 +140,9 @@ class Vocabulary:
         found = self.index.containing(text)
         for length in range(1, min(len(text), self.index.longest + 1)):
             found |= self.index.starting_with(text[-length:])
-        return self._mask(found)
+        return self.mask_from(found)
 
-    def _mask(self, bits: int) -> bytes:
+    def mask_from(self, bits: int) -> bytes:
         return bits.to_bytes(mask_bytes(self.size), "little")
 
     def _tokenize_plain(self, text: str) -> list[int]:

@@ -10,7 +10,6 @@ from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.constraints import JsonConstraint
 from vllm_aici.generation.instruction import Ban, Generate, Source
 from vllm_aici.generation.machine import Draw, Generation
-from vllm_aici.generation.schema import outline
 from vllm_aici.generation.search import Pattern, Phrases
 from vllm_aici.protocol import Splice, allows
 from vllm_aici.vocabulary import Vocabulary, byte_spec
@@ -74,9 +73,31 @@ def test_a_long_json_string_is_leased_and_comes_out_the_same(most, bans, monkeyp
     draws = mock.create_autospec(Generation.take, side_effect=Generation.take)
     monkeypatch.setattr(Generation, "take", draws)
     leased, calls = drive(generate, model), draws.call_count
-    monkeypatch.setattr(outline, "_LONG_STRING", 1000)
+    monkeypatch.setattr(Generation, "_lease_for", lambda *_: None)
     assert drive(generate, model) == leased
     assert calls < draws.call_count - calls - 10
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"max_tokens": 50},
+        {"stop_texts": (b"ee f",), "keep_stop": False},
+        {"bans": (Ban((b"cc, d",)),)},
+        {"lead": b"zz"},
+    ],
+)
+def test_a_regex_that_loops_is_leased_and_comes_out_the_same(fields, monkeypatch):
+    text = fields.get("lead", b"").decode() + " ".join(["", "a" * 40, "cc,", "d", "e" * 30, "f"])
+    model = wanting(f"{text} END", f"{text[:44]} END")
+    generate = Generate(pattern("( [a-z]+,?)+ END"), **{"max_tokens": 150} | fields)
+    draws = mock.create_autospec(Generation.take, side_effect=Generation.take)
+    monkeypatch.setattr(Generation, "take", draws)
+    (leased, _), calls = drive(generate, model), draws.call_count
+    monkeypatch.setattr(Generation, "_lease_for", lambda *_: None)
+    assert drive(generate, model)[0] == leased
+    assert calls < draws.call_count - calls - 25
 
 
 def test_a_subclass_is_asked_at_every_token_of_a_long_json_string():

@@ -7,9 +7,11 @@ import pytest
 from tests.constraint_tools import vocabulary_of
 from tests.fast.generation.test_schema import CONDITION, INTEGER, STRING, TREE, record
 from vllm_aici.generation import compiled
-from vllm_aici.generation.constraints import JsonConstraint
+from vllm_aici.generation.constraints import JsonConstraint, LarkConstraint, RegexConstraint
 from vllm_aici.generation.matcher import Matcher
+from vllm_aici.generation.regexes import compile_regex, outline
 from vllm_aici.generation.schema import compile_schema
+from vllm_aici.protocol import allows
 
 SHORT = STRING | {"minLength": 2, "maxLength": 6}
 SCHEMAS = [
@@ -68,3 +70,72 @@ def test_a_reply_with_other_values_computes_no_mask():
     compiled.grammars.forget()
     assert masks_for("Ann", "tall") > 5
     assert masks_for("Bob", "rather short") == 0
+
+
+ATOMS = ["a", "b", " ", "é", ".", "[ab]", "[^a]", "[a-zé ]", r"\w", r"\W", r"\d", r"\S", r"\/", "()"]
+REGEX_PIECES = [*"ab /1éю٣_\n", "ab", " a", "ba", " the", "12", b"\xc3", b"\xa9"]
+
+
+def random_regex(rng, depth):
+    if depth == 0:
+        return rng.choice(ATOMS)
+    parts = [random_regex(rng, rng.randrange(depth)) for _ in range(rng.randint(1, 3))]
+    count = rng.choice(["", "", "*", "+", "+", "?", "{2}", "{0,3}", "{2,}", "+?"])
+    return f"({rng.choice(['', '', '|']).join(parts)}){count}"
+
+
+@pytest.mark.parametrize("dialect", ["python", "lark"])
+def test_a_regex_has_the_masks_and_the_stretches_that_llguidance_gives(dialect, monkeypatch):
+    monkeypatch.setattr(outline, "_MIN_BYTES", 1)
+    vocabulary, rng = vocabulary_of("byte-level"), random.Random(0)
+    liked = [vocabulary.tokenize(piece)[0] for piece in REGEX_PIECES]
+    stretched = 0
+    for _ in range(80):
+        regex = f"{random_regex(rng, 3)}+{random_regex(rng, 2)}".replace("?+", "?")
+        lark = compile_regex(regex).lark if dialect == "python" else f"start: /{regex}/"
+        for _ in range(3):
+            if dialect == "python":
+                ours = RegexConstraint(vocabulary, regex)._matcher
+            else:
+                ours = LarkConstraint(vocabulary, lark)._matcher
+            plain, promised = Matcher(vocabulary, "", lark), None
+            for _ in range(20):
+                assert ours.allowed() == plain.allowed(), (regex, ours.text)
+                assert ours.forced_tokens() == plain.forced_tokens(), (regex, ours.text)
+                assert promised in (None, plain.allowed()), (regex, ours.text)
+                if not (choices := [token for token in liked if plain.accepts(token)]):
+                    break
+                token = rng.choice(choices)
+                stays = ours.stretch and not allows(ours.stretch.enders, token)
+                promised = plain.allowed() if stays else None
+                stretched += bool(stays)
+                ours.consume(token)
+                plain.consume(token)
+    assert stretched > 150
+
+
+@pytest.mark.parametrize(
+    ("regex", "text", "stay", "end"),
+    [
+        (r"( [a-z]+[,.]?)+ END", " an old river", [" the", "ing"], [",", " ", " E"]),
+        (r"[^\n]+\n\n", "Any text at all", [" the", ".", "é"], ["\n", b"\xc3"]),
+        (r"[а-я ]+\.", "старая река", ["а", " "], ["."]),
+        (r"(\d+,)+", "12,345,678", ["1"], [","]),
+    ],
+)
+def test_a_stretch_ends_only_at_tokens_that_may_leave_it(regex, text, stay, end):
+    vocabulary = vocabulary_of("byte-level")
+    matcher = RegexConstraint(vocabulary, regex)._matcher
+    for token in vocabulary.tokenize(text):
+        matcher.consume(token)
+    matcher.allowed()
+    ends = [allows(matcher.stretch.enders, vocabulary.tokenize(piece)[0]) for piece in stay + end]
+    assert ends == [False] * len(stay) + [True] * len(end)
+
+
+@pytest.mark.parametrize(
+    "lark",
+    ["start: /(?i)k+/", r"start: /\p{L}+/", "start: /[a-z]+/i", 'start: /a+/ "b"', "start: /a{9}/"],
+)
+def test_other_grammars_are_left_to_llguidance(lark):
+    assert outline.lone_regex(lark) is None

@@ -44,6 +44,7 @@ def begin_sample(run: RunState, sequence: Sequence, sample: p.Sample) -> None:
     hold = length if sample.hold is None else min(sample.hold, length)
     sequence.settled = max(sequence.settled, hold)
     sequence.leased = sample.lease is not None
+    sequence.steered = sample.lease is None or sample.lease.steers
     sequence.call = sample
     pad(run, sequence)
     accept(run, sequence)
@@ -124,19 +125,13 @@ def _append(run: RunState, sequence: Sequence, sample: p.Sample, draw: Draw) -> 
             run.finish(sequence, "eos")
         elif len(sequence) >= run.limit(sequence):
             run.finish(sequence, "length")
-    elif not _lease_goes_on(run, sequence, sample.lease, token):
+    elif (lease := sample.lease) is None or (lease.until and p.allows(lease.until, token)):
+        _deliver(run, sequence, splice, replaced)
+    elif len(sequence.drawn) == lease.max_tokens or len(sequence) >= run.limit(sequence):
+        sequence.steered = False
         _deliver(run, sequence, splice, replaced)
     elif sample.hold is None:
         sequence.settled = len(sequence)
-
-
-def _lease_goes_on(run: RunState, sequence: Sequence, lease: p.Lease | None, token: int) -> bool:
-    return (
-        lease is not None
-        and len(sequence.drawn) < lease.max_tokens
-        and len(sequence) < run.limit(sequence)
-        and not (lease.until is not None and p.allows(lease.until, token))
-    )
 
 
 def _deliver(run: RunState, sequence: Sequence, splice: p.Splice | None, replaced: int) -> None:

@@ -16,10 +16,12 @@ from vllm_aici.generation.matcher import (
     regex_terminal,
     run_terminal,
 )
+from vllm_aici.generation.outlines import Outliner, Stretch
 from vllm_aici.generation.regexes import compile_regex
+from vllm_aici.generation.regexes.outline import RegexOutliner, lone_regex
 from vllm_aici.generation.schema import compile_schema
 from vllm_aici.generation.schema.fields import FieldCheck
-from vllm_aici.generation.schema.outline import Outline
+from vllm_aici.generation.schema.outline import JsonOutliner
 from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.vocabulary import Vocabulary
 
@@ -37,9 +39,11 @@ class MatcherConstraint(Constraint):
         prefix: bytes,
         is_users: bool = False,
         canonical: bool = False,
-        outliner: Callable[[], Outline] | None = None,
+        outliner: Callable[[], Outliner] | None = None,
     ) -> None:
         super().__init__(vocabulary, prefix=prefix)
+        if isinstance(grammar, str) and not canonical and (pattern := lone_regex(grammar)):
+            outliner = partial(RegexOutliner, vocabulary, pattern)
         self._matcher = Matcher(vocabulary, what, grammar, prefix, is_users, canonical, outliner)
         self._own_checks: list[Check] | None = None  # none are left once a generation runs them
 
@@ -213,7 +217,7 @@ class JsonConstraint(MatcherConstraint):
         self._max_retries = max_retries
         self.warnings = self._compiled.warnings
         self.retries: Counter[str] = Counter()
-        outliner = partial(Outline, self._compiled.root, vocabulary.index.longest)
+        outliner = partial(JsonOutliner, vocabulary, self._compiled.root)
         super().__init__(vocabulary, "JSON Schema", self._compiled.lark, prefix, outliner=outliner)
 
     def _make_checks(self) -> list[Check]:
@@ -232,14 +236,13 @@ def _keeps(constraint: Constraint, *methods: str) -> bool:
     return True
 
 
-def mask_of(constraint: Constraint, vocabulary: Vocabulary) -> tuple[bytes, int]:
-    """`allowed_by` as bytes, and for how many tokens it will stay so, `enders` aside."""
+def mask_of(constraint: Constraint, vocabulary: Vocabulary) -> tuple[bytes, Stretch | None]:
+    """`allowed_by` as bytes, and how long it will stay so."""
     if _keeps(constraint, "allow_tokens"):
         matcher = constraint._matcher  # type: ignore[attr-defined]
         if (allowed := matcher.allowed()).size:
-            lasts = matcher.lasts()
             # A subclass that overrides one of these expects a call at every token.
-            if lasts and not _keeps(constraint, "append_token", "eos_forced", "forced_tokens"):
-                lasts = 0
-            return allowed.mask, lasts
-    return bytes(allowed_by(constraint, vocabulary).bits), 0
+            if matcher.stretch and _keeps(constraint, "append_token", "eos_forced", "forced_tokens"):
+                return allowed.mask, matcher.stretch
+            return allowed.mask, None
+    return bytes(allowed_by(constraint, vocabulary).bits), None

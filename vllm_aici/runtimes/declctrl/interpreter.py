@@ -112,7 +112,7 @@ class Interpreter:
     def _sample(self, masks: list[bytes], lease: Lease | None) -> None:
         if lease and lease.until:
             # A token that a later step takes changes the chain, so it must be the last.
-            lease = Lease(lease.max_tokens, self._union([lease.until, *masks[1:]]))
+            lease = Lease(lease.max_tokens, self._union([lease.until, *masks[1:]]), lease.steers)
         held = [position for name, position in self._labels.items() if name in self._followed]
         hold, micros = min(held, default=None), self._link.take_micros()
         self._link.sample(

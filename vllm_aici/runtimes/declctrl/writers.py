@@ -129,7 +129,7 @@ class Generated(Writer):
         until = TokenSet(self.vocabulary.size)
         for mask in self._afters.bits, draw.lease.until or b"":
             until.add_mask(mask)
-        return Lease(min(most, draw.lease.max_tokens), bytes(until.bits))
+        return Lease(min(most, draw.lease.max_tokens), bytes(until.bits), draw.lease.steers)
 
     def _draw(self) -> Draw | None:
         action = self._generation.next()

@@ -154,7 +154,7 @@ class Driver:
             if not segment.is_prefill_chunk:
                 step.sampling.append(request_id)
                 # This makes vLLM deliver the token in flight before it asks for the mask.
-                if segment.num_output_placeholder_steps > 1 and not state.sequence.leased:
+                if segment.num_output_placeholder_steps > 1 and state.sequence.steered:
                     output.pending_structured_output_tokens = True
         self.host.count(computed)
         if output.total_num_scheduled_tokens:
@@ -174,7 +174,7 @@ class Driver:
             return {}, {}
         self.host.pump(0)
         states = {i: state for i in step.sampling if (state := self.sequences.by_segment.get(i))}
-        due = [state for state in states.values() if state.current and not state.sequence.leased]
+        due = [state for state in states.values() if state.current and state.sequence.steered]
         if self._scheduler.num_spec_tokens:
             # Drafts can bring the ends of several leases in a step, and each takes a round trip.
             due += [state for state in states.values() if state.is_behind]

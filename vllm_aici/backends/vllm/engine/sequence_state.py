@@ -82,7 +82,7 @@ class SequenceState:
             wanted = (call.lease.max_tokens if call.lease else 1) - len(sequence.drawn)
         else:
             steps_ahead = math.ceil(len(sequence.ahead) / (1 + len(segment.spec_token_ids)))
-            wanted = (MAX_AHEAD if sequence.leased else 1) - steps_ahead
+            wanted = (1 if sequence.steered else MAX_AHEAD) - steps_ahead
         room = sequence.pad + self.run.limit(sequence) - segment.num_tokens
         in_flight = segment.num_output_placeholder_steps
         return Progress(room - in_flight, wanted - in_flight)

@@ -1,0 +1,36 @@
+"""The outline of an unfinished text: all that decides what its grammar allows next.
+
+llguidance does not say which state it is in, so we work that out where we can. Texts with one
+outline share a mask, and tokens that leave the outline as it is need no round trip.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import NamedTuple
+
+from vllm_aici.vocabulary import Vocabulary
+from vllm_aici.vocabulary.index import bit_set
+
+
+class Stretch(NamedTuple):
+    """The mask stays for this many tokens, unless one of `enders` comes."""
+
+    tokens: int
+    enders: bytes
+
+
+class Outline(NamedTuple):
+    key: Hashable
+    stretch: Stretch | None = None
+
+
+#: Each text goes on from the last. The answer is `None` where it cannot tell.
+Outliner = Callable[[bytes], Outline | None]
+
+
+@cache
+def fragments(vocabulary: Vocabulary) -> int:
+    """The tokens that hold part of a character, as bits."""
+    tokens = enumerate(vocabulary.tokens)
+    broken = (token for token, text in tokens if text.decode(errors="ignore").encode() != text)
+    return bit_set(broken, vocabulary.size)

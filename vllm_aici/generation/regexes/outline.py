@@ -1,0 +1,86 @@
+"""Outlines under a Lark grammar that is one regex: the state of that regex's automaton."""
+
+import codecs
+import re
+import sys
+from functools import lru_cache
+
+from vllm_aici import isolation
+from vllm_aici.generation.outlines import Outline, Stretch, fragments
+from vllm_aici.generation.regexes import syntax
+from vllm_aici.generation.regexes.automaton import Automaton
+from vllm_aici.generation.regexes.charsets import ANY, Chars
+from vllm_aici.vocabulary import Vocabulary
+
+_ONE_REGEX = re.compile(r"\s*start: *(?:TEXT\nTEXT: )?/((?:\\.|[^/\\\n]){1,1000})/\s*")
+_HAS_LOOP = re.compile(r"[*+]|,}")
+# llguidance reads the regex itself, and must not understand it otherwise than we do.
+_DOUBTFUL = re.compile(r"\(\?[^:]|\\[pP]|\[:|&&|--|~~")
+_AGREED_ON_ASCII = re.compile(r"(?i)\\[dsw]")
+_BEYOND_ASCII = ANY - Chars(((0, 0x7F),))
+# A text that ends sooner would not make up for the automaton.
+_MIN_BYTES = 8
+
+
+class RegexOutliner:
+    def __init__(self, vocabulary: Vocabulary, pattern: str) -> None:
+        self._vocabulary = vocabulary
+        self._pattern = pattern
+        self._states: _States | None = None
+        self._state = 0
+        self._read = 0  # bytes
+
+    def __call__(self, text: bytes) -> Outline | None:
+        if len(text) < _MIN_BYTES:
+            return None
+        if not self._read:
+            self._states = _states_of(self._vocabulary, self._pattern)
+            self._state = self._states.automaton.start if self._states else 0
+        chars, size = codecs.utf_8_decode(text[self._read :])
+        self._read += size
+        if (states := self._states) is None or (states.ascii_only and not chars.isascii()):
+            self._states = None
+            return None
+        for char in chars:
+            self._state = states.automaton.after(self._state, char)
+        return states.outline(self._state) if self._read == len(text) else None
+
+
+def lone_regex(lark: str) -> str | None:
+    """The regex that is all of this grammar, if outlines of it would pay and can be trusted."""
+    found = _ONE_REGEX.fullmatch(lark)
+    return found[1] if found and _HAS_LOOP.search(lark) and not _DOUBTFUL.search(lark) else None
+
+
+class _States:
+    def __init__(self, vocabulary: Vocabulary, pattern: str) -> None:
+        self.automaton = Automaton(syntax.parse(pattern))
+        self.ascii_only = bool(_AGREED_ON_ASCII.search(pattern))
+        self.outline = lru_cache(16)(self._outline)
+        self._vocabulary = vocabulary
+
+    def _outline(self, state: int) -> Outline:
+        if (loop := self.automaton.loop(state)) is None:
+            return Outline(state)
+        index = self._vocabulary.index
+        enders = fragments(self._vocabulary)
+        for byte in self._bytes_outside(loop.inner):
+            enders |= index.containing(bytes([byte]))
+        for byte in self._bytes_outside(loop.last):
+            enders |= index.ending_in(byte)
+        return Outline(state, Stretch(sys.maxsize, self._vocabulary.mask_from(enders)))
+
+    def _bytes_outside(self, chars: Chars) -> list[int]:
+        """Those that may belong to a character that `chars` lacks."""
+        outside = [byte for byte in range(0x80) if chr(byte) not in chars]
+        if self.ascii_only or (_BEYOND_ASCII - chars).ranges:
+            outside += range(0x80, 0x100)
+        return outside
+
+
+@isolation.salted_cache(64)
+def _states_of(vocabulary: Vocabulary, pattern: str) -> _States | None:
+    try:
+        return _States(vocabulary, pattern)
+    except ValueError:
+        return None
