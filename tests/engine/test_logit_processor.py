@@ -64,6 +64,8 @@ def test_each_row_sees_the_drafts_before_it(chunks, most_verified):
         assert raised == ([] if name == "plain" else seen)
         if name != "plain":
             offset = len(seen) - len(REQUESTS[name][1])
-            draw = Conditions(None, sampling, readouts[name]).draws([0, 1, 2, 3], SIZE)[offset]
+            draw = Conditions([None] * 4, sampling, readouts[name]).draws([0, 1, 2, 3], SIZE)[
+                offset
+            ]
             assert draw.readout.step.observed == {"last": seen[-1]}
             assert draw.readout.step.logprob == pytest.approx(raw[index].log_softmax(0)[offset])

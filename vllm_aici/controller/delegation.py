@@ -71,7 +71,7 @@ class Recording:
             return Draw(b"", Lease(1) if step.leased else None, step.hold, False)
         return step
 
-    def take(self, tokens: list[int]) -> None:
+    def take(self, tokens: list[int], drafts: list[int]) -> None:
         pass
 
     @cached_property

@@ -97,6 +97,7 @@ def _drive(session: Session, generation: Generation | Recording, sampling: Sampl
                 lease=action.lease,
                 hold=None if action.hold is None else start + action.hold,
                 edit_likely=action.edit_likely,
+                reads_drafts=action.reads_drafts,
             )
-            generation.take(sampled.tokens)
+            generation.take(sampled.tokens, sampled.drafts)
     return steps

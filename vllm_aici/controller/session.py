@@ -162,6 +162,7 @@ class Session:
         lease: Lease | None = None,
         hold: int | None = None,
         edit_likely: bool = False,
+        reads_drafts: bool = False,
     ) -> Sampled:
         """`sampling` is for this call alone. `hold` adds to what the labels hold."""
         if self.watchers:
@@ -182,6 +183,7 @@ class Session:
                 hold,
                 edit_likely,
                 self.link.take_micros(),
+                reads_drafts,
             )
         )
         self.sent_sampling = sampling

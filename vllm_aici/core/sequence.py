@@ -18,7 +18,7 @@ from typing import NamedTuple
 from vllm_aici.core.events import FinishReason
 from vllm_aici.core.states import States, cut_to, values_for
 from vllm_aici.logits.readouts import Readout
-from vllm_aici.protocol import Call, Sampling, Step
+from vllm_aici.protocol import Call, Draft, Sampling, Step
 
 _UNCHANGED, _NOTHING_READ = Sampling(), Readout()
 
@@ -41,8 +41,10 @@ class Sequence:
     pad: int = 0
 
     call: Call | None = None  # what the guest waits for; `None` while it thinks
-    mask: bytes | None = None  # of its latest `Sample`
-    leased: bool = False  # whether that had a lease
+    mask: bytes | None = None  # of the next token, or of the last while the guest thinks
+    path: tuple[Draft, ...] = ()  # the drafts of its lease that are still to come
+    leased: bool = False  # whether its latest `Sample` had a lease
+    reads_drafts: bool = False  # whether that asked for them
     steered: bool = True  # whether the next mask may well depend on the latest token
     mask_repeats: int = 0  # how many `Sample`s in a row before that had the same mask
     sampling: Sampling = field(default_factory=Sampling)
@@ -50,6 +52,7 @@ class Sequence:
     edits: int = 0
     ahead: deque[Draw] = field(default_factory=deque)  # offered before they were asked for
     drawn: list[Draw] = field(default_factory=list)  # accepted for `call`, not yet delivered
+    drafts: list[int] = field(default_factory=list)  # what the engine expects after its last draw
 
     settled: int = 0  # the controller has promised to keep this many tokens
     prompt_kept: int = 0  # how much of the prompt has never been removed
@@ -113,6 +116,7 @@ class Sequence:
 
     def discard_draws(self) -> None:
         self.ahead.clear()
+        self.drafts, self.path = [], ()
         self.edits += 1
 
     def child(self, seq_id: int, branch: int) -> "Sequence":

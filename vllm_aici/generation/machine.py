@@ -11,17 +11,18 @@ When a check finds a fault, the machine goes back and rules that text out. Where
 follow, it goes back further. It never goes back over a token that it has let the host stream.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from vllm_aici import isolation
 from vllm_aici.generation.bans import BanCheck
 from vllm_aici.generation.checks import Check, Fault
-from vllm_aici.generation.constraints import ChooseConstraint, Constraint, mask_of
+from vllm_aici.generation.constraints import ChooseConstraint, Constraint, mask_of, matcher_of
+from vllm_aici.generation.drafts import mask_drafts
 from vllm_aici.generation.exclusions import Exclusions
 from vllm_aici.generation.instruction import Generate
-from vllm_aici.generation.outlines import Stretch
+from vllm_aici.generation.matcher import Matcher
 from vllm_aici.generation.output import Output
 from vllm_aici.generation.stops import Reason, Stop, Stops
 from vllm_aici.protocol import Lease, Splice, allows
@@ -37,6 +38,7 @@ class Draw(NamedTuple):
     hold: int | None  # the generation's tokens from this one on may yet be removed
     edit_likely: bool
     temperature: float | None = None  # in place of the generation's own
+    reads_drafts: bool = False
 
 
 class Generation:
@@ -70,6 +72,8 @@ class Generation:
         self._settled = 0  # tokens that cannot be taken back
         self._consumed = 0  # tokens that the constraint has seen
         self._leased_freely = False
+        self._matcher = matcher_of(constraint) if self._may_lease else None
+        self._drafts: Sequence[int] = ()
 
     def next(self) -> Splice | Draw | Stop:
         """What has to happen now. It takes a `Splice` to be applied."""
@@ -89,9 +93,9 @@ class Generation:
         self._settle(self._due)
         return self._due
 
-    def take(self, tokens: list[int]) -> None:
-        """Take what was sampled for the last `Draw`."""
-        self._due = None
+    def take(self, tokens: list[int], drafts: Sequence[int] = ()) -> None:
+        """Take what was sampled for the last `Draw`, and what the engine expects after it."""
+        self._due, self._drafts = None, drafts
         self._written += tokens
         if self._leased_freely:
             self._settled = len(self._written) - 1
@@ -130,15 +134,17 @@ class Generation:
     def _draw(self) -> Draw | None:
         """`None` if no token can come next, and the machine has gone back instead."""
         output, generate, left = self.output, self._generate, self._tokens_left()
-        lease, edit_likely = None, left == 1
+        lease, edit_likely, hold = None, left == 1, self._hold()
         if len(output.tokens) >= generate.room:  # the host ends the fork, whatever the mask
-            return Draw(bytes(len(self._free_mask)), None, self._hold(), False)
+            return Draw(bytes(len(self._free_mask)), None, hold, False)
         if self.constraint is not None:
-            mask, stretch = mask_of(self.constraint, self._vocabulary)
+            mask = mask_of(self.constraint, self._vocabulary)
             if self._may_close(self.constraint):
                 mask = self._with_closers(mask)
-            elif stretch and self._may_lease:
-                lease = self._lease_for(stretch, left)
+            elif self._matcher and not self._near_a_fault():
+                lease = self._lease_for(self._matcher, left)
+            if lease and lease.drafts and hold is None:
+                hold = len(output.tokens)  # a value that has a check may begin among them
             if isinstance(self.constraint, ChooseConstraint) and generate.fast_forward:
                 edit_likely = edit_likely or self.constraint.decided_next()
         elif output.owed:
@@ -156,7 +162,7 @@ class Generation:
             # This way may prove to be a dead end too, so nothing more is let go.
             mask = allowed.to_bytes(len(mask), "little")
             return Draw(mask, None, self._settled, edit_likely, generate.retry_temperature)
-        return Draw(mask, lease, self._hold(), edit_likely)
+        return Draw(mask, lease, hold, edit_likely, reads_drafts=self._matcher is not None)
 
     def _hold(self) -> int | None:
         output = self.output
@@ -187,12 +193,17 @@ class Generation:
             left -= _PARTIAL_TOKENS
         return Lease(max(1, room if left is None else min(left, room)), self._until)
 
-    def _lease_for(self, stretch: Stretch, left: int | None) -> Lease | None:
-        # The last token is drawn alone, so that the engine foresees the edit after it.
-        lease = self._lease(left and left - 1, min(stretch.tokens, _MAX_CONSTRAINED_LEASE))
-        if lease.max_tokens == 1 or lease.until is None:
+    def _lease_for(self, matcher: Matcher, left: int | None) -> Lease | None:
+        if stretch := matcher.stretch:
+            # The last token is drawn alone, so that the engine foresees the edit after it.
+            lease = self._lease(left and left - 1, min(stretch.tokens, _MAX_CONSTRAINED_LEASE))
+            if lease.max_tokens > 1 and lease.until is not None:
+                return Lease(lease.max_tokens, _union(lease.until, stretch.enders), steers=True)
+        if not (self._drafts and self._in_sync):
             return None
-        return Lease(lease.max_tokens, _union(lease.until, stretch.enders), steers=True)
+        drafts = mask_drafts(self._vocabulary, self._generate, matcher, self._drafts)
+        lease = self._lease(left, 1 + len(drafts))
+        return Lease(lease.max_tokens, lease.until, steers=True, drafts=drafts)
 
     @cached_property
     def _until(self) -> bytes | None:
@@ -333,6 +344,8 @@ class Generation:
         self, checks: Iterable[Check], text: bytes, final: bool = False, last: int | None = None
     ) -> bool:
         for check in checks:
+            if len(text) < len(self.output.text):  # a stop or a limit cuts what it has seen
+                check.rewind(len(text))
             if fault := check.inspect(text, final):
                 self._rule_out(fault, last)
                 return False

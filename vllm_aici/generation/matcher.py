@@ -1,5 +1,6 @@
 """llguidance, with errors that raise and masks that follow AICI's rules."""
 
+import copy
 import json
 import re
 import sys
@@ -139,6 +140,13 @@ class Matcher:
         allowed = self._grammar.allowed_by(probe)
         self._check(matcher=probe)
         return allowed
+
+    def probe(self) -> "Matcher":
+        """A copy to try tokens on."""
+        probe = copy.copy(self)
+        probe._matcher, probe._outline = self._matcher.deep_copy(), None
+        probe._spelled, probe._due = self._spelled[:], self._due[:]
+        return probe
 
     def accepts(self, token: int) -> bool:
         if self._due and token == self._due[-1]:

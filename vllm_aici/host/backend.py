@@ -34,6 +34,7 @@ class Output(NamedTuple):
     run: Run
     sequence: Sequence
     result: Result
+    drafts: tuple[int, ...] = ()  # the tokens that speculation will try after the draws
 
 
 class Pass(NamedTuple):

@@ -65,11 +65,11 @@ class Host:
         self.supervisor.context.counts["late_steps"] += 1
 
     def deliver(self, output: Output) -> None:
-        run, sequence, result = output
+        run, sequence, result, drafts = output
         if sequence.finish_reason is not None:
             return
         if isinstance(result, list):
-            run.on_draws(sequence, result)
+            run.on_draws(sequence, result, drafts)
         elif isinstance(result, Failure):
             run.fail(sequence, result.error)
         else:

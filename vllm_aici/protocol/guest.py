@@ -75,6 +75,7 @@ class Sample(Message, frozen=True):
     hold: Count | None = None
     edit_likely: bool = False  # the next message will probably not be another plain `Sample`
     micros: Count = 0  # controller time since it was last reported
+    reads_drafts: bool = False  # the reply is to name them, for the next `Sample`'s lease
 
 
 class Idle(Message, frozen=True):

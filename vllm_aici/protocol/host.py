@@ -37,6 +37,7 @@ class Sampled(Message, frozen=True):
     tokens: list[int]
     sampled: int
     steps: list[Step] = []  # of each token drawn, if they are tracked
+    drafts: list[int] = []  # what the engine expects next
 
 
 class Resumed(Message, frozen=True):

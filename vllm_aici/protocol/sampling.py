@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from vllm_aici.protocol.base import (
+    MAX_DRAFTS,
     MAX_NODES,
     MAX_OBSERVED,
     MAX_TEMPERATURE,
@@ -105,9 +106,20 @@ class Beam(Value, frozen=True):
     score: float  # what beams are ranked by: `logprob` after the length penalty
 
 
+class Draft(Value, frozen=True):
+    """A token that the engine expects, and the mask after it."""
+
+    token: Token
+    mask: bytes | None
+
+
 class Lease(Value, frozen=True):
-    """Draw up to `max_tokens` under one mask, ending early after a token of the mask `until`."""
+    """Draw up to `max_tokens`, ending early after a token of the mask `until`.
+
+    They all have one mask. With `drafts` each has its own, and any other token ends the lease.
+    """
 
     max_tokens: Annotated[int, Meta(ge=1, lt=1 << 31)]
     until: bytes | None = None
     steers: bool = False  # a token of `until` will probably change the mask
+    drafts: Annotated[tuple[Draft, ...], Meta(max_length=MAX_DRAFTS)] | None = None

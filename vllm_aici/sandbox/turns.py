@@ -6,11 +6,22 @@ the replies so far are all that it needs to start the task again somewhere else.
 """
 
 import struct
+from collections.abc import Callable, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from vllm_aici.errors import ControllerError
-from vllm_aici.protocol import GuestMessage, HostMessage, Message, RequestInfo, Start, Value
+from vllm_aici.protocol import (
+    Draft,
+    GuestMessage,
+    HostMessage,
+    Message,
+    RequestInfo,
+    Sample,
+    Start,
+    Value,
+)
 from vllm_aici.sandbox import frames
 
 MASK_SLOTS = 512
@@ -60,20 +71,28 @@ class Orders(Message, frozen=True):
 class Turn(Value, frozen=True):
     """With no messages and no `result`, the task has left, and needs a private sandbox.
 
-    If the last message is a `Sample`, the slots are those of its mask and of its lease's. A mask
-    that is present goes into its slot, and one that is left out is found there.
+    If the last message is a `Sample`, `slots` has one for each of its masks. A mask that is present
+    goes into its slot, and one that is left out is found there.
     """
 
     key: int
     messages: list[GuestMessage]
-    mask_slot: int = NO_SLOT
-    until_slot: int = NO_SLOT
+    slots: Sequence[int] = ()
     result: bytes | None = None  # of a job
     debt_s: float = 0.0  # with a result
 
 
 class Turns(Message, frozen=True):
     turns: list[Turn]
+
+
+def change_masks(sample: Sample, change: Callable[[bytes | None], bytes | None]) -> Sample:
+    """It visits them in the order of `Turn.slots`."""
+    mask, lease = change(sample.mask), sample.lease
+    if lease is not None:
+        drafts = lease.drafts and tuple(Draft(d.token, change(d.mask)) for d in lease.drafts)
+        lease = replace(lease, until=change(lease.until), drafts=drafts)
+    return replace(sample, mask=mask, lease=lease)
 
 
 SHARE = frames.encode(Share())

@@ -440,8 +440,12 @@ def speculation(engine):
     assert accepted < (accepted := engine.metric("vllm:spec_decode_num_accepted_tokens"))
     assert engine.generate([[letter] * 8], leased)[0].outputs[0].text == "a" * 11
     assert accepted < (accepted := engine.metric("vllm:spec_decode_num_accepted_tokens"))
-    # The drafts are more letters, also where the grammar has gone on to digits.
-    body = "await aici.gen_text(regex='[ab]{10}[0-9]{2}')"
+    # The drafts are more letters, also where the grammar has gone on to digits. No two of its
+    # masks are alike, and a draw under the wrong one would cost a segment.
+    regex = "".join(f"[a{other}]" for other in "bcdefghijk") + "[0-9]{2}"
+    body = f"await aici.gen_text(regex={regex!r})"
+    first = next(engine.driver.sequences.factory._ids)
     (ours,) = engine.generate([[letter] * 8], controlled(main_of(body), **repeating))
-    assert accepted < engine.metric("vllm:spec_decode_num_accepted_tokens")
+    assert accepted + 5 <= engine.metric("vllm:spec_decode_num_accepted_tokens")
+    assert next(engine.driver.sequences.factory._ids) == first + 2
     assert re.fullmatch(r"a{10}\d\d", ours.outputs[0].text)

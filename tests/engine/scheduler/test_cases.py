@@ -6,7 +6,7 @@ import pytest
 from vllm.v1.core.sched.interface import PauseState
 
 from tests.engine.scripted.engine import Engine, Mode
-from tests.engine.scripted.guests import Branch, Script, logprob, mask_of
+from tests.engine.scripted.guests import Branch, Grammar, Script, logprob, mask_of
 from vllm_aici import protocol as p
 from vllm_aici.backends.vllm.compat import IS_0_34
 from vllm_aici.backends.vllm.engine.pins import Pins
@@ -141,6 +141,14 @@ def test_drafts_go_on_under_a_mask_that_lasts(start):
     run = engine.run(Script(([p.Sample()] * 15 + [SAMPLE]) * 2), PROMPT)
     engine.finish()  # the guest has checked each token
     assert run.result.usage.steps < 28
+
+
+def test_each_draft_gets_its_own_mask(start):
+    engine = start(drafts=3, max_model_len=200)
+    run = engine.run(Script([Grammar(150)]), PROMPT)
+    engine.finish()  # the guest has checked each token
+    assert run.result.usage.steps < 90
+    assert next(engine.aici.sequences.factory._ids) == 1, "a draw had the wrong mask"
 
 
 def test_an_edit_does_not_wait_out_a_long_prefill(start):

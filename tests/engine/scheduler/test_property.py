@@ -15,7 +15,16 @@ from vllm.v1.request import RequestStatus
 
 from tests.engine.scheduler.test_caches import LAYERS
 from tests.engine.scripted.engine import EOS, Engine, Mode
-from tests.engine.scripted.guests import Branch, Hang, Script, banning, choose, mask_of, program
+from tests.engine.scripted.guests import (
+    Branch,
+    Grammar,
+    Hang,
+    Script,
+    banning,
+    choose,
+    mask_of,
+    program,
+)
 from vllm_aici import protocol as p
 from vllm_aici.backends.vllm.engine.decoding.followers import CANNOT_FIT
 
@@ -71,6 +80,7 @@ leases = st.builds(p.Lease, one_of([1, 3, 7, 100]), one_of([None, mask_of(range(
 samples = st.builds(p.Sample, **common)
 phrases = st.one_of(
     st.builds(lambda sample, count: [sample] * count, samples, st.integers(1, 6)),
+    st.tuples(st.builds(Grammar, one_of([2, 5, 14]))),
     st.tuples(st.builds(p.Sample, lease=leases, **common)),
     st.tuples(st.builds(p.Sample, splices=st.lists(conditional, max_size=2), **common)),
     st.tuples(st.builds(p.Splice, one_of([0, 0, 1, 2, 5, 100]), texts), samples),

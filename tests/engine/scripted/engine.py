@@ -254,8 +254,9 @@ class ScriptedExecutor:
         return _done(output) if non_block else output
 
     def take_draft_token_ids(self):
-        ids = [request_id for request_id, drafts in self._batch.items() if drafts is not None]
-        return DraftTokenIds(ids, [[0] * self._mode.drafts for _ in ids])
+        ids = [request_id for request_id, row in self._rows.items() if row.has_sampled]
+        slots = range(self._mode.drafts)
+        return DraftTokenIds(ids, [self._drafts(self._rows[i], slots) for i in ids])
 
     def _sample(self, request_id, drafts, masks, output):
         row = self._rows[request_id]
@@ -366,12 +367,14 @@ class Engine(EngineCore):
             max_forks=mode.max_forks, max_sequences=mode.max_sequences, **dict(mode.options)
         )
         options = options.sized_for(mode.max_num_seqs, mode.max_model_len)
+        self.model_executor = ScriptedExecutor(mode, self.clock)
         base = AsyncScheduler if mode.in_flight > 1 else Scheduler
         self.scheduler = AiciScheduler.on_top_of(base)(
             Context(options, VOCABULARY, mode.max_model_len),
             functools.partial(ScriptedPool, self.clock),
             lambda: None,
             self._receive if mode.own_process else None,
+            self.model_executor.take_draft_token_ids,
             vllm_config=config,
             kv_cache_config=mode.kv_cache_config(config.cache_config.num_gpu_blocks),
             structured_output_manager=StructuredOutputManager(config),
@@ -384,7 +387,6 @@ class Engine(EngineCore):
         self.scheduler.num_spec_tokens = mode.drafts
         self.aici = self.scheduler.aici
         self.pool = self.aici.supervisor.pool
-        self.model_executor = ScriptedExecutor(mode, self.clock)
 
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(mode.block_size, sha256) if mode.caching else None

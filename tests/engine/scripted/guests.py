@@ -68,8 +68,23 @@ class Hang(NamedTuple):
     seconds: float = 0.1
 
 
+class Grammar(NamedTuple):
+    """Draws under a mask that depends on the token before, and masks the engine's drafts."""
+
+    count: int
+
+    @staticmethod
+    def mask_after(token):
+        return mask_of(range(1, VOCAB_SIZE, 2)) if token % 3 == 0 else None
+
+    def sample(self, last, drafts):
+        path = tuple(p.Draft(token, self.mask_after(token)) for token in drafts)
+        lease = p.Lease(self.count, steers=True, drafts=path) if drafts else None
+        return p.Sample(self.mask_after(last), lease=lease, reads_drafts=True)
+
+
 class Script(NamedTuple):
-    steps: list  # messages, `Branch` and `Hang`
+    steps: list  # messages, `Branch`, `Grammar` and `Hang`
     delays: tuple[float, ...] = (0.0,)  # of the answers, in rotation
 
 
@@ -93,13 +108,15 @@ class ScriptedGuest:
         call, self.call = self.call, None
         if isinstance(reply, p.Sampled):
             self._check_sampled(call, reply)
+            if call.reads_drafts and (left := self.grammar.count - len(reply.tokens)):
+                self.steps = [Grammar(left), *self.steps]
         elif isinstance(reply, p.Scores):
             assert reply.logprobs == [self._score(tokens) for tokens in call.continuations]
         elif isinstance(reply, p.Likeliest):
             assert reply.tokens == [(t, logprob(self.context, t)) for t in range(call.k)]
         elif isinstance(reply, p.Continuations):
             assert all(beam.logprob == self._score(beam.tokens) for beam in reply.beams)
-        self.think()
+        self.think(getattr(reply, "drafts", ()))
 
     def fork(self, replies):
         steps, skip = self.steps, self.call.skip
@@ -122,13 +139,15 @@ class ScriptedGuest:
     def context(self):
         return self.pad + self.tokens
 
-    def think(self):
+    def think(self, drafts=()):
         """Go on to the next call."""
         self.due = self.pool.clock.now + self.delays[self.answers % len(self.delays)]
         self.answers += 1
         self.outbox = []
         while True:
             step, *self.steps = self.steps or [p.Exit()]
+            if isinstance(step, Grammar):
+                self.grammar, step = step, step.sample([PAD, *self.tokens][-1], drafts)
             if isinstance(step, Hang):
                 self.due += step.seconds
                 step = p.Exit("killed", killed=True)
@@ -157,20 +176,24 @@ class ScriptedGuest:
         told = self.tokens[: len(self.tokens) - reply.backtrack] + reply.tokens
         bias, temperature = self.sampling.bias, self.sampling.temperature or 0
         banned = bias and array("i", bias.ids)[0]
-        lease, logprobs = sample.lease, []
+        lease, mask, logprobs = sample.lease, sample.mask, []
         # A lease may end early, at the sequence's limit.
-        for _ in range(min(lease.max_tokens, len(reply.tokens)) if lease else 1):
+        for index in range(min(lease.max_tokens, len(reply.tokens)) if lease else 1):
             state = []
             if any(program.states for program in self.sampling.programs):
                 state = (self.states and self.states[-1][1]) or [5]
             followed = [t for f in self.sampling.followers for t in (*f.prompt, *self.tokens)]
-            token = choose(self.context + followed + state, sample.mask, temperature, banned)
+            token = choose(self.context + followed + state, mask, temperature, banned)
             after = len(self.tokens) + 1, [next_state(value, token) for value in state]
             self.states = [*self.states, after]
             logprobs.append(logprob(self.context, token))
             self.tokens = [*self.tokens, token]
             if lease and lease.until and p.allows(lease.until, token):
                 break
+            if lease and lease.drafts is not None:
+                if [token] != [draft.token for draft in lease.drafts[index : index + 1]]:
+                    break
+                mask = lease.drafts[index].mask
         for splice in sample.splices:
             if not splice.when_sampled or token in splice.when_sampled:
                 self._splice(splice)

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import regex
+from msgspec import structs
 
 from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.constraints import JsonConstraint
@@ -38,7 +39,7 @@ def wanting(*texts):
     return ranked
 
 
-def drive(generate, model, **options):
+def drive(generate, model, drafter=None, **options):
     """Play the host. Return the text, and what could be streamed before each draw."""
     generation = Generation(VOCABULARY, generate, **options)
     tokens, settled, streamed = [], 0, []
@@ -48,17 +49,21 @@ def drive(generate, model, **options):
             tokens[len(tokens) - action.backtrack :] = action.ff_tokens
             continue
         settled = max(settled, len(tokens) if action.hold is None else action.hold)
-        first = len(tokens)
+        first, mask = len(tokens), action.mask
         while True:
             streamed.append(settled)
-            tokens.append(next(t for t in model(tokens) if allows(action.mask, t)))
+            tokens.append(next(t for t in model(tokens) if allows(mask, t)))
             lease = action.lease
             if not lease or len(tokens) - first == lease.max_tokens:
                 break
             if allows(lease.until, tokens[-1]):
                 break
+            if lease.drafts is not None:
+                expected, mask = structs.astuple(lease.drafts[len(tokens) - first - 1])
+                if tokens[-1] != expected:
+                    break
             settled = len(tokens) if action.hold is None else settled
-        generation.take(tokens[first:])
+        generation.take(tokens[first:], drafter(tokens) if drafter and action.reads_drafts else ())
     return VOCABULARY.detokenize(tokens).decode(errors="replace"), streamed
 
 
@@ -98,6 +103,56 @@ def test_a_regex_that_loops_is_leased_and_comes_out_the_same(fields, monkeypatch
     monkeypatch.setattr(Generation, "_lease_for", lambda *_: None)
     assert drive(generate, model)[0] == leased
     assert calls < draws.call_count - calls - 25
+
+
+SUMS = 'start: sum "=" /[0-9]{2}/ "; ok"?\nsum: TERM | "(" sum ")" | sum "+" sum\nTERM: /[0-9a-z]/'
+UNIQUE = {"type": "array", "items": {"type": "integer", "maximum": 9}, "uniqueItems": True}
+
+
+@pytest.mark.parametrize(
+    ("source", "texts"),
+    [
+        (Source("lark", (SUMS,)), ["(a+b)+(c+(1+2))+x+y=42; ok", "(a+b)+(d+1)+x+y+z=42"]),
+        (Source("json", (UNIQUE, "compact")), ["[1,2,3,4,3,5,6,7,8]", "[1,2,3,4,9,5,6,7,8]"]),
+        (Source("regex", (r"(?!.*c-d)([a-z]-){9}",)), ["a-b-c-d-e-f-g-h-i-", "a-b-c-x-e-f-g-h-i-"]),
+    ],
+)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"fast_forward": False},
+        {"max_tokens": 13},
+        {"stop_texts": (b"x+", b"6,", b"g-"), "keep_stop": False},
+        {"bans": (Ban((b"(c+", b"4,3", b"-d")),)},
+        {"followed_by": b"!"},
+    ],
+)
+def test_drafts_save_round_trips_and_change_nothing(source, texts, fields, monkeypatch):
+    model, rng = wanting(*texts), random.Random(0)
+    generate = Generate(source, **{"max_tokens": 60} | fields)
+
+    def drafter(tokens):
+        drafts = []
+        for _ in range(4):
+            wrong = rng.choice([EOS, VOCABULARY.size, *ids("1+,a")])
+            drafts.append(model(tokens + drafts)[0] if rng.random() < 0.9 else wrong)
+            if drafts[-1] in (EOS, VOCABULARY.size):
+                break
+        return drafts
+
+    draws = mock.create_autospec(Generation.take, side_effect=Generation.take)
+    monkeypatch.setattr(Generation, "take", draws)
+    (expected, _), calls = drive(generate, model), draws.call_count
+    for _ in range(10):
+        assert drive(generate, model, drafter)[0] == expected
+    if not generate.fast_forward:
+        assert draws.call_count - calls < 10 * calls / 2
+
+
+def test_a_stop_may_cut_text_that_a_check_has_read():
+    generate = Generate(Source("json", (UNIQUE, "compact")), stop_texts=(b",3,",), keep_stop=False)
+    assert drive(generate, wanting("[1,2,3,4]"))[0] == "[1,2"
 
 
 def test_a_subclass_is_asked_at_every_token_of_a_long_json_string():

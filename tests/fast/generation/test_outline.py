@@ -72,7 +72,22 @@ def test_a_reply_with_other_values_computes_no_mask():
     assert masks_for("Bob", "rather short") == 0
 
 
-ATOMS = ["a", "b", " ", "é", ".", "[ab]", "[^a]", "[a-zé ]", r"\w", r"\W", r"\d", r"\S", r"\/", "()"]
+ATOMS = [
+    "a",
+    "b",
+    " ",
+    "é",
+    ".",
+    "[ab]",
+    "[^a]",
+    "[a-zé ]",
+    r"\w",
+    r"\W",
+    r"\d",
+    r"\S",
+    r"\/",
+    "()",
+]
 REGEX_PIECES = [*"ab /1éю٣_\n", "ab", " a", "ba", " the", "12", b"\xc3", b"\xa9"]
 
 

@@ -19,9 +19,10 @@ class _StepCountingRequest(Request):
 
     @property
     def num_output_placeholder_steps(self) -> int:
-        # Only a lease with no followers takes drafts. There a wrong count can only waste a step.
+        # Followers take no drafts. Elsewhere a wrong count can only waste a step.
         sequence = self.sequence
-        may_draft = sequence and sequence.leased and not sequence.sampling.followers
+        may_draft = sequence and (sequence.leased or sequence.reads_drafts)
+        may_draft = may_draft and not sequence.sampling.followers
         drafts = self.max_drafts if may_draft else 0
         return cdiv(self.num_output_placeholders, 1 + drafts)
 

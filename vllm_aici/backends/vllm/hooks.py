@@ -109,7 +109,8 @@ def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
         context = Context(config, Vocabulary(spec), vllm_config.model_config.max_model_len)
         pool = functools.partial(open_pool, spec, config)
         sender = send if hasattr(core, "output_queue") else None
-        return scheduler_cls(context, pool, wake, sender, **kwargs)
+        drafts = core.model_executor.take_draft_token_ids
+        return scheduler_cls(context, pool, wake, sender, drafts, **kwargs)
 
     def sandbox_info() -> dict[str, list[str]]:
         pool = core.scheduler.aici.supervisor.pool

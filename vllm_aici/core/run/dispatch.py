@@ -1,5 +1,7 @@
 """Takes each message of a guest, and each result of the engine, to where it belongs."""
 
+from collections.abc import Iterable
+
 from msgspec import structs
 
 from vllm_aici import protocol as p
@@ -212,13 +214,14 @@ class Run(RunState):
 
     # From the engine and the client.
 
-    def on_draws(self, sequence: Sequence, draws: list[Draw]) -> None:
+    def on_draws(self, sequence: Sequence, draws: list[Draw], drafts: Iterable[int] = ()) -> None:
         """Take draws that continue `sequence` as of its current `edits`, or one for each beam."""
         try:
             if search := self.searches.get(sequence):
                 self._advance_search(sequence, search, draws)
             else:
                 sequence.ahead.extend(draws)
+                sequence.drafts = list(drafts)
                 edits.accept(self, sequence)
         except ControllerError as error:
             self.finish(sequence, "fail", str(error))

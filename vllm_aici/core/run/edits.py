@@ -32,22 +32,29 @@ def begin_sample(run: RunState, sequence: Sequence, sample: p.Sample) -> None:
     if (length := len(sequence)) >= run.limit(sequence):
         run.finish(sequence, "length")
         return
-    if sample.lease and sample.splices:
+    lease = sample.lease
+    if lease and sample.splices:
         raise ControllerError("a lease cannot have splices")
-    if sample.lease and sample.lease.until is not None:
-        checks.mask_size(sample.lease.until)
+    if lease and lease.until is not None:
+        checks.mask_size(lease.until)
+    drafts = (lease and lease.drafts) or ()
+    sequence.path = tuple(p.Draft(draft.token, checks.mask(draft.mask)) for draft in drafts)
     mask = checks.mask(sample.mask)
     sequence.mask_repeats = sequence.mask_repeats + 1 if mask == sequence.mask else 0
-    sequence.mask = mask
-    if run.restrictions:
-        run.restrictions.check_mask(sequence)
+    _set_mask(run, sequence, mask)
     hold = length if sample.hold is None else min(sample.hold, length)
     sequence.settled = max(sequence.settled, hold)
-    sequence.leased = sample.lease is not None
-    sequence.steered = sample.lease is None or sample.lease.steers
+    sequence.leased, sequence.reads_drafts = lease is not None, sample.reads_drafts
+    sequence.steered = lease is None or lease.steers
     sequence.call = sample
     pad(run, sequence)
     accept(run, sequence)
+
+
+def _set_mask(run: RunState, sequence: Sequence, mask: bytes | None) -> None:
+    sequence.mask = mask
+    if run.restrictions:
+        run.restrictions.check_mask(sequence)
 
 
 def _set_sampling(run: RunState, sequence: Sequence, given: p.Sampling | None) -> None:
@@ -125,23 +132,39 @@ def _append(run: RunState, sequence: Sequence, sample: p.Sample, draw: Draw) -> 
             run.finish(sequence, "eos")
         elif len(sequence) >= run.limit(sequence):
             run.finish(sequence, "length")
-    elif (lease := sample.lease) is None or (lease.until and p.allows(lease.until, token)):
-        _deliver(run, sequence, splice, replaced)
-    elif len(sequence.drawn) == lease.max_tokens or len(sequence) >= run.limit(sequence):
-        sequence.steered = False
+    elif sample.lease is None or not _lease_goes_on(run, sequence, sample.lease, token):
         _deliver(run, sequence, splice, replaced)
     elif sample.hold is None:
         sequence.settled = len(sequence)
 
 
+def _lease_goes_on(run: RunState, sequence: Sequence, lease: p.Lease, token: int) -> bool:
+    if lease.until and p.allows(lease.until, token):
+        return False
+    if len(sequence.drawn) == lease.max_tokens or len(sequence) >= run.limit(sequence):
+        sequence.steered = lease.drafts is not None
+        return False
+    if lease.drafts is None:
+        return True
+    if not sequence.path or sequence.path[0].token != token:
+        return False
+    _set_mask(run, sequence, sequence.path[0].mask)
+    sequence.path = sequence.path[1:]
+    return True
+
+
 def _deliver(run: RunState, sequence: Sequence, splice: p.Splice | None, replaced: int) -> None:
     drawn, sequence.drawn = sequence.drawn, []
     tokens = [] if replaced else [draw.token for draw in drawn]
+    drafts, sequence.path = [], ()
+    if sequence.reads_drafts and sequence.drafts:
+        drafts = [*(draw.token for draw in sequence.ahead), *sequence.drafts][: p.MAX_DRAFTS]
     sampled = p.Sampled(
         backtrack=splice.backtrack - replaced if splice else 0,
         tokens=tokens + splice.ff_tokens if splice else tokens,
         sampled=drawn[-1].token,
         steps=[draw.readout.step for draw in drawn if draw.readout.step],
+        drafts=drafts,
     )
     run.tell(sequence, sampled)
 

@@ -22,6 +22,7 @@ from vllm_aici.generation.constraints.matching import (
     SqlConstraint,
     SubStrConstraint,
     mask_of,
+    matcher_of,
 )
 from vllm_aici.generation.matcher import BYTES
 from vllm_aici.generation.schema.outline import enders
@@ -42,6 +43,7 @@ __all__ = [
     "SubStrConstraint",
     "allowed_by",
     "mask_of",
+    "matcher_of",
     "preload",
 ]
 

@@ -16,7 +16,7 @@ from vllm_aici.generation.matcher import (
     regex_terminal,
     run_terminal,
 )
-from vllm_aici.generation.outlines import Outliner, Stretch
+from vllm_aici.generation.outlines import Outliner
 from vllm_aici.generation.regexes import compile_regex
 from vllm_aici.generation.regexes.outline import RegexOutliner, lone_regex
 from vllm_aici.generation.schema import compile_schema
@@ -236,13 +236,18 @@ def _keeps(constraint: Constraint, *methods: str) -> bool:
     return True
 
 
-def mask_of(constraint: Constraint, vocabulary: Vocabulary) -> tuple[bytes, Stretch | None]:
-    """`allowed_by` as bytes, and how long it will stay so."""
+def mask_of(constraint: Constraint, vocabulary: Vocabulary) -> bytes:
+    """`allowed_by` as bytes."""
     if _keeps(constraint, "allow_tokens"):
-        matcher = constraint._matcher  # type: ignore[attr-defined]
-        if (allowed := matcher.allowed()).size:
-            # A subclass that overrides one of these expects a call at every token.
-            if matcher.stretch and _keeps(constraint, "append_token", "eos_forced", "forced_tokens"):
-                return allowed.mask, matcher.stretch
-            return allowed.mask, None
-    return bytes(allowed_by(constraint, vocabulary).bits), None
+        allowed = constraint._matcher.allowed()  # type: ignore[attr-defined]
+        if allowed.size:
+            return allowed.mask
+    return bytes(allowed_by(constraint, vocabulary).bits)
+
+
+def matcher_of(constraint: Constraint | None) -> Matcher | None:
+    """The matcher that has all the say. A subclass expects its methods to see every token."""
+    methods = "allow_tokens", "append_token", "eos_allowed", "eos_forced", "forced_tokens"
+    if isinstance(constraint, MatcherConstraint) and _keeps(constraint, *methods):
+        return constraint._matcher
+    return None

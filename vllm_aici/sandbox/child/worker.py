@@ -10,6 +10,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 from typing import Protocol
 
 from greenlet import greenlet
@@ -108,16 +109,17 @@ class MaskTable:
     def __init__(self) -> None:
         self._slots: dict[bytes, int] = {}
 
-    def shorten(self, mask: bytes | None) -> tuple[int, bytes | None]:
-        """The mask's slot, and the mask unless the host has it there."""
+    def shorten(self, named: list[int], mask: bytes | None) -> bytes | None:
+        """Add the mask's slot to `named`, and return the mask unless the host has it there."""
         slots = self._slots
-        if mask is None:
-            return NO_SLOT, None
-        if (slot := slots.get(mask)) is not None:
-            return slot, None
+        if (slot := NO_SLOT if mask is None else slots.get(mask)) is not None:
+            named.append(slot)
+            return None
+        assert mask is not None
         is_full = len(slots) == turns.MASK_SLOTS
-        slot = slots[mask] = slots.pop(next(iter(slots))) if is_full else len(slots)
-        return slot, mask
+        slots[mask] = slots.pop(next(iter(slots))) if is_full else len(slots)
+        named.append(slots[mask])
+        return mask
 
 
 class Worker:
@@ -187,13 +189,9 @@ class Worker:
         said = task.said
         if not said or type(sample := said[-1]) is not Sample:
             return Turn(task.key, said, result=task.result, debt_s=task.debt_s)
-        mask_slot, mask = self._masks.shorten(sample.mask)
-        until_slot, lease = NO_SLOT, sample.lease
-        if lease is not None:
-            until_slot, until = self._masks.shorten(lease.until)
-            lease = replace(lease, until=until)
-        said[-1] = replace(sample, mask=mask, lease=lease)
-        return Turn(task.key, said, mask_slot, until_slot)
+        slots: list[int] = []
+        said[-1] = turns.change_masks(sample, partial(self._masks.shorten, slots))
+        return Turn(task.key, said, slots)
 
     def _drop(self, task: Task) -> None:
         del self._tasks[task.key]

@@ -144,7 +144,7 @@ class SharedPool:
     def reply(self, task: Task, message: HostMessage) -> None:
         task.replies.append(message)
         if type(message) is Sampled and not message.steps:
-            task.size += 4 * (1 + len(message.tokens))
+            task.size += 4 * (1 + len(message.tokens) + len(message.drafts))
         else:
             task.size += len(frames.encode(message))
         if (worker := task.worker) is None or task.size > MAX_TASK_BYTES:

@@ -3,9 +3,9 @@
 import fcntl
 import os
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
-
-from msgspec.structs import replace
+from functools import partial
 
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Sample
@@ -54,14 +54,11 @@ class WorkerClient:
 
     def restore_masks(self, turn: turns.Turn) -> None:
         """Call it for every turn, in order."""
-        if turn.mask_slot == turn.until_slot == NO_SLOT:
+        if not turn.slots:
             return
         if not turn.messages or type(sample := turn.messages[-1]) is not Sample:
             raise ControllerError("a shared worker named a mask that nothing uses")
-        mask, lease = self._restore(turn.mask_slot, sample.mask), sample.lease
-        if lease is not None:
-            lease = replace(lease, until=self._restore(turn.until_slot, lease.until))
-        turn.messages[-1] = replace(sample, mask=mask, lease=lease)
+        turn.messages[-1] = turns.change_masks(sample, partial(self._restore, iter(turn.slots)))
 
     @property
     def current_key(self) -> int:
@@ -84,8 +81,8 @@ class WorkerClient:
     def _read_mark(self) -> tuple[int, float]:
         return turns.MARK.unpack(os.pread(self._mark_fd, turns.MARK.size, 0))
 
-    def _restore(self, slot: int, mask: bytes | None) -> bytes | None:
-        if slot == NO_SLOT:
+    def _restore(self, slots: Iterator[int], mask: bytes | None) -> bytes | None:
+        if (slot := next(slots, NO_SLOT)) == NO_SLOT:
             return mask
         if mask is not None and 0 <= slot < turns.MASK_SLOTS:
             self._masks[slot] = mask

@@ -9,10 +9,12 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 
 from vllm_aici.backends.vllm.engine.carriers import Carrier, MetricsFeed
@@ -46,12 +48,18 @@ class Step:
     conditions: dict[str, Conditions] = field(default_factory=dict)
     misses: list[Miss] = field(default_factory=list)
     waits: dict[SequenceState, float] = field(default_factory=dict)  # seconds, for each mask
+    has_masks: bool = False  # so the device may go on to sample
     mostly_edits: bool = False  # most of its requests will edit once they have its tokens
 
 
 class Driver:
     def __init__(
-        self, scheduler: "Scheduler", context: Context, pool: Pool, wake: Callable[[], None]
+        self,
+        scheduler: "Scheduler",
+        context: Context,
+        pool: Pool,
+        wake: Callable[[], None],
+        take_drafts: Callable[[], DraftTokenIds | None],
     ) -> None:
         self.context = context
         self.supervisor = Supervisor(context, pool, wake)
@@ -61,6 +69,7 @@ class Driver:
         self.carriers: dict[str, Carrier] = {}
         self._by_run: dict[Run, Carrier] = {}
         self._scheduler = scheduler
+        self._take_drafts = take_drafts
         self._clock = StepClock(context.config.step_timeout_ms / 1000)
         self._steps: deque[Step] = deque()
         self._metrics = MetricsFeed(self.supervisor, scheduler.parallel_config.data_parallel_index)
@@ -133,6 +142,8 @@ class Driver:
 
     def on_scheduled(self, output: SchedulerOutput) -> None:
         self._scheduled_at = time.monotonic()
+        if self._scheduler.num_spec_tokens and self._any_reads_drafts(output.num_scheduled_tokens):
+            output.has_structured_output_requests = True  # or the drafts stay on the device
         if not self._synchronous:
             self._begin_step(output)
 
@@ -162,15 +173,19 @@ class Driver:
 
     def masks(
         self, output: SchedulerOutput
-    ) -> tuple[dict[str, bytes], dict[str, Instruction | None]]:
-        """While the model runs: the mask of each segment that samples in the newest step.
+    ) -> tuple[dict[str, list[bytes | None]], dict[str, Instruction | None]]:
+        """While the model runs: the masks of each segment that samples in the newest step.
 
         Also the segments that the sampler hook has to treat, each with any new instruction.
         """
         if self._synchronous:
             self._begin_step(output)
             self._deliver_postponed()
-        if not output.total_num_scheduled_tokens or not (step := self._steps[-1]).sampling:
+        if not output.total_num_scheduled_tokens:
+            return {}, {}
+        step = self._steps[-1]
+        step.has_masks = True
+        if not step.sampling:
             return {}, {}
         self.host.pump(0)
         states = {i: state for i in step.sampling if (state := self.sequences.by_segment.get(i))}
@@ -186,14 +201,14 @@ class Driver:
         for request_id, state in states.items():
             segment = self._scheduler.requests[request_id]
             # Without an answer the last mask is a guess, which `core` checks afterwards.
-            mask = state.sequence.mask if segment is state.segment else segment.mask
-            if mask is not None:
-                masks[request_id] = mask
+            rows = state.masks_for(segment, 1 + self._scheduler.num_spec_tokens)
+            if any(rows):
+                masks[request_id] = rows
             keep_up(state)
             instruction = instruct(state, segment)
             if segment.instructed:
                 instructed[request_id] = instruction
-            step.conditions[request_id] = Conditions(mask, segment.sampling)
+            step.conditions[request_id] = Conditions(rows, segment.sampling)
         if self._synchronous:
             self._collect_outputs(list(self.supervisor.changed))
         return masks, instructed
@@ -207,11 +222,13 @@ class Driver:
                 awaited.backoff.on_late()  # in time, but it held up every other request
         self.sequences.followers.on_step_end(step.misses)
         may_postpone = self._synchronous and not self._careful
+        drafts = self._next_drafts(step)
         for output in outputs:
-            if state := self.sequences.by_segment.get(output.request_id):
-                under = step.conditions[output.request_id]
-                if output.request_id in rows:
-                    under = Conditions(under.mask, under.sampling, rows[output.request_id])
+            if state := self.sequences.by_segment.get(request_id := output.request_id):
+                under = step.conditions[request_id]
+                if request_id in rows or request_id in drafts:
+                    proposed = tuple(takewhile(lambda t: t >= 0, drafts.get(request_id, ())))
+                    under = Conditions(under.masks, under.sampling, rows.get(request_id), proposed)
                 if may_postpone and self.sequences.postpone(state, output):
                     self._postponed.append((state, output, under))
                 else:
@@ -248,6 +265,19 @@ class Driver:
     def _careful(self) -> bool:
         # Asynchronous scheduling gets its speed from running ahead, so it never waits for all.
         return self._synchronous and self._clock.step_s > SLOW_STEP_S
+
+    def _any_reads_drafts(self, request_ids: Iterable[str]) -> bool:
+        states = filter(None, map(self.sequences.by_segment.get, request_ids))
+        return any(state.sequence.reads_drafts for state in states)
+
+    def _next_drafts(self, ended: Step) -> dict[str, list[int]]:
+        """Those made after this step, for controllers to mask. Wrong ones would only lose work."""
+        if not (self._scheduler.num_spec_tokens and self._any_reads_drafts(ended.sampling)):
+            return {}
+        if any(step.has_masks for step in self._steps):  # asking would wait for that step's own
+            return {}
+        drafts = self._take_drafts()
+        return dict(zip(drafts.req_ids, drafts.draft_token_ids, strict=True)) if drafts else {}
 
     def _deliver_postponed(self) -> None:
         postponed, self._postponed = self._postponed, []

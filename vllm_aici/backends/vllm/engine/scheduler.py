@@ -11,7 +11,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_aici.backends.vllm.engine.carriers import is_carrier
@@ -32,6 +32,7 @@ class AiciScheduler(Scheduler):
         open_pool: Callable[[Callable[[], None]], Pool],
         wake_engine: Callable[[], None],
         send: Callable[[int, EngineCoreOutputs], None] | None,
+        take_drafts: Callable[[], DraftTokenIds | None],
         **kwargs: Any,
     ) -> None:
         """`send`, where the engine has one, gives a client outputs in the middle of a step."""
@@ -41,7 +42,7 @@ class AiciScheduler(Scheduler):
         self._woken = False
         # Once a drain has ended the model may be asleep, so an answer to `ask` has to wait.
         self._drained = False
-        self.aici = Driver(self, context, open_pool(self._wake), self._wake)
+        self.aici = Driver(self, context, open_pool(self._wake), self._wake, take_drafts)
 
     @classmethod
     def on_top_of(cls, base: type[Scheduler]) -> "type[AiciScheduler]":
@@ -99,9 +100,11 @@ class AiciScheduler(Scheduler):
             ours.structured_output_request_ids, ours.grammar_bitmask, list(instructed), changes
         )
 
-    def _add_masks(self, theirs: GrammarOutput | None, masks: dict[str, bytes]) -> GrammarOutput:
-        # A request owns one row for each draft token, and one for the token after them.
-        rows = [mask for mask in masks.values() for _ in range(1 + self.num_spec_tokens)]
+    def _add_masks(
+        self, theirs: GrammarOutput | None, masks: dict[str, list[bytes | None]]
+    ) -> GrammarOutput:
+        anything = self.aici.context.vocabulary.valid_mask
+        rows = [mask or anything for own in masks.values() for mask in own]
         bitmask = np.frombuffer(bytearray().join(rows), np.int32).reshape(len(rows), -1)
         if theirs is None:
             return GrammarOutput(list(masks), bitmask)

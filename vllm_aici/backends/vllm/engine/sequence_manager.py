@@ -25,7 +25,6 @@ from vllm_aici.backends.vllm.engine.timing import FORK_S
 from vllm_aici.backends.vllm.support import why_no_scores
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.host.backend import Birth, Output
-from vllm_aici.logits.analysis import takes_drafts
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -102,10 +101,7 @@ class SequenceManager:
                 # A pipeline may already have put it off for longer.
                 step = max(segment.next_decode_eligible_step, self._scheduler.current_step + 2)
                 segment.next_decode_eligible_step = step
-            # Drafts pay only where one mask lasts.
-            if segment.spec_token_ids and not (
-                state.mask_lasts and takes_drafts(state.sequence.sampling)
-            ):
+            if segment.spec_token_ids and not state.takes_drafts:
                 segment.spec_token_ids = []
         return any_runs
 
@@ -142,7 +138,7 @@ class SequenceManager:
         draws = under.draws(output.new_token_ids, state.run.context.vocabulary.size)
         if len(draws) < len(output.new_token_ids):
             state.outdate()  # vLLM accepted a draft that the sampler hook did not treat
-        self._deliver(Output(state.run, state.sequence, draws))
+        self._deliver(Output(state.run, state.sequence, draws, under.drafts))
         if isinstance(sample, p.Sample) and state.sequence.thinking:
             state.awaited = True
             state.between_calls = Phase.EDITING if sample.edit_likely else Phase.THINKING

@@ -14,10 +14,11 @@ from vllm_aici.backends.vllm.engine.segments import Segment
 from vllm_aici.backends.vllm.engine.timing import Backoff
 from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Draw, Sequence
+from vllm_aici.logits.analysis import takes_drafts
 
 # How many steps a leased sequence may take beyond a lease's end before its controller has answered.
 MAX_AHEAD = 4
-# A mask that has come again this often, as inside a JSON string, is likely to stay.
+# A mask that has come again this often is likely to stay.
 REPEATS_FOR_DRAFTS = 2
 
 
@@ -88,10 +89,21 @@ class SequenceState:
         return Progress(room - in_flight, wanted - in_flight)
 
     @property
-    def mask_lasts(self) -> bool:
-        """Whether drafts pay. They all get the one mask, and `core` drops those it did not fit."""
-        repeats = self.sequence.mask_repeats >= REPEATS_FOR_DRAFTS
-        return self.sequence.leased or (repeats and not self.backoff.slow)
+    def takes_drafts(self) -> bool:
+        """They pay where each gets its own mask, or where one mask lasts."""
+        sequence = self.sequence
+        lasts = sequence.mask_repeats >= REPEATS_FOR_DRAFTS and not self.backoff.slow
+        pays = sequence.reads_drafts or sequence.leased or lasts
+        return pays and takes_drafts(sequence.sampling)
+
+    def masks_for(self, segment: Segment, count: int) -> list[bytes | None]:
+        """For a step's `count` rows. The last that is known is the guess for the rest."""
+        if segment is not self.segment:
+            return [segment.mask] * count
+        if not self.sequence.path:
+            return [self.sequence.mask] * count
+        masks = [self.sequence.mask, *(draft.mask for draft in self.sequence.path)]
+        return masks[:count] + masks[-1:] * (count - len(masks))
 
     @property
     def is_behind(self) -> bool:

@@ -22,17 +22,18 @@ Rows = list[list[float]]  # readouts, for each token of a step
 class Conditions(NamedTuple):
     """What a step's tokens were drawn under, and what the hook read off for them."""
 
-    mask: bytes | None
+    masks: list[bytes | None]  # of the first token, and of the one after each draft
     sampling: Sampling
     rows: Rows | None = None
+    drafts: tuple[int, ...] = ()  # of the next step
 
     def draws(self, tokens: list[int], vocab_size: int) -> list[Draw]:
-        mask, sampling, rows = self
+        masks, sampling, rows, _ = self
         if rows is None:
-            return [Draw(token, mask, sampling) for token in tokens]
+            return [Draw(token, mask, sampling) for token, mask in zip(tokens, masks, strict=False)]
         return [
             Draw(token, mask, sampling, decode(sampling, token, row, vocab_size))
-            for token, row in zip(tokens, rows, strict=False)
+            for token, mask, row in zip(tokens, masks, rows, strict=False)
         ]
 
 

@@ -1,0 +1,33 @@
+"""Masks for the draft tokens of speculative decoding."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from vllm_aici.generation.instruction import Generate
+from vllm_aici.generation.matcher import Matcher
+from vllm_aici.protocol import Draft
+from vllm_aici.vocabulary import Vocabulary
+
+
+def mask_drafts(
+    vocabulary: Vocabulary, generate: Generate, matcher: Matcher, tokens: Iterable[int]
+) -> tuple[Draft, ...]:
+    """The first of `tokens`, for as long as each is allowed and a plain draw would follow it."""
+    drafts: list[Draft] = []
+    probe, eos_ids = matcher, vocabulary.eos_ids
+    # The model may never go this way, so a limit of the grammar that lies there is no fault yet.
+    with suppress(RuntimeError):
+        for token in tokens:
+            if token >= vocabulary.size or token in eos_ids or not probe.accepts(token):
+                break
+            probe = probe if drafts else matcher.probe()
+            probe.consume(token)
+            if generate.fast_forward and probe.forced_tokens():
+                break
+            allowed = probe.allowed()
+            if probe.is_complete() and (generate.followed_by or allowed.size <= len(eos_ids)):
+                break
+            if not allowed.size:
+                break
+            drafts.append(Draft(token, allowed.mask))
+    return tuple(drafts)
