@@ -83,12 +83,15 @@ class Host:
     def spawn(self, source, **options):
         return self.pool.spawn(start(source, **options))
 
+    def listen(self, timeout_s):
+        for sender, message in self.pool.poll(timeout_s):
+            self._inbox.setdefault(sender, []).append(message)
+
     def next(self, guest):
         deadline = time.monotonic() + TIMEOUT_S
         while not self._inbox.get(guest):
             assert time.monotonic() < deadline, "timed out"
-            for sender, message in self.pool.poll(0.1):
-                self._inbox.setdefault(sender, []).append(message)
+            self.listen(0.1)
         return self._inbox[guest].pop(0)
 
     def finish(self, guest):
