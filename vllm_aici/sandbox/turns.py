@@ -3,6 +3,9 @@
 A worker holds many *tasks*, each a built-in controller or a job that a guest has delegated. A
 task's *turn* lasts from one reply to its next call. The host hears a turn whole or not at all, so
 the replies so far are all that it needs to start the task again somewhere else.
+
+Told to `Branch`, a worker leaves a sleeping copy of itself, a *standby*. If that takes over, its
+tasks need only the replies since the copy.
 """
 
 import struct
@@ -38,6 +41,12 @@ class Share(Message, frozen=True):
     """Stands in place of `Start`: become a worker. It comes with the file for the mark."""
 
 
+class TakeOver(Message, frozen=True):
+    """Wakes a standby, and comes with a file for its mark. It has sent no masks so far."""
+
+    keys: list[int]  # the tasks to keep; each rests until its `Resume`
+
+
 class Job(Message, frozen=True):
     data: bytes
     request: RequestInfo
@@ -52,6 +61,13 @@ class Open(Message, frozen=True):
     replies: list[HostMessage]
 
 
+class Resume(Message, frozen=True):
+    """Like `Open`, for a task that a standby has kept. `replies` are those since the copy."""
+
+    key: int
+    replies: list[HostMessage]
+
+
 class Reply(Message, frozen=True):
     key: int
     message: HostMessage
@@ -61,7 +77,7 @@ class Drop(Message, frozen=True):
     key: int
 
 
-Order = Open | Reply | Drop
+Order = Open | Resume | Reply | Drop
 
 
 class Orders(Message, frozen=True):
@@ -84,6 +100,13 @@ class Turn(Value, frozen=True):
 
 class Turns(Message, frozen=True):
     turns: list[Turn]
+    replay_s: float  # the CPU time that the live tasks have taken since they began
+
+
+class Copied(Message, frozen=True):
+    """Answers `Branch`, after every turn that the copy has taken too."""
+
+    made: bool
 
 
 def change_masks(sample: Sample, change: Callable[[bytes | None], bytes | None]) -> Sample:
@@ -96,12 +119,14 @@ def change_masks(sample: Sample, change: Callable[[bytes | None], bytes | None])
 
 
 SHARE = frames.encode(Share())
-decode_orders = msgspec.msgpack.Decoder(Orders).decode
-_decode_turns = msgspec.msgpack.Decoder(Turns).decode
+decode_orders = msgspec.msgpack.Decoder(Orders | frames.Branch).decode
+decode_take_over = msgspec.msgpack.Decoder(TakeOver).decode
+_decode_turns = msgspec.msgpack.Decoder(Turns | Copied).decode
 
 
-def decode_turns(body: bytes | bytearray) -> Turns:
+def decode_turns(body: bytes | bytearray) -> Turns | Copied:
     try:
-        return _decode_turns(body)
+        message: Turns | Copied = _decode_turns(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ControllerError(f"a shared worker sent a malformed message: {error!s:.200}") from None
+    return message

@@ -87,12 +87,15 @@ class SocketChannel(StreamChannel):
     def write(self, data: bytearray) -> int:
         return os.write(self._socket.fileno(), data)
 
+    def take_fd(self) -> int:
+        return self._fds.pop(0)
+
     def serve(self, vocabulary: Vocabulary) -> None:
         """Become what the host asks for: one run's guest, or a shared worker."""
         received = self.read()
         if received.startswith(turns.SHARE):
             jail.limit_memory(self._sizes, turns.MEMORY_SHARES * self._allowance)
-            Worker(self, self._fds.pop(), vocabulary).serve(received[len(turns.SHARE) :])
+            Worker(self, vocabulary).serve(received[len(turns.SHARE) :])
         else:
             self._incoming.buffer += received
             runtimes.serve(self, vocabulary)
@@ -100,7 +103,7 @@ class SocketChannel(StreamChannel):
     def begin(self, start: Start) -> Start:
         program = start.program
         if program.path:
-            fd = self._fds.pop()
+            fd = self.take_fd()
             size = os.lseek(fd, 0, os.SEEK_END)
             os.lseek(fd, 0, os.SEEK_SET)
             program = replace(program, source=os.read(fd, size), path="")
@@ -111,18 +114,28 @@ class SocketChannel(StreamChannel):
         return replace(start, program=program)
 
     def branch(self) -> None:
-        fds, self._fds = self._fds, array("i")
         self.alarm.stop()  # a signal would interrupt the wait for the grant
-        # If the fork fails, the host sees the copy's sockets close.
-        with suppress(OSError):
-            if len(fds) == 2 and syscalls.fork_sibling():
-                self._become_copy(fds.pop(0), fds[0])
-        for fd in fds:
-            os.close(fd)
+        with suppress(OSError):  # the host sees the copy's sockets close
+            self.fork()
         self.alarm.start()
+
+    def fork(self) -> bool:
+        fds, self._fds = self._fds, array("i")
+        try:
+            if len(fds) != 2:
+                raise OSError("the copy's sockets did not arrive")
+            if is_copy := syscalls.fork_sibling():
+                self._become_copy(fds.pop(0), fds[0])
+            return is_copy
+        finally:
+            for fd in fds:
+                os.close(fd)
 
     def _become_copy(self, fd: int, hello_fd: int) -> None:
         self._socket.close()
         self._socket = _wrap(fd, socket.SOCK_STREAM)
         self._incoming.buffer.clear()
-        os.write(hello_fd, HELLO)
+        try:
+            os.write(hello_fd, HELLO)
+        except OSError:  # no limit would apply to a copy that the host does not know
+            os._exit(1)

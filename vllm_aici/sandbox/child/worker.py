@@ -32,12 +32,20 @@ _MAX_DEBT_S = 0.25
 _REPORT_S = 0.001
 # New tasks and replays get this long before the tasks that a forward pass waits for go again.
 _START_S = 0.003
+# A long replay finishes no turn, so the host is told this often that it goes on.
+_MAX_SILENCE_S = 0.1
 
 
 class Stream(Protocol):
     def read(self, wait: bool = True) -> bytes: ...
 
     def write(self, data: bytearray) -> int: ...
+
+    def take_fd(self) -> int:
+        """The oldest descriptor that came with what has been read."""
+
+    def fork(self) -> bool:
+        """Obey a `Branch`, or raise `OSError`. Return whether this is the copy."""
 
 
 class Task:
@@ -49,6 +57,7 @@ class Task:
         self.said: list[GuestMessage] = []
         self.result: bytes | None = None
         self.debt_s = order.opening.debt_s if isinstance(order.opening, Job) else 0.0
+        self.spent_s = 0.0
         self.dropped = False
         self._vocabulary = vocabulary
         self._greenlet = greenlet(self._live)
@@ -123,9 +132,9 @@ class MaskTable:
 
 
 class Worker:
-    def __init__(self, stream: Stream, mark_fd: int, vocabulary: Vocabulary) -> None:
+    def __init__(self, stream: Stream, vocabulary: Vocabulary) -> None:
         self._stream = stream
-        self._mark_fd = mark_fd
+        self._mark_fd = stream.take_fd()
         self._vocabulary = vocabulary
         self._incoming = frames.Splitter(limit=1 << 32)
         self._tasks: dict[int, Task] = {}
@@ -134,6 +143,8 @@ class Worker:
         self._masks = MaskTable()
         self._unreported: list[Turn] = []
         self._cpu_s = self._reported_s = 0.0
+        self._replay_s = 0.0  # what the live tasks have spent
+        self._silent_s = 0.0  # spent on turns since the host was last written to
 
     def serve(self, received: bytes) -> None:
         """It ends with the process. `received` is what has been read from the stream so far."""
@@ -141,7 +152,10 @@ class Worker:
         self._incoming.buffer += received
         while True:
             while (body := self._incoming.take()) is not None:
-                self._obey(turns.decode_orders(body).orders)
+                if type(frame := turns.decode_orders(body)) is turns.Orders:
+                    self._obey(frame.orders)
+                else:
+                    self._branch()
             self._cpu_s = self._reported_s = time.thread_time()
             while self._answered:
                 self._advance(self._answered.popleft())
@@ -162,8 +176,35 @@ class Worker:
                 if type(order) is turns.Reply:
                     task.inbox.append(order.message)
                     self._answered.append(task)
+                elif type(order) is turns.Resume:
+                    task.inbox += order.replies
+                    self._starting.append(task)
                 else:
                     self._drop(task)
+
+    def _branch(self) -> None:
+        try:
+            is_copy = self._stream.fork()
+        except OSError:
+            self._send(turns.Copied(made=False))
+            return
+        if is_copy:
+            self._stand_by()
+        else:
+            self._send(turns.Copied(made=True))
+
+    def _stand_by(self) -> None:
+        """Sleep until this copy has to take over."""
+        os.close(self._mark_fd)
+        self._incoming.buffer.clear()
+        while (body := self._incoming.take()) is None:
+            self._incoming.buffer += self._stream.read()
+        self._mark_fd = self._stream.take_fd()
+        self._masks = MaskTable()
+        self._answered.clear()
+        self._starting.clear()
+        for key in self._tasks.keys() - turns.decode_take_over(body).keys:
+            self._drop(self._tasks[key])
 
     def _advance(self, task: Task) -> None:
         if task.dropped:
@@ -172,7 +213,11 @@ class Worker:
         allowance_s = _ALLOWANCE_S if task.said else 0.0
         task.take_turn()
         before_s, self._cpu_s = self._cpu_s, time.thread_time()
-        task.debt_s = max(0.0, task.debt_s + self._cpu_s - before_s - allowance_s)
+        spent_s = self._cpu_s - before_s
+        task.debt_s = max(0.0, task.debt_s + spent_s - allowance_s)
+        task.spent_s += spent_s
+        self._replay_s += spent_s
+        self._silent_s += spent_s
         if _must_leave(task):
             self._unreported.append(Turn(task.key, []))
             self._drop(task)
@@ -195,6 +240,7 @@ class Worker:
 
     def _drop(self, task: Task) -> None:
         del self._tasks[task.key]
+        self._replay_s -= task.spent_s
         task.drop()
 
     def _mark(self, key: int) -> None:
@@ -204,11 +250,14 @@ class Worker:
     def _report(self) -> None:
         self._mark(0)
         self._reported_s = self._cpu_s
-        if self._unreported:
-            frame = bytearray(frames.encode(turns.Turns(self._unreported)))
-            self._unreported = []
-            while frame:
-                del frame[: self._stream.write(frame)]
+        if self._unreported or self._silent_s > _MAX_SILENCE_S:
+            self._send(turns.Turns(self._unreported, self._replay_s))
+            self._unreported, self._silent_s = [], 0.0
+
+    def _send(self, message: turns.Turns | turns.Copied) -> None:
+        frame = bytearray(frames.encode(message))
+        while frame:
+            del frame[: self._stream.write(frame)]
 
 
 def _must_leave(task: Task) -> bool:

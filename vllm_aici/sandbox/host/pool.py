@@ -159,8 +159,6 @@ class JailedPool:
         process.starting = False
         process.source_bytes = (turns.MEMORY_SHARES - 1) * self._memory_bytes
         guest = self._employ(process)
-        guest.connection.decode = turns.decode_turns
-        self._num_workers += 1
         guest.write(turns.SHARE, [mark_fd])
         return guest
 
@@ -307,6 +305,9 @@ class JailedPool:
     def _employ(self, process: Process) -> JailedGuest:
         process.in_use = True
         guest = self._guests[process] = JailedGuest(self, process)
+        if process.shared:
+            guest.connection.decode = turns.decode_turns
+            self._num_workers += 1
         self.listen(guest)
         return guest
 
@@ -327,6 +328,7 @@ class JailedPool:
         process = Process(channel, hello, parent.group if parent else Group(), parent)
         if parent:
             process.starting = False
+            process.shared = process.waiting = parent.shared
             process.source_bytes = parent.source_bytes
         self._monitor.adopt(process)
         return process, [far_channel, far_hello]

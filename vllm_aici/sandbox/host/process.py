@@ -31,6 +31,7 @@ class Process:
     # The pool's.
     in_use: bool = False  # not a spare
     shared: bool = False  # a worker, which keeps its tasks to their shares by itself
+    standby: bool = False  # a worker's sleeping copy, which no run depends on
     starting: bool = True  # it has not given its first answer
     waiting: bool = False  # we owe it a reply
     unsent: bool = False  # part of a reply did not fit in the socket

@@ -2,6 +2,7 @@
 
 A task's replies are recorded. Whenever its worker will not or cannot go on with it, they start it
 again: in another worker, or in a private sandbox if it may be at fault. The host notices nothing.
+A lost worker's standby takes its place, and then only the replies since that copy are replayed.
 """
 
 import itertools
@@ -12,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from vllm_aici.config import MAX_TASK_BYTES, Config
+from vllm_aici.config import MAX_TASK_BYTES, MIB, Config
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import (
     Delegate,
@@ -29,6 +30,7 @@ from vllm_aici.sandbox import frames, turns
 from vllm_aici.sandbox.base import Guest
 from vllm_aici.sandbox.host.pool import Events, JailedPool
 from vllm_aici.sandbox.host.replay import ReplayPool
+from vllm_aici.sandbox.host.standby import MAX_REPLAY_S
 from vllm_aici.sandbox.host.workers import WorkerClient
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,8 @@ logger = logging.getLogger(__name__)
 _TASKS_PER_SHARE = 8
 _MAX_WORKERS_LOST = 2  # by one task
 _CHECK_INTERVAL_S = 0.05
+# A worker that has filled more of its memory is not copied, as the copy would run out of it too.
+_MAX_FILL_TO_COPY = 0.75
 
 
 class Task:
@@ -87,13 +91,14 @@ class SharedPool:
     def __init__(
         self, jailed: JailedPool, private: JailedPool | ReplayPool, config: Config
     ) -> None:
-        """`private` is `jailed`, or a pool around it."""
+        """`private` is `jailed`, or a pool around it if its processes cannot fork."""
         self.jailed = jailed
         self.layers = jailed.layers
         self.modules = jailed.modules
         self.workers: dict[Guest, WorkerClient] = {}
         self._private = private
         self._max_workers = config.shared_workers
+        self._max_bytes_to_copy = _MAX_FILL_TO_COPY * turns.MEMORY_SHARES * config.memory_mb * MIB
         self._guests: dict[Guest, RoutedGuest] = {}
         self._tasks: dict[int, Task] = {}
         self._keys = itertools.count(1)
@@ -123,7 +128,7 @@ class SharedPool:
             if now > self._next_check:
                 self._next_check = now + _CHECK_INTERVAL_S
                 for worker in [each for each in self.workers.values() if each.due]:
-                    if worker.guest.process.pid and worker.is_stuck():
+                    if worker.is_stuck():
                         self._lose(worker, "one turn took too long")
             timeout_s = deadline - now
             if events or timeout_s <= 0:
@@ -150,8 +155,11 @@ class SharedPool:
         if (worker := task.worker) is None or task.size > MAX_TASK_BYTES:
             self._place(task)
             return
-        worker.due.add(task.key)
-        worker.order(turns.Reply(task.key, message))
+        if task.key in worker.resting:
+            self._resume(worker, task)
+        else:
+            worker.due.add(task.key)
+            worker.order(turns.Reply(task.key, message))
         if type(message) is not Sampled:  # no step's worth of others comes with it
             worker.flush()
 
@@ -178,18 +186,25 @@ class SharedPool:
             self.release(guest)
 
     def _hear_worker(self, worker: WorkerClient, message: object, events: Events) -> None:
-        if not isinstance(message, turns.Turns):
-            self._lose(worker, message.error if isinstance(message, Exit) else "")
-            return
         try:
-            for turn in message.turns:
-                worker.restore_masks(turn)
-                if turn.key in worker.due:
-                    worker.due.remove(turn.key)
-                    self._hear_task(self._tasks[turn.key], turn, events)
+            if isinstance(message, turns.Turns):
+                self._hear_turns(worker, message, events)
+            elif isinstance(message, turns.Copied):
+                worker.standbys.confirm(message.made)
+            else:
+                self._lose(worker, message.error if isinstance(message, Exit) else "")
         except ControllerError as error:
             self._lose(worker, str(error))
+
+    def _hear_turns(self, worker: WorkerClient, message: turns.Turns, events: Events) -> None:
+        for turn in message.turns:
+            worker.restore_masks(turn)
+            if turn.key in worker.due:
+                worker.due.remove(turn.key)
+                self._hear_task(self._tasks[turn.key], turn, events)
         worker.renew()
+        if message.replay_s > MAX_REPLAY_S and self._needs_copy(worker):
+            self._copy(worker)
 
     def _hear_task(self, task: Task, turn: turns.Turn, events: Events) -> None:
         guest = task.guest
@@ -220,6 +235,11 @@ class SharedPool:
         worker.due.add(task.key)
         worker.order(turns.Open(task.key, task.opening, task.replies[:]))
 
+    def _resume(self, worker: WorkerClient, task: Task) -> None:
+        """Tell a task that a standby has kept, and whose turn it is, what it has missed."""
+        worker.due.add(task.key)
+        worker.order(turns.Resume(task.key, task.replies[worker.resting.pop(task.key) :]))
+
     def _make_private(self, task: Task) -> None:
         self._end(task)
         if isinstance(task.opening, Start):
@@ -231,10 +251,8 @@ class SharedPool:
     def _end(self, task: Task) -> None:
         del self._tasks[task.key]
         task.guest.task = None
-        if worker := task.worker:
-            worker.keys.remove(task.key)
-            worker.due.discard(task.key)
-            worker.order(turns.Drop(task.key))
+        if task.worker:
+            task.worker.drop(task.key)
 
     def _choose_worker(self) -> WorkerClient | None:
         workers = self.workers.values()
@@ -249,14 +267,52 @@ class SharedPool:
             self.workers[best.guest] = best
         return best
 
+    def _needs_copy(self, worker: WorkerClient) -> bool:
+        return (
+            self._private is self.jailed
+            and bool(worker.keys)
+            and worker.guest.process.growth < self._max_bytes_to_copy
+            and worker.standbys.is_outdated(worker.cpu_s)
+        )
+
+    def _copy(self, worker: WorkerClient) -> None:
+        worker.flush()
+        replies = {key: len(self._tasks[key].replies) for key in worker.keys}
+        worker.standbys.order(replies | worker.resting, worker.cpu_s)
+
+    def _take_over(self, lost: WorkerClient) -> WorkerClient | None:
+        if (standby := lost.standbys.take()) is None:
+            return None
+        try:
+            heir = WorkerClient(self.jailed, standby)
+        except OSError:
+            standby.guest.kill()
+            return None
+        self.workers[heir.guest] = heir
+        self._copy(heir)  # before it takes a turn, which could be its last too
+        return heir
+
     def _lose(self, worker: WorkerClient, cause: str) -> None:
         logger.warning("A shared worker ended, and its runs move elsewhere: %s", cause)
         suspect = worker.current_key
         del self.workers[worker.guest]
-        worker.close()
-        for key in sorted(worker.keys):
-            task = self._tasks[key]
+        tasks = [self._tasks[key] for key in sorted(worker.keys)]
+        for task in tasks:
             task.worker = None
-            task.workers_lost += 1 + _MAX_WORKERS_LOST * (key == suspect)
-            if key in worker.due:  # the others move when their replies come
+            if task.key == suspect:
+                task.workers_lost += 1 + _MAX_WORKERS_LOST
+            # A standby's tasks outlast any number of losses that others answer for.
+            elif not (suspect and worker.standbys.holds(task.key)):
+                task.workers_lost += 1
+            if task.workers_lost > _MAX_WORKERS_LOST:
+                worker.standbys.forget(task.key)
+        heir = self._take_over(worker)
+        worker.close()
+        for task in tasks:
+            is_due = task.key in worker.due  # the others go on when their replies come
+            if heir and task.key in heir.resting:
+                task.worker = heir
+                if is_due:
+                    self._resume(heir, task)
+            elif is_due:
                 self._place(task)

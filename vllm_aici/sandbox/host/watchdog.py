@@ -128,10 +128,14 @@ class Watchdog:
             process.correction = share - growth
 
     def _shed(self, groups: Collection[Group]) -> Verdicts:
-        """Fail the largest runs until the rest fit."""
+        """End the standbys, and then fail the largest runs until the rest fit."""
         for group in groups:
             for process in _live(group):
-                self._measure_exactly(process)
+                # A standby's share would grow unseen, as its worker writes to their pages.
+                if process.standby:
+                    yield process, "its memory is needed"
+                else:
+                    self._measure_exactly(process)
         sizes = {group: sum(process.memory for process in _live(group)) for group in groups}
         cause = (
             f"all controllers together need more memory than {self._total_memory // MIB} MiB "

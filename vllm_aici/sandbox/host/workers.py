@@ -11,6 +11,7 @@ from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Sample
 from vllm_aici.sandbox import frames, turns
 from vllm_aici.sandbox.host.pool import JailedPool
+from vllm_aici.sandbox.host.standby import Standby, Standbys
 from vllm_aici.sandbox.linux import syscalls
 from vllm_aici.sandbox.turns import NO_SLOT
 
@@ -21,9 +22,11 @@ MAX_TURN_S = 0.4
 
 
 class WorkerClient:
-    def __init__(self, pool: JailedPool) -> None:
-        """Raises `OSError` if the server is out of descriptors."""
-        self.keys: set[int] = set()  # of its tasks
+    def __init__(self, pool: JailedPool, standby: Standby | None = None) -> None:
+        """Start a worker, or wake `standby`. Raise `OSError` if the server has no descriptors."""
+        # The tasks that a standby has kept and not yet resumed, and how many replies each has had.
+        self.resting: dict[int, int] = standby.replies if standby else {}
+        self.keys = set(self.resting)  # of its tasks
         self.due: set[int] = set()  # those whose turn it is
         self._orders: list[turns.Order] = []
         self._masks: dict[int, bytes] = {}
@@ -33,8 +36,19 @@ class WorkerClient:
             os.ftruncate(self._mark_fd, turns.MARK.size)
             fcntl.fcntl(self._mark_fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
             undo.callback(os.close, far_fd := os.dup(self._mark_fd))
-            self.guest = pool.start_worker(far_fd)
+            self.guest = standby.guest if standby else pool.start_worker(far_fd)
             undo.pop_all()
+        if standby:
+            self.guest.process.standby = False
+            self.guest.write(frames.encode(turns.TakeOver(list(self.keys))), [far_fd])
+        self.standbys = Standbys(pool, self.guest)
+
+    def drop(self, key: int) -> None:
+        self.keys.remove(key)
+        self.due.discard(key)
+        self.resting.pop(key, None)
+        self.standbys.forget(key)
+        self.order(turns.Drop(key))
 
     def order(self, order: turns.Order) -> None:
         self._orders.append(order)
@@ -65,16 +79,22 @@ class WorkerClient:
         """The task in whose turn it is, or was when it died; 0 between turns."""
         return self._read_mark()[0]
 
-    def is_stuck(self) -> bool:
+    @property
+    def cpu_s(self) -> float:
+        """0 until it is born, and once it has died, which the pool will notice."""
+        pid = self.guest.process.pid
         try:
-            # The clock comes first, or a turn could end between the two readings.
-            cpu_s = time.clock_gettime(syscalls.cpu_clock(self.guest.process.pid))
-        except OSError:  # it has died, and the pool will notice
-            return False
+            return time.clock_gettime(syscalls.cpu_clock(pid)) if pid else 0.0
+        except OSError:
+            return 0.0
+
+    def is_stuck(self) -> bool:
+        cpu_s = self.cpu_s  # first, or a turn could end between the two readings
         key, since_s = self._read_mark()
         return bool(key) and cpu_s - since_s > MAX_TURN_S
 
     def close(self) -> None:
+        self.standbys.close()
         self.guest.kill()
         os.close(self._mark_fd)
 

@@ -1,0 +1,90 @@
+"""Sleeping copies of a shared worker, which bound how much its loss makes the host replay."""
+
+from dataclasses import dataclass
+
+from vllm_aici.errors import ControllerError
+from vllm_aici.sandbox.host.pool import JailedGuest, JailedPool
+
+# A worker is copied once its tasks have taken this much CPU time, and after each further as much.
+MAX_REPLAY_S = 0.25
+
+
+@dataclass(slots=True)
+class Standby:
+    guest: JailedGuest
+    replies: dict[int, int]  # by key, how many each task had been given; live tasks only
+
+
+class Standbys:
+    """One worker's latest copy, and the one that it has been told to make.
+
+    A copy counts only once the worker has confirmed it. By then the host has heard every turn that
+    came before, so a task whose turn it is cannot be past that turn in the copy.
+    """
+
+    def __init__(self, pool: JailedPool, worker: JailedGuest) -> None:
+        self.latest: Standby | None = None
+        self.ordered: Standby | None = None
+        self._pool = pool
+        self._worker = worker
+        self._unconfirmed = False  # also if the copy has been released since
+        self._ordered_at_s = 0.0  # on the worker's CPU clock
+
+    def is_outdated(self, cpu_s: float) -> bool:
+        return not self._unconfirmed and cpu_s - self._ordered_at_s > MAX_REPLAY_S
+
+    def order(self, replies: dict[int, int], cpu_s: float) -> None:
+        """`replies` counts those that have been written to the worker."""
+        self._ordered_at_s = cpu_s
+        copy = self._pool.branch(self._worker)
+        if isinstance(copy, JailedGuest):
+            copy.process.standby = self._unconfirmed = True
+            self.ordered = Standby(copy, replies)
+        else:
+            copy.kill()
+
+    def confirm(self, made: bool) -> None:
+        if not self._unconfirmed:
+            raise ControllerError("a shared worker made a copy that nobody had asked for")
+        if made:
+            self.latest, self.ordered = self.ordered, self.latest
+        _release(self.ordered)
+        self.ordered, self._unconfirmed = None, False
+
+    def forget(self, key: int) -> None:
+        """A copy is released with the last of its tasks."""
+        self.latest, self.ordered = _without(self.latest, key), _without(self.ordered, key)
+
+    def holds(self, key: int) -> bool:
+        return (standby := self._usable()) is not None and key in standby.replies
+
+    def take(self) -> Standby | None:
+        if standby := self._usable():
+            self.latest = None
+        return standby
+
+    def close(self) -> None:
+        _release(self.latest)
+        _release(self.ordered)
+        self.latest = self.ordered = None
+
+    def _usable(self) -> Standby | None:
+        """The latest copy, unless it is known to be dead."""
+        standby = self.latest
+        if standby is None or standby.guest.ended or standby.guest.process.stopped:
+            return None
+        return standby
+
+
+def _without(standby: Standby | None, key: int) -> Standby | None:
+    if standby:
+        standby.replies.pop(key, None)
+        if standby.replies:
+            return standby
+    _release(standby)
+    return None
+
+
+def _release(standby: Standby | None) -> None:
+    if standby:
+        standby.guest.kill()
