@@ -39,6 +39,7 @@ WORKLOADS = {
     "unseen": Workload("New schemas", constrained.new_schemas),
     "sustained": Workload("Sustained JSON beside streams", constrained.sustained),
     "free": Workload("Free generation", overhead.free, _HIDDEN),
+    "drafts": Workload("Speculation under a grammar", overhead.drafts, _HIDDEN),
     "stack": Workload("A stack of three", stacks.throughput),
     "template": Workload("Four-field template", latency.template),
     "fork": Workload("8-way fork", latency.fork),

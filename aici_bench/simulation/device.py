@@ -9,16 +9,18 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 
 from aici_bench.simulation.model import Model
-from vllm_aici.backends.vllm.worker.messages import ReadoutKey, StepInput
+from aici_bench.simulation.runner import Runner
+from vllm_aici.backends.vllm.worker.messages import StepInput
 from vllm_aici.protocol import Sampling
 
 # About what an 8B model takes on one large GPU.
@@ -55,6 +57,8 @@ class Device(Executor):
         self._step = SchedulerOutput.make_empty()
         self._prefill_lengths: dict[str, int] = {}
         self._lengths: dict[str, int] = {}
+        self._drafts: dict[str, list[int]] = {}
+        self._runner: Runner | None = None  # with the plugin on
 
     @classmethod
     def supports_async_scheduling(cls) -> bool:
@@ -64,7 +68,9 @@ class Device(Executor):
         pass
 
     def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
-        """Answer what the engine asks as it starts. There is no worker to tell anything."""
+        """Answer what the engine asks as it starts."""
+        if method == "aici_install_sampler_hook":
+            self._runner = Runner(self.vllm_config)
         # One layer as large as all of an 8B model, so that what the plugin reserves is little.
         spec = AttentionSpec(
             block_size=BLOCK_SIZE, num_kv_heads=256, head_size=128, dtype=torch.half
@@ -77,13 +83,21 @@ class Device(Executor):
         }
         return [answers[method]] if method in answers else []
 
-    def take_draft_token_ids(self) -> None:
-        """Drafts stay on the device, where `sample_tokens` accepts them all."""
+    def take_draft_token_ids(self) -> DraftTokenIds:
+        return DraftTokenIds(list(self._drafts), [drafts[:] for drafts in self._drafts.values()])
 
     def execute_model(self, scheduler_output: SchedulerOutput, non_block: bool = False) -> Any:
-        for request_id in scheduler_output.finished_req_ids:
-            self._prefill_lengths.pop(request_id, None)
-            self._lengths.pop(request_id, None)
+        step = scheduler_output
+        for request_id in step.finished_req_ids | (step.preempted_req_ids or set()):
+            for known in self._prefill_lengths, self._lengths, self._drafts:
+                known.pop(request_id, None)
+            if self._runner:
+                self._runner.remove(request_id)
+        for new in step.scheduled_new_reqs:
+            self._prefill_lengths[new.req_id] = len(new.prefill_token_ids)
+            self._lengths[new.req_id] = new.num_computed_tokens
+            if self._runner:
+                self._runner.add(new.req_id)
         if not scheduler_output.total_num_scheduled_tokens:
             return _Pending(EMPTY_MODEL_RUNNER_OUTPUT)
         pass_s = STEP_S + POSITION_S * scheduler_output.total_num_scheduled_tokens
@@ -92,37 +106,44 @@ class Device(Executor):
         return _Pending(None)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None, non_block: bool = False) -> Any:
-        self._free_at = max(self._free_at, time.perf_counter())
-        start = time.thread_time()
-        pending = _Pending(self._sample(self._step, grammar_output), self._free_at)
-        self.own_cpu_s += time.thread_time() - start
+        step, start = self._step, time.thread_time()
+        output = ModelRunnerOutput(list(step.num_scheduled_tokens), self._sample(grammar_output))
+        self.own_cpu_s += (choosing_s := time.thread_time() - start)
+        if self._runner:
+            drafts = step.scheduled_spec_decode_tokens
+            rows = {i: 1 + len(drafts.get(i, ())) for i in step.num_scheduled_tokens}
+            readouts = self._runner.step(rows, self._lengths, grammar_output)
+            output.prompt_token_id_logprobs_dict = readouts
+        if isinstance(grammar_output, StepInput) and grammar_output.changes:
+            self.last_sampling = next(iter(grammar_output.changes.values())).sampling
+        self._free_at = max(self._free_at, time.perf_counter() - choosing_s)
+        pending = _Pending(output, self._free_at)
         return pending if non_block else pending.result()
 
-    def _sample(self, step: SchedulerOutput, grammar: GrammarOutput | None) -> ModelRunnerOutput:
-        for new in step.scheduled_new_reqs:
-            self._prefill_lengths[new.req_id] = len(new.prefill_token_ids)
-            self._lengths[new.req_id] = new.num_computed_tokens
-        masks = {}
-        if grammar is not None:
-            rows = grammar.grammar_bitmask[:: 1 + self.vllm_config.num_speculative_tokens]
-            masks = dict(zip(grammar.structured_output_request_ids, rows, strict=True))
-        sampled = []
-        for request_id, count in step.num_scheduled_tokens.items():
-            end = self._lengths[request_id] = self._lengths[request_id] + count
-            drafts = len(step.scheduled_spec_decode_tokens.get(request_id, ()))
-            prefilled = end >= self._prefill_lengths[request_id]
-            positions = range(end - drafts, end + 1) if prefilled else ()
-            sampled.append([self.model.token(at, masks.get(request_id)) for at in positions])
-        output = ModelRunnerOutput(list(step.num_scheduled_tokens), sampled)
-        if isinstance(grammar, StepInput):
-            self._add_readouts(grammar, output)
-        return output
+    def _sample(self, grammar: GrammarOutput | None) -> list[list[int]]:
+        masks, stride = {}, 1 + self.vllm_config.num_speculative_tokens
+        if grammar is not None and (masked := grammar.structured_output_request_ids):
+            blocks = grammar.grammar_bitmask.reshape(len(masked), stride, -1)
+            masks = dict(zip(masked, blocks, strict=True))
+        sampled: list[list[int]] = []
+        for request_id, count in self._step.num_scheduled_tokens.items():
+            verified = len(self._step.scheduled_spec_decode_tokens.get(request_id, ()))
+            self._lengths[request_id] += count - verified
+            if self._lengths[request_id] < self._prefill_lengths[request_id]:
+                sampled.append([])
+            else:
+                sampled.append(self._draw(request_id, verified, masks.get(request_id)))
+        return sampled
 
-    def _add_readouts(self, step: StepInput, output: ModelRunnerOutput) -> None:
-        """Zeros, so that the engine has the work of reading them. All runs count as alike."""
-        for instruction in step.changes.values():
-            self.last_sampling = instruction.sampling
-        sampling, rows = self.last_sampling, 1 + self.vllm_config.num_speculative_tokens
-        width = 1 + len(sampling.programs) + sampling.track * (3 + 2 * sampling.top)
-        key = ReadoutKey(tuple(step.instructed), (rows,) * len(step.instructed))
-        output.prompt_token_id_logprobs_dict = {key: torch.zeros(sum(key.num_rows), width)}
+    def _draw(self, request_id: str, verified: int, masks: np.ndarray | None) -> list[int]:
+        """The drafter knows the model, and guesses that the last mask will stay."""
+        position, tokens = self._lengths[request_id], list[int]()
+        for draft in *self._drafts.get(request_id, ())[:verified], None:
+            mask = None if masks is None else masks[len(tokens)]
+            tokens.append(self.model.token(position + len(tokens), mask))
+            if tokens[-1] != draft:
+                break
+        self._lengths[request_id] = last = position + len(tokens) - 1
+        if count := self.vllm_config.num_speculative_tokens:
+            self._drafts[request_id] = [self.model.token(last + 1 + i, mask) for i in range(count)]
+        return tokens

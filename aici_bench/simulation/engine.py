@@ -16,11 +16,13 @@ import psutil
 from vllm import EngineArgs, SamplingParams
 from vllm.config import SpeculativeConfig
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from aici_bench.backend import BenchError, Job
+from aici_bench.backend import GRAMMAR_BACKEND_KEY, BenchError, Job
 from aici_bench.simulation.device import BLOCK_SIZE, Device
+from aici_bench.simulation.server import offer_both_grammar_backends
 from vllm_aici.core.run import Run
 from vllm_aici.protocol import Sampling
 from vllm_aici.sandbox.host.pool import JailedPool
@@ -82,6 +84,7 @@ class Engine:
                 target_parallel_config=config.parallel_config,
             )
         config.cache_config.enable_extensible_kv_cache = False
+        offer_both_grammar_backends()
         self._llm = LLMEngine(config, Device, log_stats=False)
         self._core = self._llm.engine_core.engine_core
         self._device = self._core.model_executor
@@ -158,6 +161,9 @@ class Engine:
         if job.controller:
             names = "controller", "controller_arg", "controller_input"
             params.extra_args = {name: getattr(job, name) for name in names}
+        elif job.constraint:
+            params.structured_outputs = StructuredOutputsParams(**job.constraint)
+            params.extra_args = {GRAMMAR_BACKEND_KEY: job.grammar_backend}
         else:
             params.ignore_eos = True
         prompt = {"prompt_token_ids": self._tokenizer.encode(job.prompt), "cache_salt": job.salt}

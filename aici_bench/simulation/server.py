@@ -1,6 +1,7 @@
 """`vllm serve` on the stand-in device. Run as a module, this is that server."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -65,15 +66,21 @@ class Server:
 
 
 def _verify(verify: Any, params: Any, model: Any, drafts: Any, grammars: Any, *rest: Any) -> None:
-    """Let each request choose its grammar back end, so that one server stands for two."""
     if name := (params.extra_args or {}).get(GRAMMAR_BACKEND_KEY):
         grammars.backend = "guidance" if name == "llguidance" else name
     verify(params, model, drafts, grammars, *rest)
 
 
-if __name__ == "__main__":
+@functools.cache
+def offer_both_grammar_backends() -> None:
+    """Let each request choose one, so that one engine stands for two."""
     from vllm import SamplingParams
-    from vllm.entrypoints.cli.main import main
 
     wrap(SamplingParams, "verify", _verify)
+
+
+if __name__ == "__main__":
+    from vllm.entrypoints.cli.main import main
+
+    offer_both_grammar_backends()
     main()

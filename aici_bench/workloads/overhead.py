@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import median
 from typing import TYPE_CHECKING
 
 from aici_bench.backend import Job, new_salt
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
 ENDLESS = 8000  # tokens; `Engine.steady` ends a job long before
 PLAIN = Job(PROMPT, ENDLESS)
 NEW_MASKS = programs.job(programs.NEW_MASKS, PROMPT, ENDLESS, think_s=0)
+# What may follow a word depends on its place in the sentence.
+SENTENCES = """start: sentence+ " END"
+sentence: WORD WORD ","? WORD ";"? WORD "."?
+WORD: / [a-z]+/
+"""
 
 
 def plain(backend: Simulated, trials: Trials) -> None:
@@ -61,6 +67,20 @@ def free(backend: Simulated, trials: Trials) -> None:
         for name, ours in states.items():
             measure = f"64 with {name}" + (", speculative decoding" if drafts else "")
             trials.add(measure, "tokens/s", _throughputs(ours, 64), baseline, goal=jobs[name][1])
+
+
+def drafts(backend: Simulated, trials: Trials) -> None:
+    arg = json.dumps({"lark": SENTENCES})
+    jobs = {"ours": Job(PROMPT, ENDLESS, controller="grammar", controller_arg=arg)}
+    for name in backend.grammar_backends:
+        jobs[name] = Job(PROMPT, ENDLESS, constraint={"grammar": SENTENCES}, grammar_backend=name)
+    steady = partial(backend.engine(drafts=True).steady, rounds=96)
+    for count in 16, 64:
+        states = trials.interleave({k: partial(steady, [job] * count) for k, job in jobs.items()})
+        rates = {name: _throughputs(each, count) for name, each in states.items()}
+        best = max(backend.grammar_backends, key=lambda name: median(rates[name]))
+        measure = f"{count} with a grammar whose mask changes, speculative decoding"
+        trials.add(measure, "tokens/s", rates["ours"], (best, rates[best]))
 
 
 def long_edit(backend: Simulated, trials: Trials) -> None:
