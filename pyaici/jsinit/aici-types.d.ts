@@ -156,7 +156,6 @@ declare module "aici" {
   export function fixed(text: Forced, options?: ForceOptions): Promise<Token[]>;
   export function gen(options?: GenOptions): Promise<string>;
   export function genTokens(options?: GenOptions): Promise<Token[]>;
-  /** What ended the last generation. `reason` is "eos", "constraint", "stop_at", "max_tokens"... */
   /** Keep these out of all that `body` generates. */
   export function ban<T>(
     options: { phrases?: string[]; regexes?: (string | RegExp)[]; ignoreCase?: boolean },
@@ -176,6 +175,7 @@ declare module "aici" {
     string,
     { text: string; logprob: number | null; probability: number | null }
   >;
+  /** What ended the last generation. `reason` is "eos", "constraint", "stop_at", "max_tokens"... */
   export function lastStop(): {
     reason: string;
     complete: boolean;
@@ -338,6 +338,8 @@ declare module "aici" {
 
   /** Once every live fork has called it, draws the forks again by weight. */
   export function resample(logWeight: number, options?: { population?: number }): Promise<number>;
+  /** Calls `callback` after every `count` tokens that `body` samples. It may not change the tokens. */
+  export function every<T>(count: number, callback: () => unknown, body: () => Promise<T>): Promise<T>;
   /** Gives this fork's position among the new ones, from 0. */
   export function fork(forks: number | Branch[]): Promise<number>;
   export function waitVars(...names: string[]): Promise<Buffer[]>;

@@ -100,6 +100,74 @@ def test_subclasses_of_next_token_and_constraint():
     assert 'saw "x‧x"' in fork.logs
 
 
+@pytest.mark.parametrize(
+    "statement",
+    ['new aici.FixedTokens("a")', 'await new aici.FixedTokens("a")', "new aici.StopToken()"],
+)
+@pytest.mark.parametrize("after", ["", "await $`b`"])
+def test_a_step_that_is_never_run_is_a_warning_with_the_line(statement, after):
+    (warning,) = run(f"\n{statement};\n{after}").warnings
+    assert re.fullmatch(r"main.js:2: new (FixedTokens|StopToken)\(...\) .* `.run\(\)`", warning)
+
+
+def test_a_step_that_is_kept_or_used_is_no_mistake():
+    result = run("""
+    const steps = [new aici.FixedTokens("a"), new aici.FixedTokens("b")];
+    await steps[await fork(2)].run();
+    const ids = new aici.FixedTokens("c").fixedTokens;
+    class Delegating extends aici.NextToken {
+      midProcess() { return new aici.FixedTokens("d").midProcess(); }
+    }
+    await new Delegating().run();
+    """)
+    assert ([fork.text for fork in result.forks], result.warnings) == (["ad", "bd"], [])
+
+
+def test_flags_hold_in_a_ban_and_are_a_warning_where_aici_drops_them():
+    banned = run("await aici.ban({regexes: [/paris/gi]}, () => gen({maxTokens: 8}))", "to PARIS")
+    assert banned.forks[0].text.startswith("to ") and "PARIS" not in banned.forks[0].text
+    assert not banned.warnings
+    dropped = run("await gen({regex: /ab/i}); await gen({regex: /c/g})", "ABc")
+    assert dropped.forks[0].text == "abc"
+    assert dropped.warnings == ['the flags of /ab/i are ignored: use the string "(?i)..."']
+
+
+def test_every_calls_back_inside_its_body_alone():
+    body = """const lengths = [];
+    const text = await aici.every(3, () => lengths.push(aici.getTokens().length - 1), async () =>
+      await gen({maxTokens: 7}) + await gen({regex: /[a-z]{6}/}));
+    await gen({maxTokens: 7});
+    return [text, lengths]"""
+    assert value(body, "abcdefghijklmnopqrstuvwxyz") == ["abcdefghijklm", [3, 6, 9, 12]]
+
+
+def test_a_callback_of_every_may_fork_gather_and_cancel():
+    body = """const kept = [];
+    const compare = async () => {
+      const branch = await fork(2);
+      kept.push(Object.keys(await aici.gather(branch)).length);
+      if (branch === 0) try { aici.cancel() } catch {}
+    };
+    const both = () => Promise.all([gen({maxTokens: 3}), gen({maxTokens: 2})]);
+    aici.setResult([await aici.every(2, compare, both), kept]);"""
+    result = run(body, "abcdef")
+    assert [fork.finish_reason for fork in result.forks] == ["abort", "abort", "aici-stop"]
+    assert result.result == [["abc", "de"], [2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("callback", "cause"),
+    [
+        ("async () => { await null; null.x }", "TypeError: cannot read property 'x'"),
+        ("() => $`a`", "may not change the tokens"),
+        ("() => new Promise(() => {})", "nothing will resolve"),
+        ("3", "two functions"),
+    ],
+)
+def test_a_bad_callback_of_every_fails_the_fork(callback, cause):
+    assert cause in run(f"await aici.every(1, {callback}, () => gen())", "abc").forks[0].error
+
+
 def test_cancel_cannot_be_caught():
     result = run("if (await fork(2) === 0) try { aici.cancel() } catch {}; await $`kept`;")
     assert [(f.text, f.finish_reason) for f in result.forks] == [
@@ -173,7 +241,6 @@ def test_the_module_has_what_python_has_and_what_the_types_declare():
         "AiciCallbacks",
         "register",
         "byte_pattern",
-        "every",
         "Beam",
         "Step",
         "Field",

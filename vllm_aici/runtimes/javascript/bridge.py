@@ -98,6 +98,8 @@ class Bridge:
 
     def _invoke(self, number: int, arguments: tuple[object, ...]) -> object:
         reply = self._call_back(number, json.dumps(self._encode(arguments)))
+        if self.fatal:
+            raise self.fatal
         value, thrown = json.loads(reply, object_hook=self._decode)
         if thrown:
             raise _Thrown

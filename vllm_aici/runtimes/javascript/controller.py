@@ -44,6 +44,7 @@ class _Loop:
         self._bridge = Bridge(lambda *arguments: self._context.get("__callBack")(*arguments))
         self._context.add_callable("__call", self._bridge.call)
         self._context.add_callable("__release", self._bridge.release)
+        self._context.add_callable("__runJobs", self._run_jobs)
 
     async def run(self) -> None:
         reserve = bytes(_RESERVE_BYTES)
@@ -62,9 +63,12 @@ class _Loop:
         finally:
             del reserve
 
-    def _settle(self) -> None:
+    def _run_jobs(self) -> None:
         while self._bridge.fatal is None and self._context.execute_pending_job():
             pass
+
+    def _settle(self) -> None:
+        self._run_jobs()
         if self._bridge.fatal:
             raise self._bridge.fatal
         if report := self._context.get("__failure")():

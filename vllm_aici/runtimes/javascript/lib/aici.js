@@ -1,8 +1,8 @@
 // The module `aici`.
 
-import { AssertionError, call, method } from "./bridge.js";
+import { AssertionError, call, inlineFlags, lending, within } from "./bridge.js";
 import { forPython } from "./constraints.js";
-import { begin, callAsync } from "./loop.js";
+import { begin, callAsync, runToEnd } from "./loop.js";
 import { cfgConstraint, panic, regexConstraint, substrConstraint } from "./native.js";
 import { FixedTokens, StopToken } from "./steps.js";
 import { inspect, log } from "./text.js";
@@ -78,13 +78,11 @@ export const sampleUntil = (until, options) => callAsync("sample_until", [until]
 export const tokensCompleting = (texts = [], regexes = []) =>
   TokenSet.fromBits(call("tokens_completing", [texts, regexes]));
 export async function ban(options, body) {
-  const scope = call("ban", [], options);
-  method(scope, "__enter__");
-  try {
-    return await body();
-  } finally {
-    method(scope, "__exit__");
+  if (Array.isArray(options?.regexes)) {
+    const whole = (regex) => (regex instanceof RegExp ? inlineFlags(regex) + regex.source : regex);
+    options = { ...options, regexes: options.regexes.map(whole) };
   }
+  return within(call("ban", [], options), body);
 }
 export const tokensContaining = (texts) => TokenSet.fromBits(call("tokens_containing", [texts]));
 export const lastStop = () => call("last_stop");
@@ -133,6 +131,13 @@ export const waitVars = (...names) => callAsync("wait_vars", names);
 export const waitForks = (...ids) => callAsync("wait_forks", ids);
 export const gather = (value) => callAsync("gather", [value]).then(JSON.parse);
 export const resample = (logWeight, options) => callAsync("resample", [logWeight], options);
+export async function every(count, callback, body) {
+  if (typeof callback !== "function" || typeof body !== "function") {
+    throw new TypeError("every takes a count and two functions: every(count, callback, body)");
+  }
+  const watcher = () => runToEnd(callback);
+  return lending(watcher, (lent) => within(call("every", [count, lent]), body));
+}
 export const runningSequences = () => call("running_sequences");
 export const cancel = () => call("cancel");
 export const cancelOthers = () => void call("cancel_others");

@@ -40,6 +40,20 @@ export class Callback {
 const callbacks = [];
 let thrown;
 
+/** Give `body` a form of `f` that Python may call until `body` has finished. */
+export async function lending(f, body) {
+  const number = -++numLent;
+  lent.set(number, f);
+  try {
+    return await body({ [WIRE]: ["function", number] });
+  } finally {
+    lent.delete(number);
+  }
+}
+
+const lent = new Map(); // by negative numbers
+let numLent = 0;
+
 const snakeCase = (name) => name.replace(/[A-Z]/g, (letter) => "_" + letter.toLowerCase());
 const camelCase = (name) => name.replace(/_([a-z])/g, (_, letter) => letter.toUpperCase());
 
@@ -50,8 +64,16 @@ function wire(value) {
   return value?.[WIRE];
 }
 
+/** Those of a RegExp's flags that change what it matches, as the start of a pattern. */
+export const inlineFlags = (regex) => regex.flags.replace(/[^ims]/g, "").replace(/.+/, "(?$&)");
+
 function replace(key, value) {
-  if (value instanceof RegExp) return value.source;
+  if (value instanceof RegExp) {
+    // AICI drops them, and its programs keep their meaning.
+    const flags = inlineFlags(value);
+    if (flags) call("warn", [`the flags of ${value} are ignored: use the string "${flags}..."`]);
+    return value.source;
+  }
   const tagged = wire(value);
   return tagged ? { [TAG]: tagged } : value;
 }
@@ -87,9 +109,26 @@ export function call(name, args = [], options = {}) {
 
 export const method = (target, name, ...args) => call("method", [target, name, ...args]);
 
+/** Run `body` inside a context manager of Python's. */
+export async function within(scope, body) {
+  method(scope, "__enter__");
+  try {
+    return await body();
+  } finally {
+    method(scope, "__exit__");
+  }
+}
+
+/** The program's innermost file and line in an error's stack. */
+export function callersLine(error = new Error()) {
+  const frame = error.stack.split("\n").find((line) => line && !line.includes("<aici>/"));
+  return frame?.match(/([^\s(/]+:\d+):\d+/)?.[1] ?? "an unknown line";
+}
+
 globalThis.__callBack = (number, args) => {
   try {
-    return JSON.stringify([callbacks[number](...decode(args)), false], replace);
+    const f = callbacks[number] ?? lent.get(number);
+    return JSON.stringify([f(...decode(args)), false], replace);
   } catch (error) {
     thrown = error;
     return "[null, true]";

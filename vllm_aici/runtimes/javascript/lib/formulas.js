@@ -1,6 +1,6 @@
 // Logit programs. A formula lives in Python, and its methods have torch's names in camelCase.
 
-import { WIRE, call, method } from "./bridge.js";
+import { WIRE, call, callersLine, method, within } from "./bridge.js";
 
 export class Expr {
   constructor(handle) {
@@ -78,22 +78,10 @@ export function follower(prompt) {
   return { logits: () => row };
 }
 
-function callersLine() {
-  const frame = new Error().stack.split("\n").find((line) => line && !line.includes("<aici>/"));
-  return frame?.match(/([^\s(/]+:\d+):\d+/)?.[1] ?? "an unknown line";
-}
-
 export const setLogits = (formula) => void call("set_logits_at", [callersLine(), formula]);
 
 export const observe = (scalars = {}) =>
   void call("observe_at", [callersLine(), new Map(Object.entries(scalars))]);
 
-export async function withLogits(formula, body) {
-  const scope = call("set_logits_at", [callersLine(), formula]);
-  method(scope, "__enter__");
-  try {
-    return await body();
-  } finally {
-    method(scope, "__exit__");
-  }
-}
+export const withLogits = async (formula, body) =>
+  within(call("set_logits_at", [callersLine(), formula]), body);

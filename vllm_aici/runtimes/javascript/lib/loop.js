@@ -1,8 +1,10 @@
 // The state that controller.py's event loop asks about.
 
 import { call } from "./bridge.js";
+import { warnOfDropped } from "./dropped.js";
 import { inspect } from "./text.js";
 
+const STUCK = "the program awaits a promise that nothing will resolve";
 const turns = [];
 const unhandled = new Map();
 let failure = null;
@@ -21,6 +23,20 @@ export async function callAsync(name, args, options) {
     if (Error.isError(error)) error.stack += caller.stack;
     throw error;
   }
+}
+
+/** Inside a call from Python, which cannot wait: give turns to `f` alone, until it has finished. */
+export function runToEnd(f) {
+  const outer = turns.splice(0);
+  let outcome;
+  (async () => f())().then(
+    () => (outcome = {}),
+    (reason) => (outcome = { reason }),
+  );
+  for (__runJobs(); !outcome && turns.length; __runJobs()) turns.shift()();
+  turns.unshift(...outer);
+  if (!outcome) throw new Error(STUCK);
+  if ("reason" in outcome) throw outcome.reason;
 }
 
 /** The fork ends when all such promises are fulfilled, and fails when one is rejected. */
@@ -55,11 +71,12 @@ globalThis.__failure = () => {
 };
 
 globalThis.__nextTurn = () => {
+  warnOfDropped();
   if (turns.length) {
     turns.shift()();
     return true;
   }
-  if (running) fail(new Error("the program awaits a promise that nothing will resolve"));
+  if (running) fail(new Error(STUCK));
   if (!used) fail(new Error("the program never called start(main)"));
   return false;
 };

@@ -2,6 +2,7 @@
 
 import { Callback, WIRE, call, method } from "./bridge.js";
 import { forPython } from "./constraints.js";
+import { made, used } from "./dropped.js";
 import { callAsync } from "./loop.js";
 import { TokenSet, allTokens } from "./tokenset.js";
 
@@ -61,6 +62,10 @@ export class NextToken {
   finished = false;
   currTokens = null;
 
+  constructor() {
+    made(this);
+  }
+
   midProcess() {
     return MidProcessResult.bias(allTokens());
   }
@@ -72,6 +77,7 @@ export class NextToken {
   }
 
   run() {
+    used(this);
     const answer = () => {
       const result = this.midProcess();
       if (!(result instanceof MidProcessResult)) {
@@ -97,6 +103,7 @@ export class FixedTokens extends NextToken {
   }
 
   get fixedTokens() {
+    used(this);
     return call("get", [this.#fixed, "fixed_tokens"]);
   }
 
@@ -105,6 +112,7 @@ export class FixedTokens extends NextToken {
   }
 
   midProcess() {
+    used(this);
     return MidProcessResult.splice(...call("fixed_splice", [this.#fixed]));
   }
 }
@@ -178,9 +186,5 @@ export class Label {
 
   fixedAfter(text, options) {
     return new FixedTokens(text, this, options).run();
-  }
-
-  get [WIRE]() {
-    return this.#label[WIRE];
   }
 }
