@@ -43,6 +43,10 @@ class Exchange:
         prompts = sorted(self.prompts, key=lambda prompt: (len(prompt.name), prompt.name))
         return [outcome for prompt in prompts for outcome in prompt.choices]
 
+    def last_outcome(self) -> Outcome | None:
+        """A response that called tools on the server took several runs; the last one answered."""
+        return self.choices()[-1] if self.prompts else None
+
 
 current_exchange: ContextVar[Exchange | None] = ContextVar("aici_exchange", default=None)
 
@@ -125,14 +129,13 @@ class _Annotator:
             await self._send(message)
 
     def _annotated(self, text: bytes) -> bytes:
-        document, outcomes = json.loads(text), self._exchange.choices()
+        document = json.loads(text)
         if "choices" in document:
             ended = (choice for choice in document["choices"] if choice.get("finish_reason"))
-            by_index = dict(enumerate(outcomes))
+            by_index = dict(enumerate(self._exchange.choices()))
             places = [(choice, by_index.get(choice.get("index", 0))) for choice in ended]
         elif not document.get("error"):
-            # A response that called tools on the server took several runs; the last one answered.
-            places = [(document.get("response", document), outcomes[-1])]
+            places = [(document.get("response", document), self._exchange.last_outcome())]
         else:
             return text
         for place, outcome in places:

@@ -94,6 +94,17 @@ def test_a_response_in_the_background_is_stored_as_failed(server, streamed):
 
 
 @both_ways
+@pytest.mark.parametrize("background", [False, True])
+def test_a_response_that_is_fetched_by_its_id_has_the_aici_field(server, streamed, background):
+    program = main_of("await aici.FixedTokens('a')\naici.set_result(7)")
+    fields = {"background": background, "store": True, "stream": streamed}
+    first, *_ = events_of(post(server, "/v1/responses", "pyctrl", program, **fields))
+    path = f"/v1/responses/{first.get('response', first)['id']}"
+    eventually(lambda: server.http.get(path).json()["status"] == "completed")
+    assert server.http.get(path).json()["aici"]["result"] == 7
+
+
+@both_ways
 def test_a_result_is_no_stop_sequence(server, streamed):
     def ending(**fields):
         program = main_of("await aici.FixedTokens('a; b')\naici.set_result({'ok': 1})")

@@ -113,6 +113,7 @@ def _install() -> None:
     wrap(OutputProcessor, "process_outputs", _process_outputs)
     conversions.install()
     errors.install()
+    outcomes.install()
 
 
 def _process_outputs(

@@ -5,14 +5,28 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.v1.engine import EngineCoreRequest
 
 from vllm_aici.api.exchange import Prompt, aici_field, current_exchange
 from vllm_aici.backends.vllm.engine.carriers import OUTCOME_KEY
 from vllm_aici.core.events import Outcome
+from vllm_aici.wrapping import wrap
 
 # By a random key: a request's id is its client's to choose, and so could be another's.
 _prompts: WeakValueDictionary[str, Prompt] = WeakValueDictionary()
+
+
+def install() -> None:
+    wrap(OpenAIServingResponses, "responses_full_generator", _keep_on_response)
+
+
+async def _keep_on_response(respond: Any, *args: Any, **kwargs: Any) -> Any:
+    """vLLM stores this very object, for a client that fetches it later by its id."""
+    response = await respond(*args, **kwargs)
+    if (exchange := current_exchange.get()) and (outcome := exchange.last_outcome()):
+        response.aici = aici_field(outcome)
+    return response
 
 
 def expect(carrier: EngineCoreRequest) -> None:
