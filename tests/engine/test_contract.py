@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import msgspec
 import pydantic
 import pytest
 import torch
@@ -34,7 +35,9 @@ from tests.engine.scripted.engine import model_folder
 from tests.engine.serving import MODEL
 from vllm_aici.backends.vllm import compat, hooks
 from vllm_aici.backends.vllm.api_server import frontend
+from vllm_aici.backends.vllm.engine.carriers import TRUNCATION_KEY
 from vllm_aici.backends.vllm.support import check_modes, check_request
+from vllm_aici.protocol import Sampling
 
 PACKAGE = Path(vllm_aici.__file__).parent
 SOURCES = [PACKAGE / "plugin.py", *PACKAGE.glob("backends/vllm/**/*.py"), *PACKAGE.glob("api/*.py")]
@@ -308,6 +311,15 @@ def test_without_the_flag_the_routes_are_vllms_own(config, tmp_path):
     assert "/v1/completions" in theirs and theirs < all_paths
     assert {"/v1/run", "/v1/controllers/info"} <= all_paths - theirs
     assert not [path for path in theirs if "aici" in path or "controllers" in path]
+
+
+def test_an_offline_greedy_request_keeps_its_truncation_for_its_controller():
+    frontend._install()
+    named = {"controller": "json"}
+    params = SamplingParams(temperature=0, top_k=3, top_p=0.5, extra_args=named).clone()
+    kept = msgspec.msgpack.decode(params.extra_args[TRUNCATION_KEY], type=Sampling)
+    assert (kept.top_k, kept.top_p, named) == (3, 0.5, {"controller": "json"})
+    assert SamplingParams(temperature=0, top_k=3).extra_args is None
 
 
 @pytest.mark.parametrize("kind", [TranscriptionRequest, TranslationRequest])

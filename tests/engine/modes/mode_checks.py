@@ -377,6 +377,15 @@ def low_temperatures(engine):
     assert (reply.text, pyaici.result_of(reply)) == (greedy, 0)
 
 
+def greedy_truncation(engine):
+    """vLLM resets these in a greedy request."""
+    body = "await aici.gen_text(max_tokens=8, temperature={})"
+    greedy = engine.run(body.format(0)).token_ids
+    assert engine.run(body.format(2), seed=1).token_ids != greedy
+    for truncation in {"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}:
+        assert engine.run(body.format(2), seed=1, **truncation).token_ids == greedy
+
+
 def cached_prompt_tokens(engine, **options):
     body = "label = aici.Label()\nawait aici.fork(2)\nawait aici.gen_text(max_tokens=2)\n"
     body += "await aici.FixedTokens('x', following=label)\nawait aici.gen_text(max_tokens=1)"

@@ -36,7 +36,7 @@ MODES = {
         checks=(
             *(*COMMON, "seeds", "vocabulary_edges", "salts", "offline_errors"),
             *("unresolved_names", *LOGITS, "readouts", "changes_of_sampling", "one_pass_a_token"),
-            "small_numbers",
+            *("small_numbers", "greedy_truncation"),
         )
     ),
     "async": Mode(

@@ -10,10 +10,12 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
 from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
 
 from vllm_aici.api.exchange import current_exchange
 from vllm_aici.backends.vllm.api_server import overload
 from vllm_aici.backends.vllm.engine.carriers import RESULT_PREFIX, TRUNCATION_KEY
+from vllm_aici.core.sampling import MIN_TEMPERATURE
 from vllm_aici.protocol import Sampling
 from vllm_aici.registry import stacks
 from vllm_aici.wrapping import wrap
@@ -27,6 +29,7 @@ def install() -> None:
         wrap(kind, "to_beam_search_params", _refuse_beam_search)
     for kind in ChatCompletionRequest, CompletionRequest, ResponsesRequest:
         wrap(kind, "to_sampling_params", _to_sampling_params)
+    wrap(SamplingParams, "_verify_args", _keep_truncation)
     wrap(anthropic, "_to_anthropic_stop_reason", _without_result)
 
 
@@ -37,29 +40,36 @@ def truncation(request: Any) -> dict[str, bytes]:
     return {TRUNCATION_KEY: msgspec.msgpack.encode(values)}
 
 
-def _has_controller(request: Any) -> bool:
-    exchange, given = current_exchange.get(), request.vllm_xargs or {}
+def _keep_truncation(verify: Any, params: SamplingParams) -> None:
+    """This is the last call before a greedy request's values are reset."""
+    verify(params)
+    extra = params.extra_args or {}
+    is_truncated = params.top_k > 0 or params.top_p < 1 or params.min_p > 0
+    if is_truncated and params.temperature < MIN_TEMPERATURE and _has_controller(extra):
+        params.extra_args = {**extra, **truncation(params)}
+
+
+def _has_controller(given: dict[str, Any] | None) -> bool:
+    exchange = current_exchange.get()
     preset = exchange.preset if exchange else default_preset
-    return bool(preset) or any(field in given for field in stacks.FIELDS)
+    return bool(preset) or any(field in (given or ()) for field in stacks.FIELDS)
 
 
 def _refuse_beam_search(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     # vLLM drops `vllm_xargs` here, and would go on to answer with no controller at all.
-    if _has_controller(request):
+    if _has_controller(request.vllm_xargs):
         raise VLLMValidationError("a controller cannot be combined with vLLM's beam search")
     return convert(request, *args, **kwargs)
 
 
 def _to_sampling_params(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _has_controller(request):
+    if not _has_controller(request.vllm_xargs):
         return convert(request, *args, **kwargs)
     overload.expect_runs()
     if isinstance(request, ChatCompletionRequest) and not request.logprobs:
         # `echo` would ask for the prompt's log probabilities, though the client did not.
         request = request.model_copy(update={"echo": False})
-    params = convert(request, *args, **kwargs)
-    params.extra_args = {**(params.extra_args or {}), **truncation(request)}
-    return params
+    return convert(request, *args, **kwargs)
 
 
 def _without_result(convert: Any, finish_reason: Any, stop_reason: Any, **kwargs: Any) -> Any:
