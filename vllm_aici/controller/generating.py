@@ -47,6 +47,8 @@ def generate(
         _drive(session, generation, sampling)
     finally:
         session.link.repeat()
+    for warning in generation.warnings:
+        session.link.warn(warning, about_request=source is not None and source.kind == "format")
     if source and source.kind in ("json", "lark"):
         tracked = itertools.takewhile(lambda entry: entry[0] >= start, reversed(session.steps))
         logprobs = {at - start: step.logprob for at, step in tracked} if sampling.track else None

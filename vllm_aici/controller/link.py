@@ -85,8 +85,8 @@ class Link:
         if not (self._repeated or self._silent):
             self.channel.send(notice)
 
-    def warn(self, text: str) -> None:
-        if not self.private:
+    def warn(self, text: str, about_request: bool = False) -> None:
+        if about_request or not self.private:
             self.notify(protocol.Warn(text[:1000].encode(errors="backslashreplace").decode()))
 
     def call(self, call: Call, reply_type: type[Reply]) -> Reply:

@@ -132,6 +132,12 @@ def test_rest_obeys_the_format():
     assert json.loads(run(PASS, PASS, script="3 cats", response_format=NUMBER).reply) == 345
 
 
+def test_rest_tells_what_the_format_does_not_enforce():
+    misspelt = {"type": "json_schema", "json_schema": {"schema": {"enum": [1], "maxlength": 1}}}
+    (warning,) = run(PASS, response_format=misspelt).warnings
+    assert "did you mean 'maxLength'?" in warning
+
+
 @pytest.mark.parametrize("text, cause", [("345", ""), ("34", "unfinished"), ("37", "'37'")])
 def test_a_last_entry_that_writes_its_own_reply_must_obey_the_format(text, cause):
     error = error_of(run(python(f"await aici.FixedTokens({text!r})"), response_format=NUMBER))

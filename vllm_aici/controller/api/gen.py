@@ -116,8 +116,6 @@ async def gen_tokens(
     sampling = structs.replace(session.sampling, **overrides)
     generation = generate(session, instruction, sampling, constraint)
     session.last_stop = stop = generation.stop
-    for warning in generation.warnings:
-        session.link.warn(warning)
     if given and not has_own_limit and stop and stop.reason == "max_tokens" and not stop.complete:
         session.link.warn(f"`{given[0]}` was cut short by the default of max_tokens={max_tokens}")
     tokens = generation.output.result()
