@@ -40,6 +40,7 @@ class Link:
         self.fast_forward = True  # under the request's own format
         self._fork_depths: set[int] = set()  # the entries that have forked
         self.unfit = ""  # why this fork's text cannot be the reply
+        self.private_error = ""  # why a preset's entry failed
         self.run_entry: Callable[[], None] = _no_runtime  # runs the entry at `depth`
         self.request = start.request
         self.chat = start.chat

@@ -12,7 +12,7 @@ from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.errors import Refusal
 from vllm_aici.host.backend import Birth
-from vllm_aici.protocol import Forked, Start
+from vllm_aici.protocol import Exit, Forked, Start
 from vllm_aici.sandbox.base import Guest, Pool
 
 logger = logging.getLogger(__name__)
@@ -89,6 +89,8 @@ class Supervisor:
         for guest, message in self.pool.poll(timeout_s):
             if owner := self._owners.get(guest):
                 run, sequence = owner
+                if type(message) is Exit:
+                    _log_private_error(run, message.private_error)
                 try:
                     run.on_message(sequence, message)
                 except Exception:
@@ -156,3 +158,10 @@ class Supervisor:
     def _cancel_timer(self, sequence: Sequence) -> None:
         if timer := self._timers.pop(sequence, None):
             timer.cancel()
+
+
+def _log_private_error(run: Run, error: str) -> None:
+    """Once for a run. The text may quote a client, so no line of it can pass for the log's own."""
+    if error and (preset := run.spec.stack.preset) and not run.error:
+        lines = (line if line.isprintable() else repr(line) for line in error.split("\n"))
+        logger.warning("The preset %s failed:\n  %s", preset, "\n  ".join(lines))

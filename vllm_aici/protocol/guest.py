@@ -57,6 +57,7 @@ class Exit(Message, frozen=True):
     micros: Count = 0
     killed: bool = False
     unfit: str = ""  # the error, if this fork turns out to be the reply
+    private_error: str = ""  # why a preset's entry failed, which only the operator may read
 
 
 # Calls.

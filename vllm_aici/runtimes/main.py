@@ -40,8 +40,9 @@ def serve(channel: Channel, vocabulary: Vocabulary) -> None:
     except BaseException as exception:  # the CPU limit is not an `Exception`
         error = str(exception) if isinstance(exception, ControllerError) else ""
         error = error or describe(exception)
-    error = _shortened(encodable(error))
-    link.notify(protocol.Exit(error, cancelled, link.take_micros(), unfit=link.unfit))
+    error, private = (_shortened(encodable(text)) for text in (error, link.private_error))
+    micros = link.take_micros()
+    link.notify(protocol.Exit(error, cancelled, micros, unfit=link.unfit, private_error=private))
     channel.flush()
 
 

@@ -141,6 +141,7 @@ def test_a_default_preset_covers_every_request(tmp_path):
     model = tiny.build_model("llama", tmp_path / "model")
     mark = program("await aici.FixedTokens(aici.get_arg())\nawait aici.rest()")
     presets = {"first": [{**mark, "input": "1:"}], "second": [{**mark, "input": "2:"}]}
+    presets["broken"] = [program("await aici.fork(2)\nraise KeyError('hidden')")]
     (tmp_path / "presets.json").write_text("\ufeff" + json.dumps(presets), encoding="utf-8")
     flags = "--aici-presets", str(tmp_path / "presets.json"), "--aici-default-preset", "first"
     with serve(tmp_path, *tiny.SERVER_FLAGS, *flags, "--aici-tagged-only", model=model) as server:
@@ -152,3 +153,6 @@ def test_a_default_preset_covers_every_request(tmp_path):
         assert post(server, "completions", prompt="a", use_beam_search=True).status_code == 400
         response = post(server, "completions", ban("b"), program("pass"), prompt="a")
         assert response.status_code == 403 and "tagged" in response.text
+        response = post(server, "completions", prompt="a", model="broken")
+        assert "the preset broken failed" in response.text and "hidden" not in response.text
+    assert (tmp_path / "server.log").read_text().count("KeyError: 'hidden'") == 1

@@ -1,13 +1,15 @@
 """How a request's fields and the operator's presets become a stack."""
 
+import functools
 import json
 
 import pytest
 
+from pyaici import testing
 from vllm_aici.config import Config, key_digest
 from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry
-from vllm_aici.registry.stacks import Item, Stacks, parse
+from vllm_aici.registry.stacks import Item, Resolved, Stacks, parse
 
 BAN = {"name": "ban-phrases", "arg": {"phrases": ["x"]}}
 SOURCE = b"import pyaici.server as aici\naici.start(aici.rest())\n"
@@ -28,12 +30,7 @@ def load(tmp_path):
 @pytest.mark.parametrize(
     "fields, cause",
     [
-        (
-            {
-                "controllers": "[",
-            },
-            "controllers must be",
-        ),
+        ({"controllers": "["}, "controllers must be"),
         ({"controllers": ["dry"]}, "controllers must be"),
         ({"controllers": [{"name": "dry", "args": {}}]}, "`args`"),
         ({"controllers": [], "controller": "dry"}, "not both"),
@@ -91,3 +88,43 @@ def test_a_preset_counts_toward_the_limit(load):
     stacks, _ = load({"a": [BAN] * 8})
     with pytest.raises(Refusal, match="those of the preset a included"):
         stacks.resolve([Item("heal")], "a")
+
+
+FAILING = """import pyaici.server as aici
+async def main():
+    await aici.GetPrompt()
+    raise ValueError(aici.get_arg())
+aici.start(main())
+"""
+
+
+@pytest.fixture
+def run_as_preset(monkeypatch):
+    """The first entry is the preset's."""
+    monkeypatch.setattr(testing, "Resolved", functools.partial(Resolved, preset="p", private=1))
+    return lambda *stack, **options: testing.run(stack, max_tokens=4, openai=True, **options)
+
+
+@pytest.mark.parametrize(
+    "entry, logged",
+    [
+        ({"name": FAILING, "arg": "hidden\n\x1b[2J"}, "ValueError: hidden\n  '\\x1b[2J'"),
+        ({"name": "ban-phrases", "arg": {"hidden": 1}}, "failed:\n  ban-phrases: "),
+    ],
+)
+def test_a_preset_s_error_is_logged_and_kept_from_the_client(run_as_preset, caplog, entry, logged):
+    assert run_as_preset(entry).forks[0].error == "the preset p failed; the server's log says why"
+    (message,) = caplog.messages
+    assert message.startswith("The preset p failed") and logged in message and "hidden" in message
+
+
+def test_an_error_of_the_client_s_own_entry_is_not_logged(run_as_preset, caplog):
+    assert "ValueError: mine" in run_as_preset(BAN, {"name": FAILING, "arg": "mine"}).forks[0].error
+    assert not caplog.messages
+
+
+def test_under_a_preset_a_client_is_warned_of_its_own_format_alone(run_as_preset):
+    misspelt = {"type": "json_schema", "json_schema": {"schema": {"enum": [1], "maxlength": 1}}}
+    warns = SOURCE.decode() + "aici.warn('hidden')"
+    (warning,) = run_as_preset({"name": warns}, response_format=misspelt).warnings
+    assert "maxLength" in warning

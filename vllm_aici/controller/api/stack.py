@@ -58,7 +58,9 @@ def entered(link: Link) -> Iterator[None]:
         raise
     except ControllerError as error:
         if link.private:
-            raise _Attributed(f"{name} failed; its operator can run it to see why") from None
+            own_name = link.entries[link.depth].program.name
+            link.private_error = f"{own_name}: {str(error).removeprefix(f'{own_name}: ')}"
+            raise _Attributed(f"{name} failed; the server's log says why") from None
         if not link.stack.inner:
             raise
         where = f"{name}, inside {link.outer_names()}" if link.depth else name
