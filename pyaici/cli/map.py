@@ -107,6 +107,6 @@ def _typed(client: Client, file: Path, name: str, options: Any) -> tuple[Call, s
 
     def call(line: Any) -> tuple[Any, str]:
         by_name = isinstance(line, dict) and line.keys() <= parameters.keys()
-        return run(line if by_name else {next(iter(parameters), ""): line}).result, ""
+        return run(line if by_name else {next(iter(parameters), ""): line}), ""
 
     return call, program.digest(shipment)

@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 import typing
+import warnings
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import cached_property, update_wrapper
@@ -64,7 +65,7 @@ class Program(Marked, Generic[P, R]):
     def run(self, *args: Any, **kwargs: Any) -> R:
         program = self._with_client(kwargs)
         argument = self.argument(*args, **kwargs)
-        return self._value(program.runner(ship(self))(argument).result)
+        return self._value(program.runner(ship(self))(argument))
 
     @overload
     async def arun(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
@@ -79,7 +80,7 @@ class Program(Marked, Generic[P, R]):
                 module_id = await asyncio.to_thread(module.upload)
                 with module.unless_lost():
                     result = await own.run(module_id, argument, **program._run_options)
-                    return self._value(result.result)
+                    return self._value(_returned(result))
 
     def map(
         self,
@@ -99,7 +100,7 @@ class Program(Marked, Generic[P, R]):
         run = (self.options(client=client) if client else self).runner(shipment)
 
         def call(argument: Any) -> tuple[Any, str]:
-            self._value(result := run(argument).result)  # one that does not fit is a failure
+            self._value(result := run(argument))  # one that does not fit is a failure
             return result, ""
 
         path = None if checkpoint is None else Path(checkpoint)
@@ -120,7 +121,7 @@ class Program(Marked, Generic[P, R]):
                 partial = partial_result(self._hints["return"], transcript)
                 if partial is not None and partial != shown:
                     yield (shown := partial)
-        yield self._value(checked(transcript.result()).result)
+        yield self._value(_returned(transcript.result()))
 
     def _events(self, argument: Any) -> Generator[wire.StreamEvent, None, None]:
         client, options = self._client, self._run_options
@@ -149,7 +150,7 @@ class Program(Marked, Generic[P, R]):
         check_needs(shipment, options.get("allow_import", "").split(","), "pass allow_import=")
         program = protocol.Program("python", FILENAME, shipment.source.encode())
         result = testing.run(program, arg=self.argument(*args, **kwargs), **options)
-        return self._value(checked(result).result)
+        return self._value(_returned(result))
 
     def publish(self, *tags: str, client: Client | None = None) -> list[Tag]:
         """Store the program under these tags. Its argument is an object of its parameters."""
@@ -168,16 +169,16 @@ class Program(Marked, Generic[P, R]):
             encoded[name] = adapter.dump_python(value, mode="json", by_alias=True, round_trip=True)
         return encoded
 
-    def runner(self, shipment: Shipment) -> Callable[[Any], wire.RunResult]:
-        """Upload the program, and return what runs it on an `argument`."""
+    def runner(self, shipment: Shipment) -> Callable[[Any], Any]:
+        """Upload the program, and return what runs it on an `argument`, for its result as JSON."""
         client = self._client
         Module(client, shipment).upload()
 
-        def run(argument: Any) -> wire.RunResult:
+        def run(argument: Any) -> Any:
             module = Module(client, shipment)
             while True:
                 with module.unless_lost():
-                    return client.run(module.upload(), argument, **self._run_options)
+                    return _returned(client.run(module.upload(), argument, **self._run_options))
 
         return run
 
@@ -211,6 +212,15 @@ class Program(Marked, Generic[P, R]):
 
     def _value(self, result: Any) -> Any:
         return self._adapters["return"].validate_json(msgspec.json.encode(result))
+
+
+def _returned(run: wire.RunResult) -> Any:
+    """A caller sees nothing else of the run, so say here what else went wrong in it."""
+    for text in run.warnings:
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
+    if checked(run).result is None and any(fork.finish_reason == "length" for fork in run.forks):
+        raise AiciError("the program ran out of tokens, and gave no result; see max_tokens")
+    return run.result
 
 
 @overload

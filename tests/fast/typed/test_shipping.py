@@ -100,6 +100,27 @@ def test_an_exception_shows_the_users_file_and_line():
     assert "program.py" not in str(failure.value)
 
 
+def test_running_out_of_tokens_is_not_a_result_of_none():
+    @pyaici.program(max_tokens=3)
+    async def find() -> str | None:
+        await FixedTokens("more than three")
+        await FixedTokens("tokens")
+        return "found"
+
+    with pytest.raises(pyaici.AiciError, match="ran out of tokens"):
+        find.test()
+
+
+def test_a_warning_reaches_the_caller():
+    @pyaici.program
+    async def forgetful() -> int:
+        FixedTokens("a")
+        return 1
+
+    with pytest.warns(RuntimeWarning, match="FixedTokens.*await"):
+        assert forgetful.test() == 1
+
+
 def test_a_result_of_another_type_is_an_error():
     @pyaici.program
     async def wrong() -> int:
