@@ -34,6 +34,7 @@ class RunOptions(TypedDict, total=False):
     input: Any  # the argument of an inline program
     prompt: str | None
     messages: Sequence[dict[str, Any]] | None
+    chat_template_kwargs: dict[str, Any] | None
     model: str | None
     max_tokens: int | None
     temperature: float | None

@@ -16,9 +16,11 @@ import pytest
 
 import pyaici
 from pyaici import cli, rest
+from pyaici.client import RunOptions
 from pyaici.endpoint import split_url
 from pyaici.results import EventReader
 from vllm_aici import wire
+from vllm_aici.api.service import RunRequest
 
 USAGE = wire.Usage(2, 3, 7, 3, 2)
 
@@ -154,6 +156,12 @@ def test_errors_are_typed(replayer, run, reply, error, cause):
 def test_misspelt_option(replayer, run):
     with pytest.raises(TypeError, match="max_token"):
         run("x", max_token=1)
+
+
+def test_every_field_of_a_run_is_an_option():
+    from_arguments = {"controller", "controller_arg", "controller_input", "controllers", "stream"}
+    fields = set(RunRequest.__struct_fields__) - from_arguments - {"spell_tokens"}
+    assert fields == RunOptions.__optional_keys__ - {"input"}
 
 
 def test_silent_and_absent_servers(capsys):
