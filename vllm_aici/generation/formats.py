@@ -6,6 +6,7 @@ from typing import Any, Literal
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 
+from vllm_aici.generation.checks import Check
 from vllm_aici.generation.constraints import Constraint, JsonConstraint, MatcherConstraint
 from vllm_aici.generation.grammars import structural_tags
 from vllm_aici.generation.matcher import regex_terminal
@@ -13,7 +14,7 @@ from vllm_aici.generation.schema import compile_schema
 from vllm_aici.vocabulary import Vocabulary
 
 # To write a reply; to judge one that a controller wrote; or to match the masks of vLLM's `guidance`
-# back end, where forced text has one spelling in tokens and llguidance alone enforces a schema.
+# back end, where forced text has one spelling in tokens and a schema's grammar is llguidance's.
 Purpose = Literal["write", "judge", "match"]
 
 _LAYOUTS: dict[str, dict[str, Any]] = {
@@ -22,6 +23,20 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
     "spaced": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"},
 }
 _UNCHECKED = "a tool's schema has keywords that no grammar can state, which were not enforced"
+
+
+class _CheckedJson(MatcherConstraint):
+    """llguidance's own grammar for a schema, which lets a few invalid values through."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, source: str, plain: dict[str, Any], prefix: bytes, exact: bool
+    ) -> None:
+        super().__init__(vocabulary, "json", {"json_schema": plain}, prefix, True, exact)
+        self._compiled = compile_schema(source, "flexible")
+        self.warnings = self._compiled.warnings
+
+    def _make_checks(self) -> list[Check]:
+        return [self._compiled.check()]
 
 
 def format_constraint(
@@ -47,7 +62,6 @@ def format_constraint(
         warnings[:] = [_UNCHECKED]
         return f"%lark {{\n{compile_schema(schema, layout).lark}\n}}"
 
-    grammar: str | dict[str, Any]
     match kind:
         case "json":
             has_pattern = isinstance(whitespace, str)
@@ -56,7 +70,7 @@ def format_constraint(
                 if has_pattern:
                     raise RuntimeError("this whitespace_pattern cannot be used with this schema")
                 return JsonConstraint(vocabulary, source, layout, prefix=prefix)
-            grammar = {"json_schema": plain}
+            return _CheckedJson(vocabulary, source, plain, prefix, exact)
         case "regex":
             grammar = f"start: {regex_terminal(source)}"
         case "choice":
