@@ -14,6 +14,8 @@ export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1
 
 say() { printf '==> %s\n' "$*" >&2; }
 
+fetch_model() { "$venv/bin/python" "$root/ci/fetch_model.py" "$model"; }
+
 die() {
   printf 'error: %s\n' "$*" >&2
   exit 1

@@ -10,12 +10,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 import safetensors
-from huggingface_hub import snapshot_download
+from fetch_model import fetch
 
 
 def convert(name, output):
-    files = ["*config.json", "tokenizer.json", "model.safetensors"]
-    folder = Path(snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
+    folder = fetch(name)
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     partial = output.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "llama")

@@ -55,6 +55,7 @@ def checkout(tmp_path):
 
 
 INSTALL = "python -m pip install -q -e /my clone[test]"
+FETCH = "python /my clone/ci/fetch_model.py HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_setup_does_each_step_once_and_retries_one_that_failed(checkout):
@@ -76,7 +77,7 @@ def test_a_gpu_gets_the_wheel_and_its_tests_get_the_cpu_build(checkout):
     wheel, install = checkout.run("setup", GPU="GPU 0: H100")
     assert wheel.startswith("python -m pip install vllm==") and install == INSTALL
     tests = "pytest tests/fast tests/slow tests/llama tests/engine -x"
-    assert checkout.run("test", "-x") == ["build-vllm-cpu ", INSTALL, "setup-llama ", tests]
+    assert checkout.run("test", "-x") == ["build-vllm-cpu ", INSTALL, FETCH, "setup-llama ", tests]
     assert "cache/cpu/venv" in checkout.done.stderr
     assert checkout.run("setup", VLLM_AICI_DEVICE="cpu") == []
     assert "holds vLLM for CUDA" in checkout.done.stderr
