@@ -118,6 +118,11 @@ def test_a_preset_s_error_is_logged_and_kept_from_the_client(run_as_preset, capl
     assert message.startswith("The preset p failed") and logged in message and "hidden" in message
 
 
+def test_a_preset_that_forks_is_reported_as_one_fork(run_as_preset):
+    (fork,) = run_as_preset({"name": "best-of", "arg": {"n": 3}}).forks
+    assert (fork.finish_reason, fork.error) == ("aici-stop", "")
+
+
 def test_an_error_of_the_client_s_own_entry_is_not_logged(run_as_preset, caplog):
     assert "ValueError: mine" in run_as_preset(BAN, {"name": FAILING, "arg": "mine"}).forks[0].error
     assert not caplog.messages

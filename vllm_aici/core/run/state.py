@@ -106,6 +106,7 @@ class RunState:
     def report(self) -> Report:
         if self.spec.stack.preset:
             self._events = self._linear_events()
+            self.micros = Counter({0: self.micros.total()} if self.micros else {})
         outcome = self.outcome() if self.done else Outcome()
         report = Report(self._events, dict(self.micros), self.usage, self.done, outcome)
         self._events = []
