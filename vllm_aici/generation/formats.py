@@ -11,6 +11,7 @@ from vllm_aici.generation.constraints import Constraint, JsonConstraint, Matcher
 from vllm_aici.generation.grammars import structural_tags
 from vllm_aici.generation.matcher import regex_terminal
 from vllm_aici.generation.schema import compile_schema
+from vllm_aici.generation.schema.embedded import EmbeddedCheck
 from vllm_aici.vocabulary import Vocabulary
 
 # To write a reply; to judge one that a controller wrote; or to match the masks of vLLM's `guidance`
@@ -22,7 +23,6 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
     "compact": {"whitespace_flexible": False},
     "spaced": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"},
 }
-_UNCHECKED = "a tool's schema has keywords that no grammar can state, which were not enforced"
 
 
 class _CheckedJson(MatcherConstraint):
@@ -37,6 +37,38 @@ class _CheckedJson(MatcherConstraint):
 
     def _make_checks(self) -> list[Check]:
         return [self._compiled.check()]
+
+
+class _Tagged(MatcherConstraint):
+    """A structural tag, each of whose JSON values is validated against its schema."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        source: str,
+        layout: str,
+        spacing: str,
+        prefix: bytes,
+        exact: bool,
+    ) -> None:
+        self._schemas: dict[str, Any] = {}
+        self._needs_retries = False
+
+        def json_rule(schema: Any) -> tuple[str, str]:
+            name = f"json-{len(self._schemas)}"
+            self._schemas[name] = schema
+            if plain := _for_llguidance(schema, spacing):
+                return f"%json {json.dumps(plain)}", name
+            compiled = compile_schema(schema, layout)
+            self._needs_retries |= compiled.root.is_checked
+            # Two schemas may have one grammar, and each needs a rule of its own.
+            return f"%lark {{\n// {name}\n{compiled.lark}\n}}", name
+
+        grammar = structural_tags.to_lark(vocabulary, source, json_rule)
+        super().__init__(vocabulary, "structural tag", grammar, prefix, True, exact)
+
+    def _make_checks(self) -> list[Check]:
+        return [EmbeddedCheck(self._matcher.captures, self._schemas, self._needs_retries)]
 
 
 def format_constraint(
@@ -54,14 +86,6 @@ def format_constraint(
     if purpose == "judge":
         layout = "flexible"  # the server's choice of whitespace is for the model alone
     spacing = whitespace if isinstance(whitespace, str) else layout
-    warnings: list[str] = []
-
-    def json_rule(schema: Any) -> str:
-        if plain := _for_llguidance(schema, spacing):
-            return f"%json {json.dumps(plain)}"
-        warnings[:] = [_UNCHECKED]
-        return f"%lark {{\n{compile_schema(schema, layout).lark}\n}}"
-
     match kind:
         case "json":
             has_pattern = isinstance(whitespace, str)
@@ -78,15 +102,13 @@ def format_constraint(
                 raise RuntimeError("bad choice: the list is empty")
             grammar = "start: " + " | ".join(json.dumps(o, ensure_ascii=False) for o in options)
         case "structural_tag":
-            grammar = structural_tags.to_lark(vocabulary, source, json_rule)
+            return _Tagged(vocabulary, source, layout, spacing, prefix, exact)
         case _:
             try:
                 grammar = any_to_lark(source)
             except Exception as error:  # its GBNF parser raises nothing narrower
                 raise RuntimeError(f"bad grammar: {error}") from None
-    constraint = MatcherConstraint(vocabulary, kind.replace("_", " "), grammar, prefix, True, exact)
-    constraint.warnings = warnings
-    return constraint
+    return MatcherConstraint(vocabulary, kind, grammar, prefix, True, exact)
 
 
 def _for_llguidance(schema: Any, spacing: str) -> dict[str, Any] | None:

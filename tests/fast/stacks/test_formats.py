@@ -7,9 +7,11 @@ import pytest
 from llguidance import LLMatcher, grammar_from
 from msgspec.structs import replace
 
+from tests.fast.generation.test_machine import drive, wanting
 from vllm_aici.generation.compiled import token_trie
 from vllm_aici.generation.constraints import allowed_by
 from vllm_aici.generation.formats import format_constraint
+from vllm_aici.generation.instruction import Generate, Source
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
 BYTES = byte_spec()
@@ -154,13 +156,30 @@ def test_a_structural_tag_that_cannot_be_enforced_is_refused(format, cause):
         accepts("structural_tag", json.dumps({"format": format}), "")
 
 
-def test_a_tool_whose_schema_needs_a_check_still_works_and_warns():
-    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
-    source = json.dumps({"format": tag("(", {"type": "json_schema", "json_schema": schema}, ")")})
-    assert accepts("structural_tag", source, "([1, 2])")
-    assert not accepts("structural_tag", source, "([true])")
-    (warning,) = format_constraint(VOCABULARY, "structural_tag", source, True, "write").warnings
-    assert "not enforced" in warning
+def called(schemas, *texts):
+    """What a model that wants `texts` writes, and how much of it is streamed before the end."""
+    contents = {name: {"type": "json_schema", "json_schema": s} for name, s in schemas.items()}
+    tags = [tag(f"<{name}>", content, ";") for name, content in contents.items()]
+    source = json.dumps({"format": {"type": "triggered_tags", "triggers": ["<"], "tags": tags}})
+    generate = Generate(Source("format", ("structural_tag", source, False, "write")), max_tokens=80)
+    text, streamed = drive(generate, wanting(*texts))
+    return text, streamed[-1]
+
+
+def test_a_tool_s_arguments_are_written_again_if_they_fail_a_check():
+    flags = {"type": "array", "items": {"type": "boolean"}}
+    schemas = {"f": flags | {"uniqueItems": True}, "g": flags}
+    wanted = [f"a <g>[false,false]; b <f>[true,{last}]; c" for last in ("true", "false")]
+    text, streamed = called(schemas, *wanted)
+    assert text.startswith(wanted[1]) and streamed == 0
+
+
+def test_a_tool_s_arguments_stream_where_a_grammar_says_all_and_are_validated():
+    schemas = {"f": {"type": "string", "format": "date"}}
+    text, streamed = called(schemas, '<f>"2024-02-29";')
+    assert text.startswith('<f>"2024-02-29";') and streamed == 16
+    with pytest.raises(RuntimeError, match=r"not valid.*'format'"):
+        called(schemas, '<f>"2025-02-29";')
 
 
 def test_a_reply_is_judged_whatever_its_whitespace():

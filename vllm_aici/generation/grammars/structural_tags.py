@@ -26,6 +26,7 @@ class _Text(NamedTuple):
 
 class _Rule(NamedTuple):
     lark: str
+    capture: str = ""
 
 
 class _Either(NamedTuple):
@@ -55,8 +56,12 @@ _XML_STYLES = {
 }
 
 
-def to_lark(vocabulary: Vocabulary, source: str, json_rule: Callable[[Any], str]) -> str:
-    """`json_rule` gives the Lark for a schema. Raises `RuntimeError` for a bad or unknown tag."""
+#: For a schema: its Lark, and the name that its values are captured under.
+JsonRule = Callable[[Any], tuple[str, str]]
+
+
+def to_lark(vocabulary: Vocabulary, source: str, json_rule: JsonRule) -> str:
+    """Raises `RuntimeError` for a bad or unknown tag."""
     try:
         tag = json.loads(source)
         if "structures" in tag:  # the older notation
@@ -73,7 +78,7 @@ def to_lark(vocabulary: Vocabulary, source: str, json_rule: Callable[[Any], str]
 
 
 class _Reader:
-    def __init__(self, vocabulary: Vocabulary, json_rule: Callable[[Any], str]) -> None:
+    def __init__(self, vocabulary: Vocabulary, json_rule: JsonRule) -> None:
         self._vocabulary = vocabulary
         self._json_rule = json_rule
 
@@ -91,7 +96,7 @@ class _Reader:
             case "grammar":
                 return [_Rule(f"%lark {{\n{any_to_lark(node['grammar'])}\n}}")]
             case "json_schema" if node.get("style", "json") == "json":
-                return [_Rule(self._json_rule(node["json_schema"]))]
+                return [_Rule(*self._json_rule(node["json_schema"]))]
             case "json_schema" | "qwen_xml_parameter":
                 return self._parameters(node["json_schema"], node.get("style", "qwen_xml"), ends)
             case "token":
@@ -152,7 +157,7 @@ class _Reader:
                 if raw := _is_string(choice):
                     value = _raw_string(choice, closer)
                 else:
-                    value = [_SPACE, _Rule(self._json_rule(definitions | choice)), _SPACE]
+                    value = [_SPACE, _Rule(*self._json_rule(definitions | choice)), _SPACE]
                 start: _Parts = [_SPACE, opener.format(key=key, raw=json.dumps(raw))]
                 ways.append([*start, _SPACE, lead, *value] if lead else [*start, *value])
                 ways[-1].append(closer)
@@ -193,10 +198,12 @@ class _Writer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._specials = dict(vocabulary.spec.special_tokens)
         self._names: dict[str, str] = {}  # by definition
+        self._options: dict[str, str] = {}  # by name
 
     def grammar(self, parts: _Parts) -> str:
         start = self._write(parts, ())
-        return "\n".join([f"start: {start}", *(f"{n}: {d}" for d, n in self._names.items())])
+        rules = (f"{n}{self._options.get(n, '')}: {d}" for d, n in self._names.items())
+        return "\n".join([f"start: {start}", *rules])
 
     def _write(self, parts: _Parts, texts: Sequence[_Text]) -> str:
         """`texts` come first, and wait for the literal that they can be joined to."""
@@ -217,7 +224,9 @@ class _Writer:
                     written += [self._terminal(texts), _spelled(first)]
                 written += map(_spelled, pieces)
             elif isinstance(part, _Rule):
-                written += [self._terminal(texts), self._named("rule", part.lark)]
+                written += [self._terminal(texts), name := self._named("rule", part.lark)]
+                if part.capture:
+                    self._options[name] = f"[capture={json.dumps(part.capture)}]"
             elif isinstance(part, _Either):
                 # An option that ends in text, or is empty, has to be joined to what follows.
                 is_open = any(_is_open(option, bool(texts)) for option in part.options)
