@@ -169,9 +169,10 @@ def called(schemas, *texts):
 def test_a_tool_s_arguments_are_written_again_if_they_fail_a_check():
     flags = {"type": "array", "items": {"type": "boolean"}}
     schemas = {"f": flags | {"uniqueItems": True}, "g": flags}
-    wanted = [f"a <g>[false,false]; b <f>[true,{last}]; c" for last in ("true", "false")]
+    lists = "true,true", "true,true,false", "true,false"
+    wanted = [f"a <g>[false,false]; b <f>[{items}]; c" for items in lists]
     text, streamed = called(schemas, *wanted)
-    assert text.startswith(wanted[1]) and streamed == 0
+    assert text.startswith(wanted[2]) and streamed == 0
 
 
 def test_a_tool_s_arguments_stream_where_a_grammar_says_all_and_are_validated():
