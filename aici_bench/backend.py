@@ -30,6 +30,7 @@ class Job:
     completion: bool = False  # a controller goes through /v1/completions, as its baselines do
     stream: bool = False  # for a plain request
     controllers: str = ""  # a stack as JSON, for /v1/completions. It ignores EOS
+    period_s: float = 0.0  # a client that repeats it does so at most this often
     beam_width: int = 0  # for vLLM's own beam search, on a live server
 
 

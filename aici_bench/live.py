@@ -80,15 +80,22 @@ class Live:
         starts: list[float] = []
         ready = threading.Barrier(len(jobs), lambda: starts.append(time.perf_counter()))
 
-        def repeat(http: Connection, job: Job) -> Batch:
+        def repeat(http: Connection, job: Job, place: int) -> Batch:
             ready.wait()
-            replies = [self._send(http, job)]
-            while (elapsed := time.perf_counter() - starts[0]) < seconds:
+            # Clients with a period are spread evenly over it.
+            first_s = due_s = job.period_s * place / max(1, num_paced)
+            replies: list[Reply] = []
+            while True:
+                if (early_s := starts[0] + due_s - time.perf_counter()) > 0:
+                    time.sleep(early_s)
                 replies.append(self._send(http, job))
-            return Batch(elapsed, replies)
+                due_s += job.period_s
+                if (end_s := max(time.perf_counter() - starts[0], due_s)) >= seconds:
+                    return Batch(end_s - first_s, replies)
 
+        num_paced = sum(job.period_s > 0 for job in jobs)
         with ThreadPoolExecutor(len(jobs)) as threads:
-            return list(threads.map(repeat, self._clients, jobs))
+            return list(threads.map(repeat, self._clients, jobs, range(len(jobs))))
 
     def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         """On any thread."""

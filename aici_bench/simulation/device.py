@@ -86,8 +86,7 @@ class Device(Executor):
     def take_draft_token_ids(self) -> DraftTokenIds:
         return DraftTokenIds(list(self._drafts), [drafts[:] for drafts in self._drafts.values()])
 
-    def execute_model(self, scheduler_output: SchedulerOutput, non_block: bool = False) -> Any:
-        step = scheduler_output
+    def execute_model(self, step: SchedulerOutput, non_block: bool = False) -> Any:
         for request_id in step.finished_req_ids | (step.preempted_req_ids or set()):
             for known in self._prefill_lengths, self._lengths, self._drafts:
                 known.pop(request_id, None)
@@ -98,11 +97,13 @@ class Device(Executor):
             self._lengths[new.req_id] = new.num_computed_tokens
             if self._runner:
                 self._runner.add(new.req_id)
-        if not scheduler_output.total_num_scheduled_tokens:
+        if not step.total_num_scheduled_tokens:
             return _Pending(EMPTY_MODEL_RUNNER_OUTPUT)
-        pass_s = STEP_S + POSITION_S * scheduler_output.total_num_scheduled_tokens
+        pass_s = STEP_S + POSITION_S * step.total_num_scheduled_tokens
         self._free_at = max(self._free_at, time.perf_counter()) + pass_s
-        self._step = scheduler_output
+        self._step = step
+        if self._runner:
+            self._runner.prepare(step, self._lengths)
         return _Pending(None)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None, non_block: bool = False) -> Any:
@@ -110,10 +111,7 @@ class Device(Executor):
         output = ModelRunnerOutput(list(step.num_scheduled_tokens), self._sample(grammar_output))
         self.own_cpu_s += (choosing_s := time.thread_time() - start)
         if self._runner:
-            drafts = step.scheduled_spec_decode_tokens
-            rows = {i: 1 + len(drafts.get(i, ())) for i in step.num_scheduled_tokens}
-            readouts = self._runner.step(rows, self._lengths, grammar_output)
-            output.prompt_token_id_logprobs_dict = readouts
+            output.prompt_token_id_logprobs_dict = self._runner.readouts(grammar_output)
         if isinstance(grammar_output, StepInput) and grammar_output.changes:
             self.last_sampling = next(iter(grammar_output.changes.values())).sampling
         self._free_at = max(self._free_at, time.perf_counter() - choosing_s)

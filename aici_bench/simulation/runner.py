@@ -3,17 +3,42 @@
 A GPU's host only queues the hook's work. It does the same here, on torch's `meta` device.
 """
 
+from collections.abc import Hashable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from vllm.v1.core.sched.output import GrammarOutput
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 from vllm_aici.backends.vllm.worker.messages import ReadoutKey
 from vllm_aici.backends.vllm.worker.sampler_hook import SamplerHook
 
 _DEVICE = torch.device("meta")
+
+
+class _KnownShapes(TorchDispatchMode):
+    """torch works out a `meta` result in Python, which takes ten times as long as a launch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: dict[Hashable, Any] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        key = op, _outline(args), _outline(tuple(kwargs.items()))
+        if (result := self._results.get(key)) is None:
+            result = op(*args, **kwargs)
+            if all(part.is_meta for part in (result if type(result) is tuple else [result])):
+                self._results[key] = result
+        return result
+
+
+def _outline(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_outline, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
 class Runner:
@@ -34,6 +59,8 @@ class Runner:
         self.prompt_logprobs_worker = SimpleNamespace(compute_prompt_token_id_logprobs=dict)
         self._slots: dict[str, int] = {}
         self._free = list(range(slots))
+        self._batch = SimpleNamespace()
+        self._known_shapes = _KnownShapes()
         self._hook = SamplerHook(self)
 
     def add(self, request_id: str) -> None:
@@ -44,18 +71,22 @@ class Runner:
         if request_id in self._slots:
             self._free.append(self._slots.pop(request_id))
 
-    def step(
-        self, rows: dict[str, int], lengths: dict[str, int], grammar: GrammarOutput | None
-    ) -> dict[ReadoutKey, torch.Tensor]:
-        """Sample `rows` for each request, and return the hook's readouts, which are zeros."""
-        batch = SimpleNamespace(
-            req_ids=list(rows),
-            idx_mapping_np=np.array([self._slots[request_id] for request_id in rows]),
-            cu_num_logits=_empty(len(rows) + 1, dtype=torch.int32),
-            cu_num_logits_np=np.cumsum([0, *rows.values()]),
-            seq_lens_cpu_upper_bound=torch.tensor([lengths[request_id] for request_id in rows]),
+    def prepare(self, step: SchedulerOutput, lengths: dict[str, int]) -> None:
+        """`lengths` are those before the step."""
+        drafts, counts = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens
+        self._batch = SimpleNamespace(
+            req_ids=list(counts),
+            idx_mapping_np=np.array([self._slots[i] for i in counts]),
+            cu_num_logits=_empty(len(counts) + 1, dtype=torch.int32),
+            cu_num_logits_np=np.cumsum([0, *(1 + len(drafts.get(i, ())) for i in counts)]),
+            # Rounded up, so that shapes come again.
+            seq_lens_cpu_upper_bound=torch.tensor([lengths[i] + counts[i] | 255 for i in counts]),
         )
-        self.sample(None, batch, grammar)
+
+    def readouts(self, grammar: GrammarOutput | None) -> dict[ReadoutKey, torch.Tensor]:
+        """Sample through the hook. What it reads off is all zeros."""
+        with torch.inference_mode(), self._known_shapes:
+            self.sample(None, self._batch, grammar)
         readouts = self.prompt_logprobs_worker.compute_prompt_token_id_logprobs()
         return {key: torch.zeros(values.shape) for key, values in readouts.items()}
 

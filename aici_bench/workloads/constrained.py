@@ -21,6 +21,9 @@ WORDS = r"( [a-z]+[,.]?)+ THE_END"
 _MAX_JSON_TOKENS = 400
 _OURS = "controller"
 _SUSTAINED_S = 3.0
+_PACE = 1.2
+
+Rates = tuple[float, float]  # requests, and tokens of the streams, in a second
 
 
 def record(**fields: Any) -> dict[str, Any]:
@@ -98,7 +101,7 @@ def sustained(backend: Backend, trials: Trials) -> None:
     clients, streams = 32, 16
     stream = Job(PROMPT, 50, stream=True)
 
-    def run(job: Job) -> tuple[float, float]:
+    def run(job: Job) -> Rates:
         batches = backend.sustain(_staggered([job] * clients + [stream] * streams), _SUSTAINED_S)
         for batch in batches[:clients]:
             for reply in batch.replies:
@@ -106,18 +109,27 @@ def sustained(backend: Backend, trials: Trials) -> None:
         rates = [len(batch.replies) / batch.seconds for batch in batches]
         return sum(rates[:clients]), sum(rates[clients:]) * stream.max_tokens
 
+    def report(title: str, beside: str, ours: list[Rates], theirs: list[Rates]) -> None:
+        rows = (title, "requests/s", 1.15), (beside, "tokens/s", 1)
+        for index, (measure, unit, least) in enumerate(rows):
+            baseline = best, [each[index] for each in theirs]
+            trials.add(
+                measure, unit, [each[index] for each in ours], baseline, goal=at_least(least)
+            )
+
     arms = _arms(backend, case)
     backend.run(list(arms.values()))
     rates = trials.interleave({name: partial(run, job) for name, job in arms.items()})
-    ours = rates.pop(_OURS)
-    best = max(rates, key=lambda name: median(requests for requests, _ in rates[name]))
-    rows = [
-        (f"JSON from {clients} clients in turn, beside streams", "requests/s", 1.15),
-        (f"The {streams} plain streams beside them", "tokens/s", 1),
-    ]
-    for index, (measure, unit, least) in enumerate(rows):
-        theirs = best, [each[index] for each in rates[best]]
-        trials.add(measure, unit, [each[index] for each in ours], theirs, goal=at_least(least))
+    served = {name: median(requests for requests, _ in each) for name, each in rates.items()}
+    best = max(backend.grammar_backends, key=served.__getitem__)
+    title = f"JSON from {clients} clients in turn, beside streams"
+    report(title, f"The {streams} plain streams beside them", rates[_OURS], rates[best])
+
+    # Clients that are answered sooner ask more often, which leaves the streams less.
+    arms[_OURS] = replace(arms[_OURS], period_s=clients / (_PACE * served[best]))
+    rates = trials.interleave({name: partial(run, arms[name]) for name in (_OURS, best)})
+    title = f"The same JSON, ours offered at {_PACE} times the baseline's rate"
+    report(title, f"The {streams} plain streams beside that", rates[_OURS], rates[best])
 
 
 # Our job, the baseline's, and a check that raises for a reply that is not valid.

@@ -48,6 +48,7 @@ class Step:
     conditions: dict[str, Conditions] = field(default_factory=dict)
     misses: list[Miss] = field(default_factory=list)
     waits: dict[SequenceState, float] = field(default_factory=dict)  # seconds, for each mask
+    has_drafts: bool = False  # it makes some that controllers will read
     has_masks: bool = False  # so the device may go on to sample
     mostly_edits: bool = False  # most of its requests will edit once they have its tokens
 
@@ -142,7 +143,7 @@ class Driver:
 
     def on_scheduled(self, output: SchedulerOutput) -> None:
         self._scheduled_at = time.monotonic()
-        if self._scheduler.num_spec_tokens and self._any_reads_drafts(output.num_scheduled_tokens):
+        if self._wants_drafts(output):
             output.has_structured_output_requests = True  # or the drafts stay on the device
         if not self._synchronous:
             self._begin_step(output)
@@ -169,6 +170,9 @@ class Driver:
                     output.pending_structured_output_tokens = True
         self.host.count(computed)
         if output.total_num_scheduled_tokens:
+            # The drafts of the step in flight can be had only until this one samples.
+            output.pending_structured_output_tokens |= any(s.has_drafts for s in self._steps)
+            step.has_drafts = self._wants_drafts(output)
             self._steps.append(step)
 
     def masks(
@@ -266,15 +270,16 @@ class Driver:
         # Asynchronous scheduling gets its speed from running ahead, so it never waits for all.
         return self._synchronous and self._clock.step_s > SLOW_STEP_S
 
-    def _any_reads_drafts(self, request_ids: Iterable[str]) -> bool:
-        states = filter(None, map(self.sequences.by_segment.get, request_ids))
-        return any(state.sequence.reads_drafts for state in states)
+    def _wants_drafts(self, output: SchedulerOutput) -> bool:
+        states = filter(None, map(self.sequences.by_segment.get, output.num_scheduled_tokens))
+        return bool(self._scheduler.num_spec_tokens) and any(
+            s.sequence.reads_drafts for s in states
+        )
 
     def _next_drafts(self, ended: Step) -> dict[str, list[int]]:
         """Those made after this step, for controllers to mask. Wrong ones would only lose work."""
-        if not (self._scheduler.num_spec_tokens and self._any_reads_drafts(ended.sampling)):
-            return {}
-        if any(step.has_masks for step in self._steps):  # asking would wait for that step's own
+        # Once a later step may sample, asking would wait for its drafts too.
+        if not ended.has_drafts or any(step.has_masks for step in self._steps):
             return {}
         drafts = self._take_drafts()
         return dict(zip(drafts.req_ids, drafts.draft_token_ids, strict=True)) if drafts else {}

@@ -79,8 +79,10 @@ class SequenceState:
         sequence, segment, call = self.sequence, self.segment, self.sequence.call
         if segment is None or self.edits != sequence.edits:
             return None
-        if isinstance(call, p.Sample):
-            wanted = (call.lease.max_tokens if call.lease else 1) - len(sequence.drawn)
+        if isinstance(call, p.Sample) and call.lease and call.lease.drafts is None:
+            wanted = call.lease.max_tokens - len(sequence.drawn)
+        elif isinstance(call, p.Sample):
+            wanted = 1  # one step takes all drafts
         else:
             steps_ahead = math.ceil(len(sequence.ahead) / (1 + len(segment.spec_token_ids)))
             wanted = (1 if sequence.steered else MAX_AHEAD) - steps_ahead
