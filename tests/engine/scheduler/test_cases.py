@@ -151,6 +151,15 @@ def test_each_draft_gets_its_own_mask(start):
     assert next(engine.aici.sequences.factory._ids) == 1, "a draw had the wrong mask"
 
 
+def test_a_late_controller_is_told_of_drafts_too(start):
+    engine = start(drafts=3, max_model_len=400)
+    engine.plain([9], 390)
+    run = engine.run(Script([Grammar(150)], delays=(0.04,)), PROMPT)
+    engine.finish()
+    assert run.result.usage.steps < 100
+    assert next(engine.aici.sequences.factory._ids) <= 6
+
+
 def test_an_edit_does_not_wait_out_a_long_prefill(start):
     engine = start(max_model_len=400, token_budget=8)
     run = engine.run(Script([SAMPLE, SAMPLE, p.Splice(1, [7, 7]), SAMPLE]), PROMPT)

@@ -318,7 +318,11 @@ class Driver:
         if len(self.carriers) == 1 and not self._others_have_work():
             # Nobody else waits, and a fork that misses the step costs its run a whole one.
             return min(4 * self._clock.timeout_s, self._clock.step_s / 2)
-        return min(self._clock.timeout_s, self._clock.step_s / 4)
+        budget_s = min(self._clock.timeout_s, self._clock.step_s / 4)
+        if not self._steps:
+            return budget_s
+        # Scheduling needs the rest of the step in flight, or the device would stand idle.
+        return min(budget_s, self._clock.until_halfway_s(self._steps[-1].scheduled_at))
 
     def _wait(self, states: list[SequenceState], limit_s: float) -> dict[SequenceState, float]:
         """Wait for answers, and return how long each took. Only a missed step timeout is late."""

@@ -49,3 +49,7 @@ class StepClock:
         self.step_s = (self.step_s + duration) / 2 if self._last_end else duration
         self._last_end = now
         return duration
+
+    def until_halfway_s(self, scheduled_at: float) -> float:
+        """The time left of the first half of a step that is in flight."""
+        return max(scheduled_at, self._last_end) + self.step_s / 2 - time.monotonic()
