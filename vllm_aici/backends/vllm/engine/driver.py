@@ -50,7 +50,7 @@ class Step:
     waits: dict[SequenceState, float] = field(default_factory=dict)  # seconds, for each mask
     has_drafts: bool = False  # it makes some that controllers will read
     has_masks: bool = False  # so the device may go on to sample
-    mostly_edits: bool = False  # most of its requests will edit once they have its tokens
+    is_awaited: bool = False  # edits are due after it, and the next step is to have them
 
 
 class Driver:
@@ -77,6 +77,7 @@ class Driver:
         self._run_ended = False
         self._synchronous = scheduler.vllm_config.max_concurrent_batches == 1
         self._scheduled_at = 0.0
+        self._idles_for_few = False  # between the latest step and the next
         self._postponed: list[tuple[SequenceState, EngineCoreOutput, Conditions]] = []
         self._outputs: list[tuple[int, EngineCoreOutput]] = []
 
@@ -139,10 +140,13 @@ class Driver:
         That leaves the device idle for a moment, where otherwise each edit would skip a step.
         """
         has_stages = self._scheduler.parallel_config.pipeline_parallel_size > 1
-        return bool(self._steps) and self._steps[-1].mostly_edits and not has_stages
+        return bool(self._steps) and self._steps[-1].is_awaited and not has_stages
 
     def on_scheduled(self, output: SchedulerOutput) -> None:
         self._scheduled_at = time.monotonic()
+        if self._idles_for_few:
+            self._idles_for_few = False
+            self._clock.on_idled()
         if self._wants_drafts(output):
             output.has_structured_output_requests = True  # or the drafts stay on the device
         if not self._synchronous:
@@ -199,7 +203,9 @@ class Driver:
             due += [state for state in states.values() if state.is_behind]
         step.waits = self._wait(due, self._clock.timeout_s)
         editing = sum(state.edits_next for state in states.values())
-        step.mostly_edits = 2 * editing > len(output.num_scheduled_tokens)
+        most_gain = 2 * editing > len(output.num_scheduled_tokens)
+        step.is_awaited = most_gain or (editing > 0 and self._clock.may_idle_s > 0)
+        self._idles_for_few = step.is_awaited and not most_gain
         step.misses = self.sequences.followers.misses(states, output.num_scheduled_tokens)
         masks, instructed = {}, {}
         for request_id, state in states.items():

@@ -6,6 +6,8 @@ import time
 SLOW_STEP_S = 0.03
 # Shorter waits are noise, whatever share of a step they are.
 NEGLIGIBLE_S = 0.001
+# A few runs may keep the device idle for this share of the time, to save their edits a step.
+IDLE_SHARE = 0.01
 # About how long a guest takes to copy itself.
 FORK_S = 0.002
 
@@ -40,6 +42,7 @@ class StepClock:
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
         self.step_s = 1.0  # a running average
+        self.may_idle_s = timeout_s  # what is left of `IDLE_SHARE`, which saves up to this much
         self._last_end = 0.0
 
     def on_step_end(self, scheduled_at: float) -> float:
@@ -48,7 +51,12 @@ class StepClock:
         duration = now - max(scheduled_at, self._last_end)
         self.step_s = (self.step_s + duration) / 2 if self._last_end else duration
         self._last_end = now
+        self.may_idle_s = min(self.timeout_s, self.may_idle_s + IDLE_SHARE * duration)
         return duration
+
+    def on_idled(self) -> None:
+        """The device has had no work since the last step ended."""
+        self.may_idle_s -= min(self.timeout_s, time.monotonic() - self._last_end)
 
     def until_halfway_s(self, scheduled_at: float) -> float:
         """The time left of the first half of a step that is in flight."""
