@@ -35,7 +35,7 @@ class _KnownShapes(TorchDispatchMode):
         return result
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     return tuple(map(_outline, value)) if isinstance(value, list | tuple) else (type(value), value)

@@ -190,6 +190,15 @@ def test_a_late_controller_is_told_of_drafts_too(start):
     assert next(engine.aici.sequences.factory._ids) <= 6
 
 
+def test_beams_that_do_not_fit_together_do_not_preempt_each_other_in_turn(start):
+    scheduling = ("scheduler_reserve_full_isl", False), ("long_prefill_token_threshold", 3)
+    cache = {"spare_blocks": 0, "max_model_len": 16, "caching": False}
+    engine = start(policy="priority", max_num_seqs=2, scheduling=scheduling, **cache)
+    run = engine.run(Script([p.Beams(3, 4)]), [1] * 9)
+    engine.finish()
+    assert not run.result.forks[0].error
+
+
 def test_an_edit_does_not_wait_out_a_long_prefill(start):
     engine = start(max_model_len=400, token_budget=8)
     run = engine.run(Script([SAMPLE, SAMPLE, p.Splice(1, [7, 7]), SAMPLE]), PROMPT)

@@ -228,7 +228,8 @@ def check_run(engine, client):
         guests = [guest for (name, _), guest in engine.pool.guests.items() if name == client.id]
         wholes = [bytes(token for token in guest.tokens if token != EOS) for guest in guests]
         cut = client.last.finish_reason == FinishReason.LENGTH
-        assert cut or any(whole.endswith(bytes(client.tokens)) for whole in wholes)
+        reply = bytes(client.tokens).removesuffix(bytes([EOS]))
+        assert cut or any(whole.endswith(reply) for whole in wholes)
     else:
         for fork in client.result.forks:
             if fork.error == CANNOT_FIT:

@@ -8,6 +8,7 @@ import copy
 import itertools
 from array import array
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from vllm.sampling_params import SamplingParams
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 # vLLM sorts outputs by client. No client has this index, so segments' outputs come to us alone.
 SEGMENT_CLIENT = -2
+# Each segment of a run arrives this much after the last. Under priorities vLLM preempts the latest
+# arrival, and two that tied could take each other's memory in turn without end.
+_ARRIVAL_GAP_S = 1e-6
 
 
 class Segment(SegmentBase):
@@ -49,6 +53,7 @@ class SegmentFactory:
         self._hash_lookahead = vllm_config.num_hash_lookahead_tokens
         self._hash_block_size = hash_block_size
         self._ids = itertools.count()
+        self._arrivals: WeakKeyDictionary[Request, float] = WeakKeyDictionary()  # by carrier
 
     def sampling(
         self, carrier: Request, request: RequestInfo, sequence: Sequence, pin: Pin | None
@@ -128,6 +133,7 @@ class SegmentFactory:
             skip_reading_prefix_cache=bool(carrier.sampling_params.skip_reading_prefix_cache),
             **sampling,
         )
+        self._arrivals[carrier] = self._arrivals.get(carrier, carrier.arrival_time) + _ARRIVAL_GAP_S
         source = pin or Pin(carrier)
         # Making and checking them takes a tenth of an edit's time, and few edits change them.
         same = isinstance(source.request, Segment) and source.request.options == options
@@ -137,7 +143,7 @@ class SegmentFactory:
             sampling_params=source.request.sampling_params if same else SamplingParams(**options),
             pooling_params=None,
             client_index=SEGMENT_CLIENT,
-            arrival_time=carrier.arrival_time,
+            arrival_time=self._arrivals[carrier],
             mm_features=_media(carrier, tokens),
             lora_request=carrier.lora_request,
             cache_salt=carrier.cache_salt,
