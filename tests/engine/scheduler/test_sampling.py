@@ -6,8 +6,10 @@ from unittest import mock
 import pytest
 
 from tests.engine.scheduler.test_cases import PROMPT, reasons
+from tests.engine.scripted.engine import Engine, Mode
 from tests.engine.scripted.guests import Script, banning, program
 from vllm_aici import protocol as p
+from vllm_aici.backends.vllm.compat import IS_0_34
 from vllm_aici.backends.vllm.engine.decoding import budget
 from vllm_aici.backends.vllm.engine.decoding.followers import CANNOT_FIT
 
@@ -106,3 +108,15 @@ def test_rows_beyond_the_budget_take_turns(start):
     assert [reasons(client) for client in clients] == [["aici-stop"]] * 6 and max(sizes) == 2
     ends = [client.ended_at for client in clients]
     assert max(ends) - min(ends) < 6 * engine.mode.step_s
+
+
+@pytest.mark.skipif(IS_0_34, reason="no step of its loop outlasts a turn before it has sampled")
+def test_a_preemption_between_a_pass_and_its_sampling_loses_no_instruction():
+    engine = Engine(Mode(in_flight=3))
+    steps = [p.Sample(sampling=p.Sampling(bias=banning(2)), lease=p.Lease(6)), *[p.Sample()] * 8]
+    run = engine.run(Script(steps), [1, 2])
+    engine.turn_until(lambda: engine.deferred_step is not None)
+    engine.scheduler.reset_prefix_cache(True)
+    engine.finish()  # the guest has checked each token
+    assert not run.result.forks[0].error
+    engine.close()

@@ -160,6 +160,8 @@ class Driver:
                 continue
             segment = self._scheduler.requests[request_id]
             start = segment.num_computed_tokens - num_tokens
+            if segment.sent_after != segment.num_preemptions:  # the worker has forgotten it
+                segment.sent, segment.sent_after = None, segment.num_preemptions
             if segment.pin:
                 state.run.recomputed += max(0, segment.num_seen - start)
                 self.sequences.pins.release(segment.pin)

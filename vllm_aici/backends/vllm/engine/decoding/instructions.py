@@ -57,10 +57,9 @@ def keep_up(state: SequenceState) -> None:
 def instruct(state: SequenceState, segment: Segment) -> Instruction | None:
     """Return the segment's instruction if the hook lacks it. Sets `segment.instructed`."""
     sampling = segment.sampling
-    # A worker forgets a request that is preempted.
-    if segment.sent is sampling and segment.sent_after == segment.num_preemptions:
+    if segment.sent is sampling:
         return None
-    segment.sent, segment.sent_after = sampling, segment.num_preemptions
+    segment.sent = sampling
     sharpness = 1.0
     if made := segment.options["temperature"]:
         wanted = resolve(sampling, state.run.request).temperature
