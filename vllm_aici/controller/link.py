@@ -65,6 +65,11 @@ class Link:
     def name_of(self, depth: int) -> str:
         return self.stack.name_of(self.entries[0].program, depth)
 
+    def for_operator(self, text: str) -> str:
+        """Under the running entry's own name, which a preset keeps from the client."""
+        lead = f"{self.entries[self.depth].program.name}: "
+        return lead + text.removeprefix(lead)
+
     def outer_names(self) -> str:
         return ", ".join(dict.fromkeys(map(self.name_of, range(self.depth))))
 
@@ -87,8 +92,9 @@ class Link:
             self.channel.send(notice)
 
     def warn(self, text: str, about_request: bool = False) -> None:
-        if about_request or not self.private:
-            self.notify(protocol.Warn(text[:1000].encode(errors="backslashreplace").decode()))
+        if private := self.private and not about_request:
+            text = self.for_operator(text)
+        self.notify(protocol.Warn(text[:1000].encode(errors="backslashreplace").decode(), private))
 
     def call(self, call: Call, reply_type: type[Reply]) -> Reply:
         if self._repeated:

@@ -1,5 +1,6 @@
 """Connects runs to their guests: admits runs, carries messages and times asks."""
 
+import functools
 import logging
 import threading
 from collections import deque
@@ -12,7 +13,7 @@ from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.errors import Refusal
 from vllm_aici.host.backend import Birth
-from vllm_aici.protocol import Exit, Forked, Start
+from vllm_aici.protocol import Exit, Forked, GuestMessage, Start, Warn
 from vllm_aici.sandbox.base import Guest, Pool
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Supervisor:
         self._owners: dict[Guest, tuple[Run, Sequence]] = {}
         self._timers: dict[Sequence, threading.Timer] = {}
         self._expired: deque[tuple[Run, int]] = deque()
+        self._log_once = functools.lru_cache(256)(_log)
 
     def submit(self, run: Run) -> None:
         limit = self.context.config.max_sequences
@@ -89,8 +91,8 @@ class Supervisor:
         for guest, message in self.pool.poll(timeout_s):
             if owner := self._owners.get(guest):
                 run, sequence = owner
-                if type(message) is Exit:
-                    _log_private_error(run, message.private_error)
+                if run.spec.stack.preset:
+                    self._tell_operator(run, message)
                 try:
                     run.on_message(sequence, message)
                 except Exception:
@@ -136,6 +138,13 @@ class Supervisor:
             timer.cancel()
         self.pool.close()
 
+    def _tell_operator(self, run: Run, message: GuestMessage) -> None:
+        """What a preset's entries keep from the client. Most warnings come again in every run."""
+        if type(message) is Warn and message.private:
+            self._log_once(run.spec.stack.preset, "warns", message.text)
+        elif type(message) is Exit and message.private_error and not run.error:
+            _log(run.spec.stack.preset, "failed", message.private_error)
+
     def _adopt(self, guest: Guest, run: Run, sequence: Sequence) -> None:
         self._guests[sequence] = guest
         self._owners[guest] = run, sequence
@@ -160,8 +169,7 @@ class Supervisor:
             timer.cancel()
 
 
-def _log_private_error(run: Run, error: str) -> None:
-    """Once for a run. The text may quote a client, so no line of it can pass for the log's own."""
-    if error and (preset := run.spec.stack.preset) and not run.error:
-        lines = (line if line.isprintable() else repr(line) for line in error.split("\n"))
-        logger.warning("The preset %s failed:\n  %s", preset, "\n  ".join(lines))
+def _log(preset: str, verb: str, text: str) -> None:
+    """The text may quote a client, so no line of it can pass for the log's own."""
+    lines = (line if line.isprintable() else repr(line) for line in text.split("\n"))
+    logger.warning("The preset %s %s:\n  %s", preset, verb, "\n  ".join(lines))

@@ -39,6 +39,7 @@ class SetResult(Message, frozen=True):
 
 class Warn(Message, frozen=True):
     text: Name
+    private: bool = False  # from a preset's entry, so for the operator alone
 
 
 class CancelOthers(Message, frozen=True):

@@ -118,6 +118,13 @@ def test_a_preset_s_error_is_logged_and_kept_from_the_client(run_as_preset, capl
     assert message.startswith("The preset p failed") and logged in message and "hidden" in message
 
 
+def test_a_preset_s_warning_is_logged_once_and_kept_from_the_client(run_as_preset, caplog):
+    run = run_as_preset({"name": "dry", "arg": {"breakers": ["no such token"] * 2}})
+    assert not run.warnings and "no such token" not in run.forks[0].logs
+    (message,) = caplog.messages
+    assert message.startswith("The preset p warns:\n  dry: the breaker 'no such token' has no")
+
+
 def test_a_preset_that_forks_is_reported_as_one_fork(run_as_preset):
     (fork,) = run_as_preset({"name": "best-of", "arg": {"n": 3}}).forks
     assert (fork.finish_reason, fork.error) == ("aici-stop", "")

@@ -58,8 +58,7 @@ def entered(link: Link) -> Iterator[None]:
         raise
     except ControllerError as error:
         if link.private:
-            own_name = link.entries[link.depth].program.name
-            link.private_error = f"{own_name}: {str(error).removeprefix(f'{own_name}: ')}"
+            link.private_error = link.for_operator(str(error))
             raise _Attributed(f"{name} failed; the server's log says why") from None
         if not link.stack.inner:
             raise

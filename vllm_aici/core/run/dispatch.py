@@ -110,7 +110,7 @@ class Run(RunState):
                 if entry > len(self.spec.stack.inner):
                     raise ControllerError(f"the stack has no entry {entry}")
                 sequence.results[entry] = json
-            case p.Warn(text):
+            case p.Warn(text, private=False):
                 if text not in self.warnings and len(self.warnings) < MAX_WARNINGS:
                     self.warnings[text] = None
                     self._log(sequence, f"warning: {text}\n")
