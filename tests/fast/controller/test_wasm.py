@@ -115,13 +115,15 @@ def test_storage():
         ("(call $exit (call $close (i32.const 3)))", "status 8"),
         ("(call $return (i32.const -1) (i32.const 9))", "outside the module's"),
         ("(drop (i32.load (i32.const 65536)))", "out of bounds"),
-        ("(global.set $step (i32.const 0)) (call $mid (i32.const 0))", "stack exhausted"),
+        ("(call $mid (i32.const 0))", "stack exhausted"),
         ("(call $log (i32.const 7))", "no blob 7"),
         ("(drop (call $storage (i32.const 0) (i32.const 1)))", "invalid storage command"),
     ],
 )
 def test_a_trap_fails_the_fork_with_its_stack_and_logs(code, message):
-    (fork,) = Module().run(f"(call $log (i32.const 1)) {code}", arg="said").forks
+    # The second step recurses with no call to the host, which would use up the CPU limit first.
+    again = "(global.set $step (i32.const 1)) (call $mid (i32.const 0))"
+    (fork,) = Module().run(f"(call $log (i32.const 1)) {code}", again, arg="said").forks
     assert fork.finish_reason == "fail"
     assert message in fork.error and "!mid" in fork.error
     assert fork.logs.startswith("said")
