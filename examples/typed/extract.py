@@ -6,7 +6,9 @@ python examples/typed/extract.py
 import json
 import os
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -47,7 +49,7 @@ async def read(text: str) -> Reading:
     return Reading(person=person, confidence=confidence)
 
 
-def stock(client: pyaici.Client, text: str) -> dict[str, object]:
+def stock(http: httpx.Client, salt: str, text: str) -> dict[str, object]:
     """The same schema through vLLM's own structured outputs."""
     types = {"name": "string", "city": "string", "age": "integer"}
     schema = {
@@ -60,11 +62,10 @@ def stock(client: pyaici.Client, text: str) -> dict[str, object]:
         "messages": question(text),
         "temperature": 0,
         "max_tokens": 60,
+        "cache_salt": salt,
         "response_format": {"type": "json_schema", "json_schema": {"name": "p", "schema": schema}},
     }
-    headers = {"authorization": f"Bearer {os.environ.get('AICI_API_KEY', 'none')}"}
-    url = f"{client.base_url}chat/completions"
-    reply = httpx.post(url, json=body, headers=headers, timeout=600).raise_for_status().json()
+    reply = http.post("chat/completions", json=body).raise_for_status().json()
     choice = reply["choices"][0]
     return json.loads(choice["message"]["content"]) if choice["finish_reason"] == "stop" else {}
 
@@ -75,15 +76,20 @@ def right(found: list[dict[str, object]]) -> int:
 
 
 def main() -> None:
-    client, texts = pyaici.Client(), [document["text"] for document in DOCUMENTS]
-    read.run(texts[0]), stock(client, texts[0])  # neither side pays for its first use
+    texts = [document["text"] for document in DOCUMENTS]
+    headers = {"authorization": f"Bearer {os.environ.get('AICI_API_KEY', 'none')}"}
+    with httpx.Client(base_url=pyaici.Client().base_url, headers=headers, timeout=600) as http:
+        # Neither side finds the other's prompts in the cache, or pays for its own first use.
+        program = read.options(cache_salt=uuid.uuid4().hex)
+        ask_stock = partial(stock, http, uuid.uuid4().hex)
+        program.run(texts[0]), ask_stock(texts[0])
 
-    started = time.monotonic()
-    readings = read.map(texts, concurrency=len(texts))
-    ours_s, started = time.monotonic() - started, time.monotonic()
-    with ThreadPoolExecutor(len(texts)) as pool:
-        theirs = list(pool.map(lambda text: stock(client, text), texts))
-    theirs_s = time.monotonic() - started
+        started = time.monotonic()
+        readings = program.map(texts, concurrency=len(texts))
+        ours_s, started = time.monotonic() - started, time.monotonic()
+        with ThreadPoolExecutor(len(texts)) as pool:
+            theirs = list(pool.map(ask_stock, texts))
+        theirs_s = time.monotonic() - started
 
     for reading in readings:
         print(reading.model_dump_json() if isinstance(reading, Reading) else f"failed: {reading}")
