@@ -55,5 +55,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install ".[llama]" gguf "mistral-common[sentencepiece]" openai pytest pytest-timeout
+      - run: pip install ".[llama]" gguf "mistral-common[sentencepiece]" openai pytest pytest-timeout pytest-xdist
       - run: pytest tests/llama/test_portable.py

@@ -19,7 +19,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 API_KEY = "test-key"
 ROOT_PATH = "/behind/proxy"  # the shared server answers both with it and without
 TIMEOUT_S = 300
-ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "OMP_WAIT_POLICY": "passive",  # a thread that spins would hold up the tests beside it
+}
 # vLLM would otherwise want a NUMA node for each worker.
 SHARED_CORES = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
 

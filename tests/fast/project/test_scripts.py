@@ -76,7 +76,7 @@ def test_setup_follows_the_checkout_and_its_requirements(checkout, tmp_path):
 def test_a_gpu_gets_the_wheel_and_its_tests_get_the_cpu_build(checkout):
     wheel, install = checkout.run("setup", GPU="GPU 0: H100")
     assert wheel.startswith("python -m pip install vllm==") and install == INSTALL
-    tests = "pytest tests/fast tests/slow tests/llama tests/engine -x"
+    tests = "pytest tests/fast tests/slow tests/llama tests/engine -n 2 -x"
     assert checkout.run("test", "-x") == ["build-vllm-cpu ", INSTALL, FETCH, "setup-llama ", tests]
     assert "cache/cpu/venv" in checkout.done.stderr
     assert checkout.run("setup", VLLM_AICI_DEVICE="cpu") == []
