@@ -77,7 +77,7 @@ def test_sql_is_prepared_in_the_sandbox():
 
 def test_json_gives_up_on_a_field():
     arg = {"schema": PERSON, "checks": {"/name": "Bo"}, "max_retries": 2}
-    result = run("json", arg, '{"name": "Al", "pets": []}')
+    result = run("json", arg, '{"name": "Al", "pets": []}', seed=0)
     assert "/name still fails its check: '" in result.forks[0].error
     assert result.reply in ("", '{"name": ')  # what was streamed is what no retry could change
 
