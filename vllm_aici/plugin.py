@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import logging
 from typing import Any
 
 from vllm_aici.config import Config, flag
@@ -29,6 +30,8 @@ def register() -> None:
     """Runs in every vLLM process, of any version, whether or not the plugin is switched on."""
     from vllm.engine.arg_utils import EngineArgs
 
+    # Our lines take vLLM's level and format. Its server turns the root logger down to errors alone.
+    logging.getLogger("vllm_aici").parent = logging.getLogger("vllm")
     wrap(EngineArgs, "add_cli_args", _add_cli_args)
     wrap(EngineArgs, "create_engine_config", _create_engine_config)
     try:

@@ -5,6 +5,7 @@ import copy
 import functools
 import importlib.metadata
 import inspect
+import logging
 import pkgutil
 import textwrap
 from pathlib import Path
@@ -311,6 +312,12 @@ def test_without_the_flag_the_routes_are_vllms_own(config, tmp_path):
     assert "/v1/completions" in theirs and theirs < all_paths
     assert {"/v1/run", "/v1/controllers/info"} <= all_paths - theirs
     assert not [path for path in theirs if "aici" in path or "controllers" in path]
+
+
+def test_our_warnings_outlast_a_quiet_root_logger(config, monkeypatch):
+    """vLLM's server leaves it so, and an engine that is forked from the server inherits that."""
+    monkeypatch.setattr(logging.root, "level", logging.ERROR)
+    assert logging.getLogger("vllm_aici.host.supervisor").getEffectiveLevel() <= logging.WARNING
 
 
 def test_an_offline_greedy_request_keeps_its_truncation_for_its_controller():

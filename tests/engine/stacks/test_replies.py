@@ -139,7 +139,7 @@ def test_a_client_cannot_read_a_preset_or_get_round_it(server):
 
 def test_a_default_preset_covers_every_request(tmp_path):
     model = tiny.build_model("llama", tmp_path / "model")
-    mark = program("await aici.FixedTokens(aici.get_arg())\nawait aici.rest()")
+    mark = program("aici.warn('marked')\nawait aici.FixedTokens(aici.get_arg())\nawait aici.rest()")
     presets = {"first": [{**mark, "input": "1:"}], "second": [{**mark, "input": "2:"}]}
     presets["broken"] = [program("await aici.fork(2)\nraise KeyError('hidden')")]
     (tmp_path / "presets.json").write_text("\ufeff" + json.dumps(presets), encoding="utf-8")
@@ -155,4 +155,7 @@ def test_a_default_preset_covers_every_request(tmp_path):
         assert response.status_code == 403 and "tagged" in response.text
         response = post(server, "completions", prompt="a", model="broken")
         assert "the preset broken failed" in response.text and "hidden" not in response.text
-    assert (tmp_path / "server.log").read_text().count("KeyError: 'hidden'") == 1
+    log = (tmp_path / "server.log").read_text()
+    assert log.count("KeyError: 'hidden'") == 1
+    (warned,) = (line for line in log.splitlines() if "The preset first warns" in line)
+    assert "WARNING" in warned  # in vLLM's own format
