@@ -151,18 +151,23 @@ class Matcher:
     def accepts(self, token: int) -> bool:
         if self._due and token == self._due[-1]:
             return True
-        if self._named or (self._known and self._known.allowed):
+        if self._known and self._known.allowed:
+            return allows(self._known.allowed.mask, token)
+        if self._named:
             return allows(self.allowed().mask, token)
         text = self._vocabulary.tokens[token]
         return bool(text) and MARKER not in text and self._matcher.validate_tokens([token]) == 1
 
     def consume(self, token: int) -> None:
         """`token` must be allowed, and not an EOS."""
-        self._known = self.stretch = None
-        if self._due and token != self._due.pop():
-            self._due, self._after_due = [], None
-        elif not self._due:
-            self._known, self._after_due = self._after_due, None
+        if self._due:
+            self._known = self.stretch = None
+            if token != self._due.pop():
+                self._due, self._after_due = [], None
+            elif not self._due:
+                self._known, self._after_due = self._after_due, None
+        elif not (self.stretch and self.stretch.outlasts(token)):
+            self._known = self.stretch = None
         self._spelled += self._vocabulary.tokens[token]
         self._matcher.consume_token(token)
         self._check()

@@ -8,8 +8,11 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from typing import NamedTuple
 
+from vllm_aici.protocol import allows
 from vllm_aici.vocabulary import Vocabulary
 from vllm_aici.vocabulary.index import bit_set
+
+_ENDLESS = 1 << 32  # tokens
 
 
 class Stretch(NamedTuple):
@@ -17,6 +20,10 @@ class Stretch(NamedTuple):
 
     tokens: int
     enders: bytes
+
+    def outlasts(self, token: int) -> bool:
+        """Whether it is as good as new after `token`, which only one with no end is."""
+        return self.tokens > _ENDLESS and not allows(self.enders, token)
 
 
 class Outline(NamedTuple):
