@@ -323,9 +323,10 @@ class Driver:
                 state.awaited = False
 
     def _edit_budget_s(self) -> float:
-        if len(self.carriers) == 1 and not self._others_have_work():
-            # Nobody else waits, and a fork that misses the step costs its run a whole one.
-            return min(4 * self._clock.timeout_s, self._clock.step_s / 2)
+        if not self._others_have_work():
+            # No plain request waits, and an answer that misses the step costs its run a whole one.
+            share = 2 if len(self.carriers) == 1 else 4
+            return min(4 * self._clock.timeout_s, self._clock.step_s / share)
         budget_s = min(self._clock.timeout_s, self._clock.step_s / 4)
         if not self._steps:
             return budget_s
