@@ -64,6 +64,7 @@ class Runner:
         self._hook = SamplerHook(self)
 
     def add(self, request_id: str) -> None:
+        self.remove(request_id)
         slot = self._slots[request_id] = self._free.pop()
         self.sampler.needs_logits_processing[slot] = self._hook.processor.add_request(slot, None)
 

@@ -100,6 +100,7 @@ def _drive(session: Session, generation: Generation | Recording, sampling: Sampl
                 hold=None if action.hold is None else start + action.hold,
                 edit_likely=action.edit_likely,
                 reads_drafts=action.reads_drafts,
+                then=action.then,
             )
             generation.take(sampled.tokens, sampled.drafts)
     return steps

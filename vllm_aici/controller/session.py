@@ -8,7 +8,7 @@ import contextlib
 import heapq
 import itertools
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from types import coroutine
@@ -163,10 +163,11 @@ class Session:
         hold: int | None = None,
         edit_likely: bool = False,
         reads_drafts: bool = False,
+        then: Sequence[int] = (),
     ) -> Sampled:
         """`sampling` is for this call alone. `hold` adds to what the labels hold."""
         if self.watchers:
-            lease = self._watch(lease)
+            lease, then = self._watch(lease), ()
         sampling = sampling or self.sampling
         # A change costs the host a check, so an equal value is not sent again.
         changed = sampling is not self.sent_sampling and sampling != self.sent_sampling
@@ -184,6 +185,7 @@ class Session:
                 edit_likely,
                 self.link.take_micros(),
                 reads_drafts,
+                protocol.foreseen(then),
             )
         )
         self.sent_sampling = sampling

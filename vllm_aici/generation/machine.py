@@ -18,6 +18,7 @@ from typing import NamedTuple
 from vllm_aici import isolation
 from vllm_aici.generation.bans import BanCheck
 from vllm_aici.generation.checks import Check, Fault
+from vllm_aici.generation.compiled import NO_SEQUEL, Sequel
 from vllm_aici.generation.constraints import ChooseConstraint, Constraint, mask_of, matcher_of
 from vllm_aici.generation.drafts import mask_drafts
 from vllm_aici.generation.exclusions import Exclusions
@@ -39,6 +40,7 @@ class Draw(NamedTuple):
     edit_likely: bool
     temperature: float | None = None  # in place of the generation's own
     reads_drafts: bool = False
+    then: Sequence[int] = ()  # what will probably be forced after its last token
 
 
 class Generation:
@@ -137,16 +139,20 @@ class Generation:
         lease, edit_likely, hold = None, left == 1, self._hold()
         if len(output.tokens) >= generate.room:  # the host ends the fork, whatever the mask
             return Draw(bytes(len(self._free_mask)), None, hold, False)
+        sequel = NO_SEQUEL
         if self.constraint is not None:
             mask = mask_of(self.constraint, self._vocabulary)
             if self._may_close(self.constraint):
                 mask = self._with_closers(mask)
             elif self._matcher and not self._near_a_fault():
                 lease = self._lease_for(self._matcher, left)
+                if generate.fast_forward and not lease:
+                    sequel = self._matcher.sequel()
             if lease and lease.drafts and hold is None:
                 hold = len(output.tokens)  # a value that has a check may begin among them
             if isinstance(self.constraint, ChooseConstraint) and generate.fast_forward:
                 edit_likely = edit_likely or self.constraint.decided_next()
+                sequel = Sequel(is_last=self.constraint.ends_next())
         elif output.owed:
             mask = self._vocabulary.tokens_that_may_begin(output.owed)
         else:
@@ -162,7 +168,18 @@ class Generation:
             # This way may prove to be a dead end too, so nothing more is let go.
             mask = allowed.to_bytes(len(mask), "little")
             return Draw(mask, None, self._settled, edit_likely, generate.retry_temperature)
-        return Draw(mask, lease, hold, edit_likely, reads_drafts=self._matcher is not None)
+        then = self._foreseen(sequel, lease, left)
+        return Draw(mask, lease, hold, edit_likely or bool(then), None, bool(self._matcher), then)
+
+    def _foreseen(self, sequel: Sequel, lease: Lease | None, left: int | None) -> Sequence[int]:
+        if left == (lease.max_tokens if lease else 1):
+            return self._ending
+        if lease or (left is not None and len(sequel.forced) >= left):
+            return ()
+        if not sequel.is_last:
+            return sequel.forced
+        # Nothing says that more will be sampled, unless text is to follow.
+        return self._ending and [*sequel.forced, *self._ending]
 
     def _hold(self) -> int | None:
         output = self.output

@@ -1,10 +1,11 @@
 """What a guest says: a `Notice` gets no reply, and a `Call` exactly one."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from vllm_aici.protocol.base import MAX_BEAMS, MAX_TOP, Count, Message, Name, Token
+from vllm_aici.protocol.base import MAX_BEAMS, MAX_FORESEEN, MAX_TOP, Count, Message, Name, Token
 from vllm_aici.protocol.sampling import (
     Lease,
     Sampling,
@@ -78,6 +79,13 @@ class Sample(Message, frozen=True):
     edit_likely: bool = False  # the next message will probably not be another plain `Sample`
     micros: Count = 0  # controller time since it was last reported
     reads_drafts: bool = False  # the reply is to name them, for the next `Sample`'s lease
+    # What will probably be forced after the last token. An engine may compute it ahead.
+    then: Annotated[list[Token], Meta(max_length=MAX_FORESEEN)] = []
+
+
+def foreseen(tokens: Sequence[int]) -> list[int]:
+    """For `Sample.then`. A part of the text would be of no use."""
+    return list(tokens) if len(tokens) <= MAX_FORESEEN else []
 
 
 class Idle(Message, frozen=True):

@@ -190,6 +190,26 @@ aici.set_result(list((await aici.gather([[before, None, token, None]])).values()
     compare_with_plain_requests(engine, [pyaici.result_of(reply)])
 
 
+def foreseen_text(engine):
+    """Forced text is computed after a token that the engine has yet to see."""
+    body = """samples = []
+aici.track(logprobs=True)
+for index in range(6):
+    before, label = list(aici.get_tokens()), aici.Label()
+    options, text = list("abcdefgh"), ", and then"[: 1 + 3 * index]
+    (token,) = await aici.gen_tokens(options=options, followed_by=text)
+    samples.append([before, aici.tokenize("".join(options)), token, label.logprob_since()])
+aici.set_result([samples])"""
+    plain = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+    params = [controlled(main_of(body))] * 2 + [plain] * 3
+    extensions = engine.driver.sequences.extensions
+    with mock.patch.object(extensions, "on_draw", wraps=extensions.on_draw) as foreseen:
+        outputs = engine.generate([engine.prompt(i, 25 + i) for i in range(5)], params)
+    # A controller that is late on a busy machine is not believed for a while.
+    assert foreseen.call_count >= 4
+    compare_with_plain_requests(engine, [result(output) for output in outputs[:2]])
+
+
 def preemption(engine):
     """Eight long prompts in a cache that holds two, a few tokens a step."""
     source = main_of(

@@ -44,7 +44,7 @@ MODES = {
         checks=(
             *("nothing_compiles", *LOGITS, "bad_rows"),
             *(*COMMON, "seeds", "vocabulary_edges", "penalties", "tokens_in_flight"),
-            *("changes_of_sampling", "budget", "weighted_particles"),
+            *("changes_of_sampling", "budget", "weighted_particles", "foreseen_text"),
         ),
     ),
     "tight": Mode(engine=TIGHT, checks=("warm_up", "random_edits", "preemption", "numbers")),
@@ -66,13 +66,13 @@ MODES = {
         ASYNC,
         checks=("random_edits", "numbers", "narrow_logits", "far_backtrack", "forced_logprobs"),
     ),
-    "llama4": Mode("llama4", ASYNC, checks=("random_edits", "far_backtrack")),
+    "llama4": Mode("llama4", ASYNC, checks=("random_edits", "far_backtrack", "foreseen_text")),
     "gpt-oss": Mode("gpt-oss", ASYNC, checks=("random_edits", "far_backtrack"), **SMALL),
     "gpu-runner-gemma": Mode(
         "gemma",
-        GPU_RUNNER,
+        {**GPU_RUNNER, **ASYNC},
         {"max_num_seqs": 8},
-        ("random_edits", "far_backtrack", "beam_search"),
+        ("random_edits", "far_backtrack", "beam_search", "foreseen_text"),
         runs=2,
         edits=10,
     ),
@@ -83,7 +83,9 @@ MODES = {
         **SMALL,
     ),
     # vLLM's Mamba kernel for the CPU cannot save the states that prefix caching needs.
-    "hybrid": Mode("mamba", ASYNC, {"enable_prefix_caching": False}, **SMALL),
+    "hybrid": Mode(
+        "mamba", ASYNC, {"enable_prefix_caching": False}, ("random_edits", "foreseen_text"), **SMALL
+    ),
     "tensor-parallel": Mode(
         env=SHARED_CORES,
         engine={"tensor_parallel_size": 2, "distributed_executor_backend": "mp"},

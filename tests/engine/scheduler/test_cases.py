@@ -31,7 +31,8 @@ def test_a_pin_that_is_one_position_too_long_is_caught(start, monkeypatch):
     monkeypatch.setattr(Pins, "take", take_one_more)
     engine = start()
     last = p.Sample(edit_likely=True)
-    engine.run(Script([last, p.Splice(0, [7, 7]), SAMPLE]), PROMPT)
+    # A greedy segment cannot go on to sample, so it gets a successor.
+    engine.run(Script([last, p.Splice(0, [7, 7]), p.Sample(sampling=p.Sampling(1.0))]), PROMPT)
     with pytest.raises(AssertionError, match="wrong KV"):
         engine.finish()
 
@@ -59,7 +60,7 @@ def test_forks_share_a_sampled_token_unless_that_would_cost_a_slow_pass(start, s
 def test_an_edit_does_not_walk_the_blocks_of_its_context(start, monkeypatch):
     engine = start(max_model_len=600, token_budget=600)
     last = p.Sample(edit_likely=True)
-    run = engine.run(Script([*[last, p.Splice(0, [7])] * 10, ASK]), [1] * 500)
+    run = engine.run(Script([*[last, p.Splice(2, [7, 8, 9])] * 10, ASK]), [1] * 500)
     pool, walked = engine.scheduler.kv_cache_manager.block_pool, []
     for name in "touch", "free_blocks":
         original = getattr(type(pool), name)
@@ -134,6 +135,58 @@ def test_a_batch_of_foreseen_edits_skips_no_step(start):
     steps = 16 if IS_0_34 and engine.async_scheduling else 8
     assert len(plain.tokens) <= steps + 2  # it takes part in every step
     engine.finish()
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_foreseen_text_skips_no_step_and_never_idles_the_device(start, count):
+    engine = start(max_model_len=200)
+    plain = [engine.plain([9], 190) for _ in range(4)]
+    draw = p.Sample(lease=p.Lease(count) if count > 1 else None, edit_likely=True, then=[7, 7])
+    run = engine.run(Script([draw, p.Splice(0, [7, 7])] * 20, delays=(0.002,)), PROMPT)
+    engine.turn()
+    engine.turn_until(lambda: run.done or (engine.async_scheduling and not engine.batch_queue))
+    assert run.done and len(plain[0].tokens) <= 20 * count + 3
+    assert next(engine.aici.sequences.factory._ids) == 1
+    engine.finish()  # the guest has checked each token
+
+
+def test_a_splice_that_follows_any_token_is_foreseen(start):
+    engine = start()
+    plain = engine.plain([9], 39)
+    run = engine.run(Script([p.Sample(splices=[p.Splice(0, [7, 7])])] * 8), PROMPT)
+    engine.turn_until(lambda: run.done)
+    assert len(plain.tokens) <= 8 + 3
+    engine.finish()
+
+
+def test_wrong_foresight_wastes_little(start):
+    computed = []
+    for then in [], [7] * 20:
+        engine = start(max_model_len=200)
+        run = engine.run(Script([p.Sample(then=then), p.Splice(0, [8])] * 20), PROMPT)
+        engine.finish()
+        computed.append(run.result.usage.computed_tokens)
+    assert computed[1] <= computed[0] + 2 * (1 + 20)
+
+
+@pytest.mark.parametrize(
+    "draw", [p.Sample(then=[32]), p.Sample(splices=[p.Splice(0, [32])])], ids=["then", "splice"]
+)
+def test_a_foreseen_token_that_the_model_lacks_fails_its_run(start, draw):
+    engine = start()
+    run = engine.run(Script([draw, SAMPLE]), PROMPT)
+    engine.finish()
+    assert "token id 32 is not in" in run.result.forks[0].error
+    assert not engine.model_executor.passes
+
+
+@pytest.mark.parametrize("edit_likely", [False, True])
+def test_forced_text_computes_nothing_twice_without_a_prefix_cache(start, edit_likely):
+    engine = start(caching=False)
+    field = [p.Sample(edit_likely=edit_likely), p.Splice(0, [7, 7])]
+    run = engine.run(Script([*field * 8, p.Sample(edit_likely=True)]), PROMPT)
+    engine.finish()
+    assert run.result.usage.computed_tokens == len(PROMPT) + 8 * 3
 
 
 def test_a_foreseen_edit_among_plain_requests_skips_no_step(start):

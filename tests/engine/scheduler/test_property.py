@@ -9,6 +9,7 @@ from dataclasses import replace
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from msgspec.structs import replace as replace_fields
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
@@ -78,6 +79,17 @@ common = {
 conditional = st.builds(p.Splice, one_of([0, 1]), texts, one_of([[], [1], [0, 2, 4, 6]]))
 leases = st.builds(p.Lease, one_of([1, 3, 7, 100]), one_of([None, mask_of(range(0, 32, 3))]))
 samples = st.builds(p.Sample, **common)
+# A draw and the forced text after it, which is mostly what was foreseen.
+fields = st.builds(
+    lambda sample, lease, text, other: [
+        replace_fields(sample, lease=lease, then=text),
+        p.Splice(0, text if other is None else other),
+    ],
+    samples,
+    st.none() | leases,
+    texts,
+    st.one_of(st.none(), st.none(), texts),
+)
 phrases = st.one_of(
     st.builds(lambda sample, count: [sample] * count, samples, st.integers(1, 6)),
     st.tuples(st.builds(Grammar, one_of([2, 5, 14]))),
@@ -85,6 +97,7 @@ phrases = st.one_of(
     st.tuples(st.builds(p.Sample, splices=st.lists(conditional, max_size=2), **common)),
     st.tuples(st.builds(p.Splice, one_of([0, 0, 1, 2, 5, 100]), texts), samples),
     st.tuples(st.builds(p.Splice, one_of([0, 1, 3]), texts)),
+    st.builds(lambda field, count: field * count, fields, one_of([1, 3])),
     st.tuples(st.builds(Branch, st.integers(2, 5), st.integers(0, 2)), samples),
     st.tuples(st.builds(Branch, st.integers(2, 3), st.integers(0, 2))),
     st.tuples(st.builds(p.Score, st.lists(texts, max_size=3)) | st.just(p.TopLogprobs(2))),

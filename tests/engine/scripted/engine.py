@@ -303,6 +303,8 @@ class ScriptedExecutor:
     def _update_rows(self, output):
         for new in output.scheduled_new_reqs:
             tokens, blocks = list(new.prefill_token_ids), [list(ids) for ids in new.block_ids]
+            if getattr(new, "awaits_token", False):
+                tokens[new.num_computed_tokens] = self._rows[new.req_id].tokens[-1]
             row = _Row(tokens, new.num_computed_tokens, blocks, new.sampling_params)
             self._rows[new.req_id] = row
         cached = output.scheduled_cached_reqs

@@ -9,7 +9,6 @@ import pytest
 
 from pyaici import testing
 from vllm_aici import protocol
-from vllm_aici.core.run import Run
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
 EOS = Vocabulary(byte_spec()).eos_ids[0]
@@ -28,20 +27,6 @@ def run(body, before="", **options):
     result = attempt(body, before, **options)
     assert [fork.error for fork in result.forks if fork.error] == []
     return result
-
-
-@pytest.fixture
-def samples(monkeypatch):
-    """The `Sample` calls that reach the host."""
-    seen, on_message = [], Run.on_message
-
-    def spy(self, sequence, message):
-        if isinstance(message, protocol.Sample):
-            seen.append(message)
-        on_message(self, sequence, message)
-
-    monkeypatch.setattr(Run, "on_message", spy)
-    return seen
 
 
 @pytest.mark.parametrize(
@@ -120,6 +105,26 @@ def test_a_template_takes_one_pass_for_each_field(samples):
     """
     assert run(body).usage.steps == 4
     assert [sample.edit_likely for sample in samples] == [True] * 4
+
+
+PAIR = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 2}
+
+
+@pytest.mark.parametrize(
+    ("call", "foreseen"),
+    [
+        ("gen_text(max_tokens=1, followed_by='!?')", ["!?"]),
+        ("gen_text(options=['a', 'b'], followed_by='!?')", ["!?"]),
+        ("gen_text(regex='[ab]:', followed_by='!?')", [":!?"]),
+        ("gen_text(regex='[ab]:')", [""]),  # nothing may be sampled after it
+        ("gen_text(regex='(a:|b;)[cd]')", ["", ""]),
+        ("gen_text(regex='[ab]:[cd]', fast_forward=False)", ["", "", ""]),
+        (f"gen_text(json={PAIR}, whitespace='compact')", [",", ""]),
+    ],
+)
+def test_forced_text_is_foreseen(samples, call, foreseen):
+    run(f"for _ in range(2):\n    await {call}")
+    assert [bytes(sample.then).decode() for sample in samples[-len(foreseen) :]] == foreseen
 
 
 def test_fast_forward_can_be_turned_off():

@@ -24,7 +24,11 @@ class _StepCountingRequest(Request):
         may_draft = sequence and (sequence.leased or sequence.reads_drafts)
         may_draft = may_draft and not sequence.sampling.followers
         drafts = self.max_drafts if may_draft else 0
-        return cdiv(self.num_output_placeholders, 1 + drafts)
+        return cdiv(self.num_output_placeholders - len(self.foreseen), 1 + drafts)
+
+    @num_output_placeholder_steps.setter
+    def num_output_placeholder_steps(self, steps: int) -> None:
+        pass
 
 
 SegmentBase: Any = _StepCountingRequest if IS_0_34 else Request

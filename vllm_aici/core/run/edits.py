@@ -35,6 +35,10 @@ def begin_sample(run: RunState, sequence: Sequence, sample: p.Sample) -> None:
     lease = sample.lease
     if lease and sample.splices:
         raise ControllerError("a lease cannot have splices")
+    first = sample.splices[0] if sample.splices else None
+    is_certain = first and not (first.when_sampled or first.backtrack)
+    sequence.then = first.ff_tokens if first and is_certain else sample.then
+    checks.tokens(sequence.then)
     if lease and lease.until is not None:
         checks.mask_size(lease.until)
     drafts = (lease and lease.drafts) or ()

@@ -65,8 +65,7 @@ class MatcherConstraint(Constraint):
         return self._matcher.is_complete()
 
     def eos_forced(self) -> bool:
-        eos_count = len(self.vocabulary.eos_ids)
-        return self.eos_allowed() and self._matcher.allowed().size <= eos_count
+        return self.eos_allowed() and self._matcher.must_end()
 
     def allow_tokens(self, ts: TokenSet) -> None:
         ts.bits[:] = self._matcher.allowed().mask

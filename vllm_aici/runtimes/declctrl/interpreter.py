@@ -115,9 +115,25 @@ class Interpreter:
             lease = Lease(lease.max_tokens, self._union([lease.until, *masks[1:]]), lease.steers)
         held = [position for name, position in self._labels.items() if name in self._followed]
         hold, micros = min(held, default=None), self._link.take_micros()
-        self._link.sample(
-            protocol.Sample(self._union(masks), lease=lease, hold=hold, micros=micros)
+        then = protocol.foreseen(self._text_after(lease.max_tokens if lease else 1))
+        sample = protocol.Sample(
+            self._union(masks),
+            lease=lease,
+            hold=hold,
+            edit_likely=bool(then),
+            micros=micros,
+            then=then,
         )
+        self._link.sample(sample)
+
+    def _text_after(self, count: int) -> list[int]:
+        """The next step's, if this one ends after `count` tokens and cannot change that text."""
+        step = self._pending[1].step
+        if not isinstance(step, Fixed) or step.following is not None:
+            return []
+        is_known = isinstance(step.text.node, syntax.String)
+        ends = self._writer(self._pending[0]).ends_after(count)
+        return self._writer(self._pending[1]).forced() if is_known and ends else []
 
     def _union(self, masks: list[bytes]) -> bytes:
         union = TokenSet(self._link.vocabulary.size)

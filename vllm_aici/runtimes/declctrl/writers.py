@@ -43,6 +43,10 @@ class Writer(ABC):
         """How long neither `allowed` nor `may_end` can change, up to `most` tokens."""
         return None
 
+    @abstractmethod
+    def ends_after(self, count: int) -> bool:
+        """Whether the step is sure to end with `count` more tokens, if not before."""
+
 
 class Options(Writer):
     """`Choose`, and `Fixed` as a choice of one."""
@@ -72,6 +76,9 @@ class Options(Writer):
     def forced(self) -> list[int]:
         options = self._choice.options
         return options[0][self._choice.ptr :] if len(options) == 1 else []
+
+    def ends_after(self, count: int) -> bool:
+        return self._choice.ends_next()
 
 
 class Generated(Writer):
@@ -130,6 +137,9 @@ class Generated(Writer):
         for mask in self._afters.bits, draw.lease.until or b"":
             until.add_mask(mask)
         return Lease(min(most, draw.lease.max_tokens), bytes(until.bits), draw.lease.steers)
+
+    def ends_after(self, count: int) -> bool:
+        return self._tokens + count == self._step.max_tokens
 
     def _draw(self) -> Draw | None:
         action = self._generation.next()

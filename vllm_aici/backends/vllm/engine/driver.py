@@ -172,7 +172,8 @@ class Driver:
             if not segment.is_prefill_chunk:
                 step.sampling.append(request_id)
                 # This makes vLLM deliver the token in flight before it asks for the mask.
-                if segment.num_output_placeholder_steps > 1 and state.sequence.steered:
+                is_steered = state.sequence.steered or segment.foreseen
+                if segment.num_output_placeholder_steps > 1 and is_steered:
                     output.pending_structured_output_tokens = True
         self.host.count(computed)
         if output.total_num_scheduled_tokens:
@@ -199,12 +200,17 @@ class Driver:
             return {}, {}
         self.host.pump(0)
         states = {i: state for i in step.sampling if (state := self.sequences.by_segment.get(i))}
+        foreseeing = [state for state in states.values() if state.is_foreseeing]
         due = [state for state in states.values() if state.current and state.sequence.steered]
         if self._scheduler.num_spec_tokens:
             # Drafts can bring the ends of several leases in a step, and each takes a round trip.
             due += [state for state in states.values() if state.is_behind]
-        step.waits = self._wait(due, self._clock.timeout_s)
-        editing = sum(state.edits_next for state in states.values())
+        step.waits = self._wait(due + foreseeing, self._clock.timeout_s)
+        extensions = self.sequences.extensions
+        for state in foreseeing:
+            keep_up(state)
+            extensions.confirm(state)
+        editing = sum(s.edits_next and not extensions.foreseeable(s) for s in states.values())
         most_gain = 2 * editing > len(output.num_scheduled_tokens)
         step.is_awaited = most_gain or (editing > 0 and self._clock.may_idle_s > 0)
         self._idles_for_few = step.is_awaited and not most_gain

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # Each position has a slot of its own in these. Other caches overwrite or merge old positions.
 _WINDOWED = {SlidingWindowManager, ChunkedLocalAttentionManager}
-_POSITIONAL = {FullAttentionManager, *_WINDOWED}
+POSITIONAL = {FullAttentionManager, *_WINDOWED}
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class Pins:
         kinds = {type(group) for group in groups}
         self.enabled = (
             manager.enable_caching
-            and kinds <= _POSITIONAL
+            and kinds <= POSITIONAL
             and all(map(is_prefix_cacheable, groups))
             # A drafter's KV at one position depends on the token after it.
             and not scheduler.num_lookahead_tokens

@@ -18,7 +18,7 @@ from vllm_aici.backends.vllm.engine.carriers import is_carrier
 from vllm_aici.backends.vllm.engine.decoding.instructions import rows_by_request
 from vllm_aici.backends.vllm.engine.driver import Driver
 from vllm_aici.backends.vllm.engine.segments import SEGMENT_CLIENT, Segment
-from vllm_aici.backends.vllm.worker.messages import StepInput
+from vllm_aici.backends.vllm.worker.messages import Reload, StepInput
 from vllm_aici.core.context import Context
 from vllm_aici.sandbox.base import Pool
 
@@ -40,6 +40,7 @@ class AiciScheduler(Scheduler):
         self._send = send
         self._wake_engine = wake_engine
         self._woken = False
+        self._reloads: list[Reload] = []  # of the step that is being scheduled
         # Once a drain has ended the model may be asleep, so an answer to `ask` has to wait.
         self._drained = False
         self.aici = Driver(self, context, open_pool(self._wake), self._wake, take_drafts)
@@ -82,6 +83,8 @@ class AiciScheduler(Scheduler):
             with self._room_for_edits():
                 output = super().schedule(throttle_prefills)
             self._keep_arrival_order(output)
+            output.scheduled_new_reqs += self._reloads
+            self._reloads = []
         self.aici.on_scheduled(output)
         return output
 
@@ -195,6 +198,16 @@ class AiciScheduler(Scheduler):
         if state := self.aici.sequences.by_segment.get(request.request_id):
             state.carrier.record_event(EngineCoreEventType.PREEMPTED)  # for vLLM's metrics
         super()._preempt_request(request, *args, **kwargs)
+        if isinstance(request, Segment):
+            self.aici.sequences.extensions.on_preempted(request)
+
+    def _make_cached_request_data(
+        self, running_reqs: list[Request], *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.aici.carriers and (reloads := self.aici.sequences.extensions.reloads(running_reqs)):
+            self._reloads, reloaded = reloads, {reload.req_id for reload in reloads}
+            running_reqs = [each for each in running_reqs if each.request_id not in reloaded]
+        return super()._make_cached_request_data(running_reqs, *args, **kwargs)
 
     def _holds_kv_blocks(self, request: Request) -> bool:
         # vLLM admits such requests first, and even while it drains.

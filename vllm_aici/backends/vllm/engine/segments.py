@@ -1,7 +1,7 @@
 """Segments: the vLLM requests that carry a sequence from one edit to the next.
 
-No token list or block hash is ever edited in place, so the prefix cache cannot go stale. An edit
-makes a new segment instead, which takes over the old one's blocks through a `Pin`.
+No computed token or its block hash is ever edited in place, so the prefix cache cannot go stale.
+Such an edit makes a new segment, which takes over the old one's blocks through a `Pin`.
 """
 
 import copy
@@ -45,6 +45,10 @@ class Segment(SegmentBase):
     sent: Sampling | None = sampling  # what it has been told to,
     sent_after = 0  # after this many preemptions
     instructed = False  # whether that gives it anything to do
+    seed: int | None = None  # its sequence's, when it was made
+    needs_reload = False  # it has tokens that the runner lacks
+    foreseen: list[int] = []  # noqa: RUF012 - forced text, to follow its draw in flight
+    has_foreseen = False  # it ends in such text, which its sequence may not have
 
 
 class SegmentFactory:
@@ -61,12 +65,11 @@ class SegmentFactory:
         """A segment that draws the tokens of `sequence`."""
         inherited = carrier.sampling_params
         values = resolve(sequence.sampling, request)
-        # The rest goes in as output tokens, so that presence and frequency penalties count it.
-        num_prompt_tokens = max(1, sequence.pad + sequence.prompt_kept)
+        num_prompt = num_prompt_tokens(sequence)
         segment = self._make(
             carrier,
             sequence.context,
-            num_prompt_tokens,
+            num_prompt,
             pin,
             top_p=values.top_p,
             top_k=values.top_k,
@@ -80,11 +83,11 @@ class SegmentFactory:
             watermarking=inherited.watermarking,
             allowed_token_ids=inherited.allowed_token_ids,
             thinking_token_budget=inherited.thinking_token_budget,
-            min_tokens=min(inherited.min_tokens, self._max_model_len - num_prompt_tokens),
+            min_tokens=min(inherited.min_tokens, self._max_model_len - num_prompt),
             _all_stop_token_ids=inherited.all_stop_token_ids,
             _bad_words_token_ids=inherited.bad_words_token_ids,
         )
-        segment.sampling = sequence.sampling
+        segment.sampling, segment.seed = sequence.sampling, sequence.seed
         return segment
 
     def prefill(
@@ -164,6 +167,11 @@ class SegmentFactory:
         segment._block_hasher = carrier._block_hasher
         segment.update_block_hashes()
         return segment
+
+
+def num_prompt_tokens(sequence: Sequence) -> int:
+    """The rest goes in as output tokens, so that presence and frequency penalties count it."""
+    return max(1, sequence.pad + sequence.prompt_kept)
 
 
 def _media(carrier: Request, tokens: "array[int]") -> list[Any]:

@@ -18,6 +18,7 @@ from vllm_aici.backends.vllm.engine.decoding.budget import Budget
 from vllm_aici.backends.vllm.engine.decoding.followers import Followers
 from vllm_aici.backends.vllm.engine.decoding.instructions import Conditions, keep_up
 from vllm_aici.backends.vllm.engine.decoding.probes import Probes
+from vllm_aici.backends.vllm.engine.extensions import Extensions
 from vllm_aici.backends.vllm.engine.segment_manager import SegmentManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.engine.shared_prefills import SharedPrefills
@@ -37,6 +38,7 @@ class SequenceManager:
         self._budget = Budget(scheduler)
         self._segments = segments = SegmentManager(scheduler)
         self.followers = Followers(segments, deliver)
+        self.extensions = Extensions(scheduler)
         self._beams = Beams(segments, deliver)
         self.pins = segments.pins
         self.factory = segments.factory
@@ -126,6 +128,8 @@ class SequenceManager:
         if state.segment is not None and state.segment.request_id == output.request_id:
             if state.current:
                 self._on_draws(state, output, under)
+            if state.segment.foreseen:
+                self.extensions.on_draw(state, state.segment)
             if output.finished:  # at the end of the context
                 self._segments.retire(state)
         elif state.beams and output.request_id in state.beams.jobs:
@@ -148,6 +152,10 @@ class SequenceManager:
         keep_up(state)
         state.action = decide(state.phase, state.progress, state.backoff.slow, careful, crowded)
         match state.action:
+            case Action.RUN | Action.HOLD if self.extensions.foresee(state):
+                state.action = Action.RUN
+            case Action.RESTART if self.extensions.extend(state):
+                self._advance(state, careful, crowded)
             case Action.RESTART if self.followers.must_wait(state):
                 self._segments.retire(state)
             case Action.RESTART:

@@ -56,6 +56,7 @@ class SequenceState:
     followers: list[Segment] = field(default_factory=list)  # they begin and end with `segment`
     follower_pins: list[Pin | None] = field(default_factory=list)
     started: bool = False
+    wrong_foresights: int = 0  # less the right ones
     awaited: bool = False  # the batch has yet to wait for the answer that is due
     between_calls: Phase = Phase.THINKING  # what `core` cannot tell: POSTPONED or EDITING
     action: Action = Action.HOLD  # for the coming step
@@ -122,8 +123,13 @@ class SequenceState:
     def current(self) -> bool:
         return self.segment is not None and self.edits == self.sequence.edits
 
+    @property
+    def is_foreseeing(self) -> bool:
+        """Whether its segment has gone on with text that its controller has yet to force."""
+        return self.segment is not None and self.segment.has_foreseen
+
     def outdate(self) -> None:
-        """Drop whatever the segment draws from now on, and replace it."""
+        """Drop whatever the segment draws from now on, until it is extended or replaced."""
         self.edits = -1
 
 

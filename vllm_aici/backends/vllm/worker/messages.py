@@ -1,9 +1,9 @@
-"""What the engine and the sampler hook tell each other in a step."""
+"""What the engine and the worker's hooks tell each other in a step."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm.v1.core.sched.output import GrammarOutput
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData
 
 from vllm_aici.protocol import Sampling
 
@@ -26,6 +26,13 @@ class StepInput(GrammarOutput):
 
     instructed: list[str] = field(default_factory=list)  # the requests to treat in this step
     changes: dict[str, Instruction] = field(default_factory=dict)
+
+
+@dataclass(repr=False)
+class Reload(NewRequestData):
+    """A request that the runner knows, with more tokens."""
+
+    awaits_token: bool = False  # the first that is not computed stands for the last that it sampled
 
 
 class ReadoutKey(NamedTuple):
