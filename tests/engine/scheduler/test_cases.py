@@ -116,6 +116,24 @@ def test_forks_get_longer_to_answer_when_nobody_else_waits():
     assert steps == [2, 3]
 
 
+@pytest.mark.parametrize(
+    ("gap_s", "neighbour", "most_s", "passes"),
+    [(0.04, False, 0.33, 1), (0.04, True, 0.03, 3), (0.09, False, 0.4, 2), (0.15, False, 0.1, 4)],
+    ids=["burst", "beside a plain request", "longer than a step", "slow"],
+)
+def test_a_slow_step_waits_for_a_burst_of_starts(gap_s, neighbour, most_s, passes):
+    engine = Engine(Mode(step_s=0.4, max_num_seqs=16))
+    plain = engine.plain([9], 12)
+    engine.turn_until(lambda: len(plain.tokens) == (6 if neighbour else 12))
+    before, last = engine.model_executor.passes, p.Sample(edit_likely=True)
+    runs = [engine.run(Script([last], delays=(gap_s * i, 0)), PROMPT) for i in range(8)]
+    engine.turn()
+    assert engine.pool.waited_s < most_s + 0.001
+    engine.turn_until(lambda: all(run.done for run in runs))
+    assert engine.model_executor.passes - before == passes
+    engine.close()
+
+
 def test_one_api_process_gets_every_busy_gauge_and_the_idle_one_after_it(start):
     engine = start(client_index=1)
     engine.run(Script([SAMPLE] * 3), PROMPT)

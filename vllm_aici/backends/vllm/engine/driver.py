@@ -24,7 +24,7 @@ from vllm_aici.backends.vllm.engine.decoding.instructions import Conditions, Row
 from vllm_aici.backends.vllm.engine.forced_logprobs import ForcedLogprobs
 from vllm_aici.backends.vllm.engine.sequence_manager import SequenceManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
-from vllm_aici.backends.vllm.engine.timing import NEGLIGIBLE_S, SLOW_STEP_S, StepClock
+from vllm_aici.backends.vllm.engine.timing import MAX_WAIT_S, NEGLIGIBLE_S, SLOW_STEP_S, StepClock
 from vllm_aici.backends.vllm.worker.messages import Instruction
 from vllm_aici.core.context import Context
 from vllm_aici.core.run import Run
@@ -324,7 +324,11 @@ class Driver:
             and (careful or state.between_calls is Phase.EDITING or not state.current)
         ]
         if due:
-            self._wait([state for state in due if not state.backoff.slow], self._edit_budget_s())
+            # A burst is worked off in turn, and its stragglers would cost passes of their own.
+            is_worth_a_step = careful and not self._others_have_work()
+            most_s = min(self._clock.step_s, MAX_WAIT_S) if is_worth_a_step else 0.0
+            prompt = [state for state in due if not state.backoff.slow]
+            self._wait(prompt, self._edit_budget_s(), most_s)
             for state in due:
                 state.awaited = False
 
@@ -339,17 +343,24 @@ class Driver:
         # Scheduling needs the rest of the step in flight, or the device would stand idle.
         return min(budget_s, self._clock.until_halfway_s(self._steps[-1].scheduled_at))
 
-    def _wait(self, states: list[SequenceState], limit_s: float) -> dict[SequenceState, float]:
-        """Wait for answers, and return how long each took. Only a missed step timeout is late."""
+    def _wait(
+        self, states: list[SequenceState], limit_s: float, most_s: float = 0.0
+    ) -> dict[SequenceState, float]:
+        """Wait for answers, and return how long each took. Only a missed step timeout is late.
+
+        Each answer renews the limit, until `most_s` have passed.
+        """
         waits: dict[SequenceState, float] = {}
-        start = time.monotonic()
+        start, until_s = time.monotonic(), limit_s
         pending = [state for state in states if state.sequence.thinking]
-        while pending and (remaining := start + limit_s - time.monotonic()) > 0:
+        while pending and (remaining := start + until_s - time.monotonic()) > 0:
             self.host.pump(remaining)
-            waited = time.monotonic() - start
+            waited, before = time.monotonic() - start, len(pending)
             if waited > NEGLIGIBLE_S:
                 waits.update((state, waited) for state in pending if not state.sequence.thinking)
             pending = [state for state in pending if state.sequence.thinking]
+            if len(pending) < before:
+                until_s = max(until_s, min(waited + limit_s, most_s))
         if limit_s >= self._clock.timeout_s:
             for state in pending:
                 state.backoff.on_late()

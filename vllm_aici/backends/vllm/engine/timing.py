@@ -6,6 +6,8 @@ import time
 SLOW_STEP_S = 0.03
 # Shorter waits are noise, whatever share of a step they are.
 NEGLIGIBLE_S = 0.001
+# No wait is longer, however long a step takes and however many answers keep coming.
+MAX_WAIT_S = 0.5
 # A few runs may keep the device idle for this share of the time, to save their edits a step.
 IDLE_SHARE = 0.01
 # About how long a guest takes to copy itself.
