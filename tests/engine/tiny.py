@@ -63,12 +63,29 @@ CONFIGS = {
         mamba_d_state=16,
         mamba_chunk_size=32,
     ),
+    "qwen3-next": lambda: transformers.Qwen3NextConfig(
+        **SIZES,
+        head_dim=64,
+        layer_types=["linear_attention", "full_attention"],
+        linear_key_head_dim=64,
+        linear_value_head_dim=64,
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
+        num_experts=2,
+        num_experts_per_tok=2,  # or rounding could choose between them
+        moe_intermediate_size=128,
+        shared_expert_intermediate_size=128,
+    ),
 }
 
 
 def build_model(kind, folder):
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(CONFIGS[kind]()).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[kind]())
+    for name, weights in model.named_parameters():
+        if name.endswith(".A_log"):  # as it is drawn, a recurrent state fades within a token
+            weights.data.fill_(-5)
+    model.save_pretrained(folder)
     pieces = ["<eos>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

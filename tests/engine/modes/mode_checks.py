@@ -48,6 +48,8 @@ class Engine:
             IS_0_34
         ):  # it refuses the bias that makes drafts right here, though its runner applies it
             SamplingParams._validate_spec_decode = lambda *args: None
+        if mode.model == "qwen3-next":  # vLLM would look for kernels that `ci/setup` leaves out
+            torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
         copy = warmup.copy_kv_cache_blocks_inplace
         with mock.patch.object(warmup, "copy_kv_cache_blocks_inplace", wraps=copy) as copying:
             self.llm = LLM(self.model, **options)
@@ -208,6 +210,22 @@ aici.set_result([samples])"""
     # A controller that is late on a busy machine is not believed for a while.
     assert foreseen.call_count >= 4
     compare_with_plain_requests(engine, [result(output) for output in outputs[:2]])
+
+
+def forced_text_in_place(engine):
+    """Across the ends of several blocks, no position is computed twice."""
+    body = """samples = []
+aici.track(logprobs=True)
+for index in range(12):
+    before, label = list(aici.get_tokens()), aici.Label()
+    (token,) = await aici.gen_tokens(options=list("abcdefgh"))
+    samples.append([before, aici.tokenize("abcdefgh"), token, label.logprob_since()])
+    await aici.FixedTokens("some text between the fields "[: 1 + 5 * index % 29] * (1 + index % 2))
+aici.set_result([samples])"""
+    before = engine.computed
+    (samples,) = run = pyaici.result_of(engine.run(body, engine.prompt(7, 50)))
+    assert engine.computed - before == len(samples[-1][0]) > 3 * 64
+    compare_with_plain_requests(engine, [run])
 
 
 def preemption(engine):

@@ -82,9 +82,21 @@ MODES = {
         checks=("random_edits", "numbers"),
         **SMALL,
     ),
-    # vLLM's Mamba kernel for the CPU cannot save the states that prefix caching needs.
+    # vLLM's CPU kernel for Mamba cannot save states for prefix caching. Gated DeltaNet's can.
     "hybrid": Mode(
-        "mamba", ASYNC, {"enable_prefix_caching": False}, ("random_edits", "foreseen_text"), **SMALL
+        "mamba",
+        ASYNC,
+        {"enable_prefix_caching": False},
+        ("random_edits", "foreseen_text", "forced_text_in_place"),
+        **SMALL,
+    ),
+    "hybrid-cached": Mode(
+        "qwen3-next",
+        ASYNC,
+        {"dtype": "bfloat16"},  # the only type of vLLM's kernel
+        ("random_edits", "foreseen_text", "forced_text_in_place"),
+        tolerance=0.3,
+        **SMALL,
     ),
     "tensor-parallel": Mode(
         env=SHARED_CORES,

@@ -199,10 +199,12 @@ def test_a_foreseen_token_that_the_model_lacks_fails_its_run(start, draw):
 
 
 @pytest.mark.parametrize("edit_likely", [False, True])
-def test_forced_text_computes_nothing_twice_without_a_prefix_cache(start, edit_likely):
+@pytest.mark.parametrize("pause", [[], [p.ReadVar("x")]], ids=["at once", "after a call"])
+def test_forced_text_computes_nothing_twice_without_a_prefix_cache(start, edit_likely, pause):
     engine = start(caching=False)
-    field = [p.Sample(edit_likely=edit_likely), p.Splice(0, [7, 7])]
-    run = engine.run(Script([*field * 8, p.Sample(edit_likely=True)]), PROMPT)
+    field = [p.Sample(edit_likely=edit_likely), p.Splice(0, [7, 7]), *pause]
+    delays = (0.03, 0.001) if pause else (0,)
+    run = engine.run(Script([*field * 8, p.Sample(edit_likely=True)], delays), PROMPT)
     engine.finish()
     assert run.result.usage.computed_tokens == len(PROMPT) + 8 * 3
 

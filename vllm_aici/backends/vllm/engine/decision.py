@@ -23,7 +23,7 @@ class Phase(Enum):
 class Action(Enum):
     RUN = auto()  # its segment takes the step
     HOLD = auto()  # its segment, if it has one, sits the step out
-    RESTART = auto()  # make a new segment from its tokens
+    RESTART = auto()  # extend its segment to its tokens, or make a new one from them
     RETIRE = auto()  # end its segment, and keep the blocks in a pin
     PROBE = auto()
     CLOSE = auto()

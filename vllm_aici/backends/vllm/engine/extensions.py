@@ -32,17 +32,15 @@ class Extensions:
         self._scheduler = scheduler
         manager, config = scheduler.kv_cache_manager, scheduler.vllm_config
         kinds = {type(group) for group in manager.coordinator.single_type_managers}
-        if not (manager.enable_caching or config.cache_config.use_replayssm):
-            kinds.discard(MambaManager)  # its one state is that after the last computed position
-        # A connector keeps its own record of a request's tokens.
-        self._enabled = kinds <= POSITIONAL and scheduler.connector is None
+        # A connector keeps its own record of a request's tokens, and ReplaySSM of its state.
+        has_records = scheduler.connector is not None or config.cache_config.use_replayssm
+        self._enabled = kinds <= {*POSITIONAL, MambaManager} and not has_records
+        self._caches_states = MambaManager in kinds and manager.enable_caching
         # An earlier stage of a pipeline learns of a token some steps later.
         self._has_stages = config.parallel_config.pipeline_parallel_size > 1
 
-    def extend(self, state: SequenceState) -> bool:
-        """Make an outdated segment continue its sequence again, if that is possible."""
-        if self.confirm(state):
-            return True
+    def may_extend(self, state: SequenceState) -> bool:
+        """Whether the sequence still has all that its outdated segment has computed."""
         segment, context = state.segment, state.sequence.context
         if segment is None or not self._could_draw(state, segment):
             return False
@@ -50,8 +48,16 @@ class Extensions:
         # The last position has yet to be computed, for its logits.
         if not segment.num_prompt_tokens <= computed <= min(len(tokens), len(context) - 1):
             return False
-        if not tokens.tobytes().startswith(context[:computed]):
+        return tokens.tobytes().startswith(context[:computed])
+
+    def extend(self, state: SequenceState) -> bool:
+        """Make an outdated segment continue its sequence again, if that is possible."""
+        if self.confirm(state):
+            return True
+        segment, context = state.segment, state.sequence.context
+        if segment is None or not self.may_extend(state):
             return False
+        tokens, computed = segment._all_token_ids, segment.num_computed_tokens
         _drop_draws_in_flight(segment)
         del tokens[computed:], segment._output_token_ids[computed - segment.num_prompt_tokens :]
         del segment.block_hashes[computed // self._scheduler.hash_block_size :]
@@ -96,6 +102,10 @@ class Extensions:
         text = self.foreseeable(state)
         progress = text and state.progress
         if not progress or progress.wanted or progress.room <= len(text):
+            return False
+        # vLLM ends a pass where it caches a recurrent state, but only among tokens that it has.
+        size = self._scheduler.hash_block_size
+        if self._caches_states and segment.num_tokens % size + 1 + len(text) >= size:
             return False
         segment.foreseen, segment.needs_reload = text, True
         segment.num_output_placeholders += len(text)

@@ -2,6 +2,7 @@
 
 Before every `schedule`, `reconcile` carries out what `decide` says of each sequence. Splices,
 forks, changes of sampling and wrong guesses are all one case: the segment's `edits` is out of date.
+It is then extended if it can be, and otherwise replaced.
 """
 
 import copy
@@ -12,7 +13,7 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request
 
 from vllm_aici import protocol as p
-from vllm_aici.backends.vllm.engine.decision import Action, Phase, decide
+from vllm_aici.backends.vllm.engine.decision import Action, Phase, Progress, decide
 from vllm_aici.backends.vllm.engine.decoding.beams import Beams
 from vllm_aici.backends.vllm.engine.decoding.budget import Budget
 from vllm_aici.backends.vllm.engine.decoding.followers import Followers
@@ -150,7 +151,10 @@ class SequenceManager:
 
     def _advance(self, state: SequenceState, careful: bool, crowded: bool) -> None:
         keep_up(state)
-        state.action = decide(state.phase, state.progress, state.backoff.slow, careful, crowded)
+        progress = state.progress
+        if progress is None and state.sequence.thinking and self._may_go_on(state):
+            progress = Progress(room=0, wanted=0)
+        state.action = decide(state.phase, progress, state.backoff.slow, careful, crowded)
         match state.action:
             case Action.RUN | Action.HOLD if self.extensions.foresee(state):
                 state.action = Action.RUN
@@ -171,6 +175,10 @@ class SequenceManager:
                     self._probes.advance(state)
             case Action.CLOSE:
                 self._close(state)
+
+    def _may_go_on(self, state: SequenceState) -> bool:
+        """Whether an outdated segment is worth keeping until its controller has answered."""
+        return state.is_foreseeing or self.extensions.may_extend(state)
 
     def _restart(self, state: SequenceState) -> None:
         assert not state.sequence.ahead
