@@ -1,6 +1,7 @@
 """What `modes` checks, on a real engine in this process. The reference is always an uncached plain
 request on the same ids, or Transformers."""
 
+import contextlib
 import functools
 import json
 import math
@@ -21,6 +22,7 @@ from tests import conformance
 from tests.engine import tiny
 from tests.engine.serving import main_of
 from vllm_aici.backends.vllm.compat import IS_0_34
+from vllm_aici.backends.vllm.engine.timing import Backoff
 from vllm_aici.backends.vllm.worker import warmup
 from vllm_aici.protocol import allows
 
@@ -192,6 +194,18 @@ aici.set_result(list((await aici.gather([[before, None, token, None]])).values()
     compare_with_plain_requests(engine, [pyaici.result_of(reply)])
 
 
+@contextlib.contextmanager
+def foresights(engine):
+    """Counts them. However busy the machine, no controller is late meanwhile."""
+    extensions = engine.driver.sequences.extensions
+    with (
+        mock.patch.object(engine.driver._clock, "timeout_s", 10),
+        mock.patch.object(Backoff, "on_late"),
+        mock.patch.object(extensions, "on_draw", wraps=extensions.on_draw) as spy,
+    ):
+        yield spy
+
+
 def foreseen_text(engine):
     """Forced text is computed after a token that the engine has yet to see."""
     body = """samples = []
@@ -204,12 +218,20 @@ for index in range(6):
 aici.set_result([samples])"""
     plain = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
     params = [controlled(main_of(body))] * 2 + [plain] * 3
-    extensions = engine.driver.sequences.extensions
-    with mock.patch.object(extensions, "on_draw", wraps=extensions.on_draw) as foreseen:
+    with foresights(engine) as foreseen:
         outputs = engine.generate([engine.prompt(i, 25 + i) for i in range(5)], params)
-    # A controller that is late on a busy machine is not believed for a while.
-    assert foreseen.call_count >= 4
+    assert foreseen.call_count >= 8  # of 12; a recurrent state is saved at the end of a block
     compare_with_plain_requests(engine, [result(output) for output in outputs[:2]])
+
+    # A penalty counts that token too, and so the bias decides among the letters that are left.
+    body = """for _ in range(4):
+    await aici.gen_tokens(options=list("abcd"), followed_by=",")"""
+    letters = engine.driver.context.vocabulary.tokenize("abcd")
+    bias = dict(zip(letters, (100, 80, 60, 40), strict=True))
+    penalised = controlled(main_of(body), logit_bias=bias, repetition_penalty=100)
+    with foresights(engine) as foreseen:
+        assert engine.generate([[200] * 9], penalised)[0].outputs[0].text.endswith("a,b,c,d,")
+    assert foreseen.called
 
 
 def forced_text_in_place(engine):

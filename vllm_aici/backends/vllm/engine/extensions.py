@@ -83,16 +83,8 @@ class Extensions:
             return []
         if segment is None or not (state.current and self._could_draw(state, segment)):
             return []
-        params = segment.sampling_params
-        # The runner counts a request's tokens for these before the one in flight is filled in.
-        counts_tokens = (
-            params.presence_penalty
-            or params.frequency_penalty
-            or params.repetition_penalty != 1
-            or params.thinking_token_budget is not None
-        )
         is_believed = state.wrong_foresights < MAX_WRONG_FORESIGHTS and not state.backoff.slow
-        return text if is_believed and not (counts_tokens or self._has_stages) else []
+        return text if is_believed and not self._has_stages else []
 
     def foresee(self, state: SequenceState) -> bool:
         """If the last draw that is asked for is in flight, add the text that is to follow it."""
