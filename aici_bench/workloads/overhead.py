@@ -86,18 +86,20 @@ def drafts(backend: Simulated, trials: Trials) -> None:
 def long_edit(backend: Simulated, trials: Trials) -> None:
     engine = backend.engine()
 
-    def cost_ms(context: int) -> float:
-        def cpu_s(edit: bool) -> float:
-            job = programs.job(programs.EDITS, " word" * context, ENDLESS, new_salt(), edit=edit)
-            state = engine.steady([job], 100)
-            return state.cpu_s / state.passes
+    def cpu_s(context: int, edit: str) -> float:
+        job = programs.job(programs.EDITS, " word" * context, ENDLESS, new_salt(), edit=edit)
+        state = engine.steady([job], 100)
+        return state.cpu_s / state.passes
 
-        return 1000 * (cpu_s(edit=True) - cpu_s(edit=False))
+    def cost_ms(context: int, edit: str) -> float:
+        return 1000 * (cpu_s(context, edit) - cpu_s(context, ""))
 
-    costs = trials.interleave({"32k": partial(cost_ms, 32000), "3k": partial(cost_ms, 3000)})
-    measure = "Engine's CPU time for an edit at 32k tokens"
-    trials.add(measure, "ms", costs["32k"], goal=at_most(0.5))
-    trials.add(measure, "ms", costs["32k"], ("at 3k tokens", costs["3k"]), goal=at_most(2))
+    for edit in "forced text", "a backtrack":
+        arms = {"32k": partial(cost_ms, 32000, edit), "3k": partial(cost_ms, 3000, edit)}
+        costs = trials.interleave(arms)
+        measure = f"Engine's CPU time for {edit} at 32k tokens"
+        trials.add(measure, "ms", costs["32k"], goal=at_most(0.5))
+        trials.add(measure, "ms", costs["32k"], ("at 3k tokens", costs["3k"]), goal=at_most(2))
 
 
 def memory(backend: Simulated, trials: Trials) -> None:

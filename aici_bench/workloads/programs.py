@@ -62,10 +62,14 @@ aici.set_result({"needed": dropped + len(aici.get_tokens()) - 1})
 """
 
 EDITS = """\
+await aici.GetPrompt()
 while True:
+    label = aici.Label() if arg["edit"] == "a backtrack" else None
+    if label:
+        await aici.FixedTokens(" so")
     await aici.gen_tokens(max_tokens=1)
     if arg["edit"]:
-        await aici.FixedTokens(" and")
+        await aici.FixedTokens(" and", following=label)
 """
 
 SHORT_FORKS = """\

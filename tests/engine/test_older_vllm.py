@@ -4,7 +4,8 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-TESTS = "tests/engine/test_contract.py", "tests/engine/scheduler/test_cases.py"
+NAMES = "test_contract", "scheduler/test_cases", "scheduler/test_extensions"
+TESTS = [f"tests/engine/{name}.py" for name in NAMES]
 SCRIPT = """import sys, pytest, vllm
 assert vllm.__version__ == "0.34.0", vllm.__version__
 sys.exit(pytest.main(sys.argv[1:]))"""

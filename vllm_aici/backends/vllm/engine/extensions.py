@@ -38,6 +38,11 @@ class Extensions:
         self._caches_states = MambaManager in kinds and manager.enable_caching
         # An earlier stage of a pipeline learns of a token some steps later.
         self._has_stages = config.parallel_config.pipeline_parallel_size > 1
+        self._room = 0
+
+    def begin_step(self) -> None:
+        """vLLM serves running requests in order, so extensions must leave each its one token."""
+        self._room = self._scheduler.max_num_scheduled_tokens - len(self._scheduler.running)
 
     def may_extend(self, state: SequenceState) -> bool:
         """Whether the sequence still has all that its outdated segment has computed."""
@@ -58,6 +63,8 @@ class Extensions:
         if segment is None or not self.may_extend(state):
             return False
         tokens, computed = segment._all_token_ids, segment.num_computed_tokens
+        if not self._take_room(len(context) - computed - 1):
+            return False
         _drop_draws_in_flight(segment)
         del tokens[computed:], segment._output_token_ids[computed - segment.num_prompt_tokens :]
         del segment.block_hashes[computed // self._scheduler.hash_block_size :]
@@ -99,6 +106,8 @@ class Extensions:
         size = self._scheduler.hash_block_size
         if self._caches_states and segment.num_tokens % size + 1 + len(text) >= size:
             return False
+        if not self._take_room(len(text)):
+            return False
         segment.foreseen, segment.needs_reload = text, True
         segment.num_output_placeholders += len(text)
         return True
@@ -129,6 +138,11 @@ class Extensions:
         reload = Reload.from_request(segment, blocks, tokens, scheduler.model_uses_mrope)
         reload.awaits_token = bool(foreseen)
         return reload
+
+    def _take_room(self, num_tokens: int) -> bool:
+        if fits := num_tokens <= self._room:
+            self._room -= num_tokens
+        return fits
 
     def _could_draw(self, state: SequenceState, segment: Segment) -> bool:
         """Whether the segment draws just as a new one would."""

@@ -64,6 +64,7 @@ class SequenceManager:
     def reconcile(self, careful: bool) -> bool:
         """Set every sequence up for the coming step. Return whether any may run."""
         self._advance_prefills(launch=True)
+        self.extensions.begin_step()
         running, waiting = self._scheduler.get_request_counts()
         crowded = waiting > 0 and running >= self._scheduler.max_num_active_reqs
         over_budget = self._budget.over(self.by_sequence.values())
