@@ -105,7 +105,7 @@ def sustained(backend: Backend, trials: Trials) -> None:
         batches = backend.sustain(_staggered([job] * clients + [stream] * streams), _SUSTAINED_S)
         for batch in batches[:clients]:
             for reply in batch.replies:
-                case[2](reply)
+                _check(case, job.grammar_backend or _OURS, reply)
         rates = [len(batch.replies) / batch.seconds for batch in batches]
         return sum(rates[:clients]), sum(rates[clients:]) * stream.max_tokens
 
@@ -134,6 +134,13 @@ def sustained(backend: Backend, trials: Trials) -> None:
 
 # Our job, the baseline's, and a check that raises for a reply that is not valid.
 Case = tuple[Job, Job, Callable[[Reply], None]]
+
+
+def _check(case: Case, side: str, reply: Reply) -> None:
+    try:
+        case[2](reply)
+    except BenchError as error:
+        raise BenchError(f"{side}: {error}") from None
 
 
 def _counts(backend: Backend) -> list[int]:
@@ -211,8 +218,8 @@ def _compare(
 
     def run(name: str) -> Batch:
         batch = backend.run(_staggered(renew(_arms(backend, case)[name]) for case in cases))
-        for (_, _, check), reply in zip(cases, batch.replies, strict=True):
-            check(reply)
+        for case, reply in zip(cases, batch.replies, strict=True):
+            _check(case, name, reply)
         return batch
 
     # Each side at its best has seen the grammar before, unless it is renewed.

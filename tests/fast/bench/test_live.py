@@ -129,7 +129,7 @@ def test_an_invalid_reply_is_no_result(bench, server):
     server.text = '{"name": 1}'
     rows, _ = bench("--only", "regex,json", status=1)
     assert [row["verdict"] for row in rows] == ["failed", "failed"]
-    assert "does not fit its schema" in rows[1]["note"]
+    assert rows[1]["note"].startswith("""controller: '{"name": 1}' does not fit its schema""")
 
 
 @pytest.mark.parametrize(("space", "mode"), [("", "compact"), (" ", "flexible")])
