@@ -101,6 +101,7 @@ def _drive(session: Session, generation: Generation | Recording, sampling: Sampl
                 edit_likely=action.edit_likely,
                 reads_drafts=action.reads_drafts,
                 then=action.then,
+                end_likely=action.end_likely,
             )
             generation.take(sampled.tokens, sampled.drafts)
     return steps

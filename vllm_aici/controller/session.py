@@ -164,6 +164,7 @@ class Session:
         edit_likely: bool = False,
         reads_drafts: bool = False,
         then: Sequence[int] = (),
+        end_likely: bool = False,
     ) -> Sampled:
         """`sampling` is for this call alone. `hold` adds to what the labels hold."""
         if self.watchers:
@@ -186,6 +187,7 @@ class Session:
                 self.link.take_micros(),
                 reads_drafts,
                 protocol.foreseen(then),
+                end_likely,
             )
         )
         self.sent_sampling = sampling

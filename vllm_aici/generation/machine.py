@@ -41,6 +41,7 @@ class Draw(NamedTuple):
     temperature: float | None = None  # in place of the generation's own
     reads_drafts: bool = False
     then: Sequence[int] = ()  # what will probably be forced after its last token
+    end_likely: bool = False
 
 
 class Generation:
@@ -169,8 +170,8 @@ class Generation:
             mask = allowed.to_bytes(len(mask), "little")
             return Draw(mask, None, self._settled, edit_likely, generate.retry_temperature)
         then = self._foreseen(sequel, lease, left)
-        edit_likely = edit_likely or sequel.is_last or bool(then)
-        return Draw(mask, lease, hold, edit_likely, None, bool(self._matcher), then)
+        edit_likely = edit_likely or bool(then)
+        return Draw(mask, lease, hold, edit_likely, None, bool(self._matcher), then, sequel.is_last)
 
     def _foreseen(self, sequel: Sequel, lease: Lease | None, left: int | None) -> Sequence[int]:
         if left == (lease.max_tokens if lease else 1):

@@ -81,6 +81,12 @@ class Sample(Message, frozen=True):
     reads_drafts: bool = False  # the reply is to name them, for the next `Sample`'s lease
     # What will probably be forced after the last token. An engine may compute it ahead.
     then: Annotated[list[Token], Meta(max_length=MAX_FORESEEN)] = []
+    end_likely: bool = False  # its token probably ends a text, and perhaps the sequence
+
+    @property
+    def breaks_off(self) -> bool:
+        """Whether a draw after this one would probably be in vain."""
+        return self.edit_likely or self.end_likely
 
 
 def foreseen(tokens: Sequence[int]) -> list[int]:

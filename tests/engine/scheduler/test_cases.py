@@ -185,6 +185,18 @@ def test_waiting_for_the_edits_of_a_few_costs_the_others_little(start):
     assert 0.005 < sum(idled_s) / engine.clock.now < 0.015
 
 
+def test_a_likely_end_wastes_no_pass_and_never_idles_the_device(start):
+    engine = start()
+    plain = engine.plain([9], 39)
+    script = Script([SAMPLE, SAMPLE, p.Sample(end_likely=True)], delays=(0.002,))
+    runs = [engine.run(script, PROMPT) for _ in range(3)]
+    engine.turn()
+    engine.turn_until(lambda: plain.done or (engine.async_scheduling and not engine.batch_queue))
+    assert len(plain.tokens) >= 38
+    assert [run.result.usage.steps for run in runs] == [3] * 3
+    engine.finish()
+
+
 def test_drafts_go_on_under_a_mask_that_lasts(start):
     engine = start(drafts=3)
     run = engine.run(Script(([p.Sample()] * 15 + [SAMPLE]) * 2), PROMPT)

@@ -75,6 +75,7 @@ common = {
     "sampling": samplings,
     "hold": one_of([None, None, 0, 9]),
     "edit_likely": one_of([False, False, True]),
+    "end_likely": one_of([False, False, False, True]),
 }
 conditional = st.builds(p.Splice, one_of([0, 1]), texts, one_of([[], [1], [0, 2, 4, 6]]))
 leases = st.builds(p.Lease, one_of([1, 3, 7, 100]), one_of([None, mask_of(range(0, 32, 3))]))

@@ -127,6 +127,12 @@ def test_forced_text_is_foreseen(samples, call, foreseen):
     assert [bytes(sample.then).decode() for sample in samples[-len(foreseen) :]] == foreseen
 
 
+def test_the_end_of_a_grammar_is_expected_but_is_no_edit(samples):
+    run(f"for _ in range(2):\n    await gen_text(json={PAIR}, whitespace='compact')")
+    hints = [(sample.edit_likely, sample.end_likely) for sample in samples[-2:]]
+    assert hints == [(True, False), (False, True)]
+
+
 def test_fast_forward_can_be_turned_off():
     assert run("await gen_text(regex='abc')").usage.steps == 0
     assert run("await gen_text(regex='abc', fast_forward=False)").usage.steps == 3

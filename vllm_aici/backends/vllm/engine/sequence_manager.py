@@ -114,7 +114,7 @@ class SequenceManager:
         sequence, segment, sample = state.sequence, state.segment, state.sequence.call
         may = (
             type(sample) is p.Sample
-            and not (sample.lease or sample.splices or sample.edit_likely or state.backoff.slow)
+            and not (sample.lease or sample.splices or sample.breaks_off or state.backoff.slow)
             and segment is not None
             and state.edits == sequence.edits
             and segment.request_id == output.request_id
@@ -147,7 +147,7 @@ class SequenceManager:
         self._deliver(Output(state.run, state.sequence, draws, under.drafts))
         if isinstance(sample, p.Sample) and state.sequence.thinking:
             state.awaited = True
-            state.between_calls = Phase.EDITING if sample.edit_likely else Phase.THINKING
+            state.between_calls = Phase.EDITING if sample.breaks_off else Phase.THINKING
             state.backoff.on_question()
 
     def _advance(self, state: SequenceState, careful: bool, crowded: bool) -> None:
