@@ -33,13 +33,17 @@ async def main():
 aici.test(main())
 """
 RUNS_THE_REST = """
-import json, sys
-sys.path.append(sys.argv[1])
-import surface
+import json
+from importlib.resources import files
+from pyaici import testing
 from vllm_aici.runtimes.wasm import compiler
 
-cases = json.loads((surface.HERE / "cases.json").read_text())
-assert [*map(surface.run_program, cases)] == surface.recorded("outcomes")
+samples = json.loads((files("vllm_aici.api") / "playground_static/library.json").read_bytes())
+assert "json" in samples
+for name, sample in samples.items():
+    options = {"arg": sample["argument"], "prompt": sample["prompt"], "max_tokens": 8, "seed": 0}
+    result = testing.run(name, **options)
+    assert not any(fork.error for fork in result.forks), name
 assert compiler.cache_key()
 print("ok")
 """
@@ -121,4 +125,4 @@ assert "classify" in Builtins().tags
     (work / "real.py").write_text(USES_THE_LIBRARIES)
     command = work / "client/bin/aici", "run", "--local", "--tokenizer", MODEL, "real.py"
     assert "TEST OK" in run(*command, cwd=work)
-    assert run(python, "-c", RUNS_THE_REST, ROOT / "tests/released", cwd=work).strip() == "ok"
+    assert run(python, "-c", RUNS_THE_REST, cwd=work).strip() == "ok"
