@@ -5,9 +5,10 @@ from importlib.resources import files
 from types import SimpleNamespace
 
 from vllm_aici.generation.instruction import Generate
-from vllm_aici.generation.machine import Draw, Generation
+from vllm_aici.generation.machine import Generation
 from vllm_aici.generation.stops import Stop
 from vllm_aici.generation.tokenset import TokenSet
+from vllm_aici.protocol import Sample, Sampled
 from vllm_aici.vocabulary import Vocabulary, byte_spec, load_spec, spec_from_tokenizer
 
 BYTES = Vocabulary(byte_spec())
@@ -108,10 +109,11 @@ def generate(constraint, choose, max_tokens=300):
     generation = Generation(vocabulary, Generate(max_tokens=max_tokens), constraint)
     streamed, allowed = [], TokenSet(vocabulary.size)
     while not isinstance(action := generation.next(), Stop):
-        if isinstance(action, Draw):
+        if isinstance(action, Sample):
             streamed.append(generation.output.spelled(action.hold))
             allowed.bits[:] = action.mask
-            generation.take([choose(bytes(generation.output.text), list(allowed.ids()))])
+            token = choose(bytes(generation.output.text), list(allowed.ids()))
+            generation.take(Sampled(0, [token], token))
     text = bytes(generation.output.text)
     assert all(map(text.startswith, streamed)), "streamed text was taken back"
     return text.decode() if action.complete else None, streamed

@@ -18,15 +18,14 @@ from vllm_aici.controller.link import Channel, Link
 from vllm_aici.controller.session import Session
 from vllm_aici.generation.constraints import Constraint
 from vllm_aici.generation.instruction import Generate
-from vllm_aici.generation.machine import Draw
 from vllm_aici.generation.output import Output
 from vllm_aici.generation.stops import Stop
-from vllm_aici.protocol import Count, Lease, Sampling, Splice
+from vllm_aici.protocol import Count, Lease, Sample, Sampled, Sampling, Splice
 from vllm_aici.vocabulary import Vocabulary
 
 
 class Drawn(Struct, frozen=True, array_like=True, tag=True, gc=False):
-    """As much of a `Draw` as a session remembers."""
+    """As much of a `Sample` as a session remembers."""
 
     hold: int | None
     leased: bool
@@ -65,13 +64,14 @@ class Recording:
         self._instruction = instruction
         self._steps: Iterator[Step] = iter(outcome.steps)
 
-    def next(self) -> Splice | Draw | Stop:
+    def next(self) -> Splice | Sample | Stop:
         step = next(self._steps, self.stop)
         if isinstance(step, Drawn):
-            return Draw(b"", Lease(1) if step.leased else None, step.hold, False)
+            lease = Lease(1) if step.leased else None
+            return Sample(None, [], self._instruction.sampling, lease, step.hold)
         return step
 
-    def take(self, tokens: list[int], drafts: list[int]) -> None:
+    def take(self, sampled: Sampled) -> None:
         pass
 
     @cached_property

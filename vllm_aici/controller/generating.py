@@ -36,7 +36,10 @@ def generate(
         for scope in session.bans
     )
     lead, start = vocabulary.detokenize(session.healed), len(session.tokens)
-    instruction = structs.replace(instruction, lead=lead, room=session.tokens_left(), bans=bans)
+    room = session.tokens_left()
+    instruction = structs.replace(
+        instruction, lead=lead, start=start, room=room, sampling=sampling, bans=bans
+    )
     source = instruction.source
     if isinstance(constraint, JsonConstraint) and not constraint.appended:
         source = Source("json", ())  # `last_fields` reads JSON from its text alone
@@ -44,7 +47,7 @@ def generate(
         recording = None if checks else delegate(session, instruction, sampling)
         generation = recording or Generation(vocabulary, instruction, constraint, checks)
         session.healed = []
-        _drive(session, generation, sampling)
+        _drive(session, generation)
     finally:
         session.link.repeat()
     for warning in generation.warnings:
@@ -73,14 +76,13 @@ def do_job(channel: Channel, vocabulary: Vocabulary, data: bytes) -> bytes:
     job, session = open_job(channel, vocabulary, data)
     swap_session(session)
     generation = Generation(vocabulary, job.instruction)
-    steps = _drive(session, generation, job.sampling)
+    steps = _drive(session, generation)
     assert generation.stop is not None
     outcome = Outcome(steps, generation.output.tokens, generation.stop, generation.warnings)
     return msgspec.msgpack.encode(outcome)
 
 
-def _drive(session: Session, generation: Generation | Recording, sampling: Sampling) -> list[Step]:
-    vocabulary, start = session.vocabulary, len(session.tokens)
+def _drive(session: Session, generation: Generation | Recording) -> list[Step]:
     steps: list[Step] = []
     while not isinstance(action := generation.next(), Stop):
         for scope, check in zip(session.bans, generation.bans, strict=True):
@@ -92,16 +94,5 @@ def _drive(session: Session, generation: Generation | Recording, sampling: Sampl
             session.splice(action.backtrack, action.ff_tokens)
         else:
             steps.append(Drawn(action.hold, action.lease is not None))
-            heat = action.temperature
-            sampled = session.sample(
-                None if action.mask is vocabulary.valid_mask else action.mask,
-                sampling=sampling if heat is None else structs.replace(sampling, temperature=heat),
-                lease=action.lease,
-                hold=None if action.hold is None else start + action.hold,
-                edit_likely=action.edit_likely,
-                reads_drafts=action.reads_drafts,
-                then=action.then,
-                end_likely=action.end_likely,
-            )
-            generation.take(sampled.tokens, sampled.drafts)
+            generation.take(session.send_sample(action))
     return steps

@@ -8,7 +8,7 @@ import contextlib
 import heapq
 import itertools
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from types import coroutine
@@ -16,14 +16,13 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from vllm_aici import protocol
 from vllm_aici.controller import callbacks
 from vllm_aici.controller.link import Link
 from vllm_aici.controller.programs import Programs
 from vllm_aici.errors import ControllerError
 from vllm_aici.generation.instruction import Ban, Source
 from vllm_aici.generation.stops import Stop
-from vllm_aici.protocol import Lease, Sampled, Sampling, Splice, Step
+from vllm_aici.protocol import Lease, Sample, Sampled, Sampling, Splice, Step
 
 
 class Cancelled(BaseException):
@@ -156,20 +155,17 @@ class Session:
     def sample(
         self,
         mask: bytes | None,
-        *,
         splices: list[Splice] | None = None,
-        sampling: Sampling | None = None,
-        lease: Lease | None = None,
         hold: int | None = None,
         edit_likely: bool = False,
-        reads_drafts: bool = False,
-        then: Sequence[int] = (),
-        end_likely: bool = False,
     ) -> Sampled:
-        """`sampling` is for this call alone. `hold` adds to what the labels hold."""
+        return self.send_sample(Sample(mask, splices or [], hold=hold, edit_likely=edit_likely))
+
+    def send_sample(self, sample: Sample) -> Sampled:
+        """Its `sampling`, if any, is for this call alone. Its `hold` adds to the labels'."""
         if self.watchers:
-            lease, then = self._watch(lease), ()
-        sampling = sampling or self.sampling
+            sample = structs.replace(sample, lease=self._watch(sample.lease), then=[])
+        sampling, lease, hold = sample.sampling or self.sampling, sample.lease, sample.hold
         # A change costs the host a check, so an equal value is not sent again.
         changed = sampling is not self.sent_sampling and sampling != self.sent_sampling
         held = self.held_from()
@@ -177,17 +173,12 @@ class Session:
             hold = held
         position = len(self.tokens)
         sampled = self.link.sample(
-            protocol.Sample(
-                mask,
-                splices or [],
-                sampling if changed else None,
-                lease,
-                hold,
-                edit_likely,
-                self.link.take_micros(),
-                reads_drafts,
-                protocol.foreseen(then),
-                end_likely,
+            structs.replace(
+                sample,
+                mask=None if sample.mask is self.vocabulary.valid_mask else sample.mask,
+                sampling=sampling if changed else None,
+                hold=hold,
+                micros=self.link.take_micros(),
             )
         )
         self.sent_sampling = sampling
@@ -247,6 +238,7 @@ class Session:
         return min(max(labels[0][0], self._committed), len(self.tokens)) if labels else None
 
     def _forget_from(self, position: int) -> None:
+        self.cut_short = False
         self.settled = min(self.settled, position)
         self._committed = min(self._committed, position)
         for scope in self.bans:

@@ -44,6 +44,7 @@ class Sequence:
     mask: bytes | None = None  # of the next token, or of the last while the guest thinks
     path: tuple[Draft, ...] = ()  # the drafts of its lease that are still to come
     then: list[int] = field(default_factory=list)  # likely to be forced after its latest `Sample`
+    overrun: int = 0  # how far its latest `Sample` may go past the request's limit
     leased: bool = False  # whether its latest `Sample` had a lease
     reads_drafts: bool = False  # whether that asked for them
     steered: bool = True  # whether the next mask may well depend on the latest token

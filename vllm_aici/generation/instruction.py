@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from vllm_aici.generation import constraints, formats
+from vllm_aici.protocol import Sampling
 from vllm_aici.vocabulary import Vocabulary
 
 KINDS: dict[str, Callable[..., constraints.Constraint]] = {
@@ -56,7 +57,9 @@ class Generate(Struct, frozen=True):
     max_bytes: int | None = None
     max_words: int | None = None
     whole_characters: bool = False  # `max_tokens` does not cut one in half
+    start: int = 0  # the position in the sequence of its first token
     room: int = 1 << 30  # the tokens that the request has left. The host ends the fork there
 
+    sampling: Sampling = Sampling()
     bans: tuple[Ban, ...] = ()
     retry_temperature: float | None = None  # for as long as the text retraces one that failed

@@ -1,7 +1,7 @@
 """The state machine that carries out a `Generate`, for every language. It does no I/O.
 
     while not isinstance(action := generation.next(), Stop):
-        apply the `Splice`, or sample as the `Draw` says and pass the tokens to `take`
+        send the `Splice` or the `Sample` to the host, and pass a `Sample`'s reply to `take`
 
 Tokens come from the constraint (forced), or from the model, singly or by the lease. Wherever they
 come from, `_take` sees them one at a time, and a lease ends at every token that might begin a stop
@@ -11,9 +11,10 @@ When a check finds a fault, the machine goes back and rules that text out. Where
 follow, it goes back further. It never goes back over a token that it has let the host stream.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from vllm_aici import isolation
 from vllm_aici.generation.bans import BanCheck
@@ -26,22 +27,14 @@ from vllm_aici.generation.instruction import Generate
 from vllm_aici.generation.matcher import Matcher
 from vllm_aici.generation.output import Output
 from vllm_aici.generation.stops import Reason, Stop, Stops
-from vllm_aici.protocol import Lease, Splice, allows
+from vllm_aici.protocol import Lease, Sample, Sampled, Splice, allows, foreseen
 from vllm_aici.vocabulary import Vocabulary
 
 _PARTIAL_TOKENS = 3  # the most that an unfinished character can span
 _MAX_CONSTRAINED_LEASE = 32  # the constraint takes them all in one turn
 
-
-class Draw(NamedTuple):
-    mask: bytes
-    lease: Lease | None
-    hold: int | None  # the generation's tokens from this one on may yet be removed
-    edit_likely: bool
-    temperature: float | None = None  # in place of the generation's own
-    reads_drafts: bool = False
-    then: Sequence[int] = ()  # what will probably be forced after its last token
-    end_likely: bool = False
+# Given the output so far, a mask to use in place of the machine's own, or `None` to keep that.
+Guide = Callable[[Output], bytes | None]
 
 
 class Generation:
@@ -51,6 +44,7 @@ class Generation:
         generate: Generate,
         constraint: Constraint | None = None,
         checks: Iterable[Check] = (),
+        guide: Guide | None = None,
     ) -> None:
         """A `constraint` that is already made stands in for `generate.source`."""
         if generate.source is not None:
@@ -62,6 +56,7 @@ class Generation:
         self.stop: Stop | None = None
         self._vocabulary = vocabulary
         self._generate = generate
+        self._guide = guide
         closer = b"" if constraint else generate.followed_by
         self._stops = Stops(generate.stop_texts, generate.stop_regex, closer)
         self._may_cut = self._stops.spans_tokens and (not generate.keep_stop or bool(closer))
@@ -71,14 +66,14 @@ class Generation:
         self._exclusions = Exclusions(vocabulary)
         self._written: list[int] = []  # what the sequence holds
         self._in_sync = True
-        self._due: Draw | None = None
+        self._due: Sample | None = None
         self._settled = 0  # tokens that cannot be taken back
         self._consumed = 0  # tokens that the constraint has seen
         self._leased_freely = False
         self._matcher = matcher_of(constraint) if self._may_lease else None
         self._drafts: Sequence[int] = ()
 
-    def next(self) -> Splice | Draw | Stop:
+    def next(self) -> Splice | Sample | Stop:
         """What has to happen now. It takes a `Splice` to be applied."""
         while self._due is None and not self._finish_if_due():
             if forced := self._forced():
@@ -87,7 +82,7 @@ class Generation:
                 if len(self.output.tokens) > self._generate.room and (splice := self._catch_up()):
                     return splice
             else:
-                self._due = self._draw()
+                self._due = self._sample()
         if splice := self._catch_up():
             return splice
         if self._due is None:
@@ -96,13 +91,18 @@ class Generation:
         self._settle(self._due)
         return self._due
 
-    def take(self, tokens: list[int], drafts: Sequence[int] = ()) -> None:
-        """Take what was sampled for the last `Draw`, and what the engine expects after it."""
-        self._due, self._drafts = None, drafts
+    def take(self, sampled: Sampled) -> None:
+        """Take the host's reply to the last `Sample`."""
+        tokens, self._due, self._drafts = sampled.tokens, None, sampled.drafts
         self._written += tokens
         if self._leased_freely:
             self._settled = len(self._written) - 1
         self._take_all(tokens)
+
+    def end(self) -> bool:
+        """End here as EOS would, but with no token. If a check objects, go back and say so."""
+        self._due, eos = None, self._vocabulary.eos_ids[0]
+        return self._finish(Stop("eos", self.complete, eos), eos)
 
     @property
     def complete(self) -> bool:
@@ -134,14 +134,16 @@ class Generation:
     def _near_a_fault(self) -> bool:
         return bool(self._exclusions) and self._exclusions.lie_ahead(self.output.spelled())
 
-    def _draw(self) -> Draw | None:
+    def _sample(self) -> Sample | None:
         """`None` if no token can come next, and the machine has gone back instead."""
         output, generate, left = self.output, self._generate, self._tokens_left()
         lease, edit_likely, hold = None, left == 1, self._hold()
         if len(output.tokens) >= generate.room:  # the host ends the fork, whatever the mask
-            return Draw(bytes(len(self._free_mask)), None, hold, False)
+            return Sample(bytes(len(self._free_mask)), hold=self._position(hold))
         sequel = NO_SEQUEL
-        if self.constraint is not None:
+        if self._guide and (guided := self._guide(output)):
+            mask = guided
+        elif self.constraint is not None:
             mask = mask_of(self.constraint, self._vocabulary)
             if self._may_close(self.constraint):
                 mask = self._with_closers(mask)
@@ -168,10 +170,25 @@ class Generation:
                 return None
             # This way may prove to be a dead end too, so nothing more is let go.
             mask = allowed.to_bytes(len(mask), "little")
-            return Draw(mask, None, self._settled, edit_likely, generate.retry_temperature)
+            sampling, hold = generate.sampling, self._position(self._settled)
+            if generate.retry_temperature is not None:
+                sampling = replace(sampling, temperature=generate.retry_temperature)
+            return Sample(mask, sampling=sampling, hold=hold, edit_likely=edit_likely)
         then = self._foreseen(sequel, lease, left)
-        edit_likely = edit_likely or bool(then)
-        return Draw(mask, lease, hold, edit_likely, None, bool(self._matcher), then, sequel.is_last)
+        return Sample(
+            mask,
+            sampling=generate.sampling,
+            lease=lease,
+            hold=self._position(hold),
+            edit_likely=edit_likely or bool(then),
+            reads_drafts=bool(self._matcher),
+            then=foreseen(then),
+            end_likely=sequel.is_last,
+        )
+
+    def _position(self, count: int | None) -> int | None:
+        """Where in the sequence the output's first `count` tokens end."""
+        return None if count is None else self._generate.start + count
 
     def _foreseen(self, sequel: Sequel, lease: Lease | None, left: int | None) -> Sequence[int]:
         if left == (lease.max_tokens if lease else 1):
@@ -257,10 +274,11 @@ class Generation:
         closer = self._generate.followed_by
         return self._vocabulary.tokenize(closer) if closer else []
 
-    def _settle(self, draw: Draw) -> None:
-        held_from = len(self.output.tokens) if draw.hold is None else draw.hold
+    def _settle(self, sample: Sample) -> None:
+        hold = sample.hold
+        held_from = len(self.output.tokens) if hold is None else hold - self._generate.start
         self._settled = max(self._settled, held_from)
-        self._leased_freely = draw.lease is not None and draw.hold is None
+        self._leased_freely = sample.lease is not None and hold is None
         if self._exclusions:
             self._exclusions.settle(self.output.spelled(self._settled))
 

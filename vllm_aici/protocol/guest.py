@@ -82,6 +82,11 @@ class Sample(Message, frozen=True):
     # What will probably be forced after the last token. An engine may compute it ahead.
     then: Annotated[list[Token], Meta(max_length=MAX_FORESEEN)] = []
     end_likely: bool = False  # its token probably ends a text, and perhaps the sequence
+    # Its tokens only show what the model would write, and will be taken back. They may lie up to
+    # `MAX_OVERRUN` past the request's limit. Where there is no room at all, the reply has no token.
+    private: bool = False
+    # The request's tokens ran out, even if some were then taken back. End the fork with `length`.
+    at_limit: bool = False
 
     @property
     def breaks_off(self) -> bool:

@@ -10,9 +10,9 @@ from msgspec import structs
 from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.constraints import JsonConstraint
 from vllm_aici.generation.instruction import Ban, Generate, Source
-from vllm_aici.generation.machine import Draw, Generation
+from vllm_aici.generation.machine import Generation
 from vllm_aici.generation.search import Pattern, Phrases
-from vllm_aici.protocol import Splice, allows
+from vllm_aici.protocol import Sample, Sampled, Splice, allows
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
 VOCABULARY = Vocabulary(byte_spec())
@@ -43,7 +43,7 @@ def drive(generate, model, drafter=None, **options):
     """Play the host. Return the text, and what could be streamed before each draw."""
     generation = Generation(VOCABULARY, generate, **options)
     tokens, settled, streamed = [], 0, []
-    while isinstance(action := generation.next(), Splice | Draw):
+    while isinstance(action := generation.next(), Splice | Sample):
         if isinstance(action, Splice):
             assert len(tokens) - action.backtrack >= settled, "it took back streamed text"
             tokens[len(tokens) - action.backtrack :] = action.ff_tokens
@@ -63,7 +63,8 @@ def drive(generate, model, drafter=None, **options):
                 if tokens[-1] != expected:
                     break
             settled = len(tokens) if action.hold is None else settled
-        generation.take(tokens[first:], drafter(tokens) if drafter and action.reads_drafts else ())
+        drafts = drafter(tokens) if drafter and action.reads_drafts else []
+        generation.take(Sampled(0, tokens[first:], tokens[-1], drafts=drafts))
     return VOCABULARY.detokenize(tokens).decode(errors="replace"), streamed
 
 

@@ -14,6 +14,7 @@ from vllm_aici.controller.api.tokens import Token, all_tokens
 from vllm_aici.controller.link import Link
 from vllm_aici.controller.session import Signal, current, open_session
 from vllm_aici.errors import ControllerError
+from vllm_aici.protocol import Sample
 
 Main = Coroutine[Any, Any, Any] | Callable[[], Coroutine[Any, Any, Any]]
 
@@ -30,8 +31,8 @@ def run_program(link: Link, top_level: Callable[[], object]) -> None:
     if link.depth:
         return
     current().undo_heal()
-    if session.cut_short and not session.tokens_left():
-        session.sample(None)  # the host answers by ending the fork with `length`
+    if session.cut_short:
+        session.send_sample(Sample(at_limit=True))
 
 
 class AiciCallbacks:

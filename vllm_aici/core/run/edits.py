@@ -29,8 +29,12 @@ def begin_sample(run: RunState, sequence: Sequence, sample: p.Sample) -> None:
     run.micros[sequence.id] += sample.micros
     run.context.counts["controller_micros"] += sample.micros
     _set_sampling(run, sequence, sample.sampling)
-    if (length := len(sequence)) >= run.limit(sequence):
-        run.finish(sequence, "length")
+    sequence.overrun = p.MAX_OVERRUN if sample.private else 0
+    if (length := len(sequence)) >= run.limit(sequence) or sample.at_limit:
+        if sample.private:
+            run.tell(sequence, p.Sampled(0, [], -1))
+        else:
+            run.finish(sequence, "length")
         return
     lease = sample.lease
     if lease and sample.splices:
@@ -47,7 +51,7 @@ def begin_sample(run: RunState, sequence: Sequence, sample: p.Sample) -> None:
     sequence.mask_repeats = sequence.mask_repeats + 1 if mask == sequence.mask else 0
     _set_mask(run, sequence, mask)
     hold = length if sample.hold is None else min(sample.hold, length)
-    sequence.settled = max(sequence.settled, hold)
+    sequence.settled = max(sequence.settled, min(hold, run.reply_end(sequence)))
     sequence.leased, sequence.reads_drafts = lease is not None, sample.reads_drafts
     sequence.steered = lease is None or lease.steers
     sequence.call = sample
@@ -67,7 +71,7 @@ def _set_sampling(run: RunState, sequence: Sequence, given: p.Sampling | None) -
     if new.programs:
         new = with_followers_by(new, len(sequence))
     if new is not old and new != old:
-        longest = min(sequence.prompt_len + run.request.max_tokens, run.context.max_model_len)
+        longest = min(run.reply_end(sequence), run.context.max_model_len)
         check_change(old, new, run.context, longest)
         sequence.sampling = new
         run.usage.ff_tokens += sum(len(f.prompt) for f in {*new.followers} - {*old.followers})
@@ -83,6 +87,7 @@ def apply_splice(run: RunState, sequence: Sequence, splice: p.Splice, unreported
         raise ControllerError(f"cannot backtrack into or before {last}")
     if run.reply:
         run.reply.check(sequence, splice)
+    sequence.overrun = 0
     room = max(0, run.limit(sequence) - len(sequence) + backtrack)
     tokens = splice.ff_tokens[:room]
     run.context.checks.tokens(tokens)
@@ -138,7 +143,7 @@ def _append(run: RunState, sequence: Sequence, sample: p.Sample, draw: Draw) -> 
             run.finish(sequence, "length")
     elif sample.lease is None or not _lease_goes_on(run, sequence, sample.lease, token):
         _deliver(run, sequence, splice, replaced)
-    elif sample.hold is None:
+    elif sample.hold is None and not sample.private:
         sequence.settled = len(sequence)
 
 

@@ -72,7 +72,11 @@ class RunState:
         for program in sequence.sampling.programs:
             for follower in program.followers:
                 lead = max(lead, len(follower.prompt) - follower.start)
-        return min(sequence.prompt_len + self.request.max_tokens, self.context.max_model_len - lead)
+        return min(self.reply_end(sequence) + sequence.overrun, self.context.max_model_len - lead)
+
+    def reply_end(self, sequence: Sequence) -> int:
+        """Where the request's `max_tokens` are used up. Only private tokens lie past it."""
+        return sequence.prompt_len + self.request.max_tokens
 
     def stop(self, reason: FinishReason, error: str = "") -> None:
         if not self.live and not self.done:
@@ -141,6 +145,9 @@ class RunState:
         if self.live.pop(sequence.id, None) is None:
             return
         self.context.admission.remove(self.share, sequence)
+        if (excess := len(sequence) - self.reply_end(sequence)) > 0:
+            sequence.splice(excess, [])
+            self.emit(events.Spliced(sequence.id, excess, [], forced=True))
         sequence.finish_reason = reason
         for entry, json in sequence.results.items() if reason != "abort" else ():
             own = sequence.id, json

@@ -7,9 +7,9 @@ import regex
 
 from vllm_aici.generation import constraints
 from vllm_aici.generation.instruction import Generate, Source
-from vllm_aici.generation.machine import Draw, Generation
+from vllm_aici.generation.machine import Generation
 from vllm_aici.generation.tokenset import TokenSet
-from vllm_aici.protocol import Lease, Splice
+from vllm_aici.protocol import Lease, Sample, Sampled, Splice
 from vllm_aici.runtimes.declctrl.expressions import elements
 from vllm_aici.runtimes.declctrl.syntax import Choose, Expr, Fixed, Gen, TextStep
 from vllm_aici.vocabulary import Vocabulary
@@ -117,7 +117,7 @@ class Generated(Writer):
             return self._choice.allowed()
         allowed = TokenSet(self.vocabulary.size)
         if draw := self._draw():
-            allowed.add_mask(draw.mask)
+            allowed.add_mask(draw.mask or b"")
         if self._generation.complete:
             allowed.remove_mask(self.vocabulary.eos_mask)
         return allowed
@@ -141,9 +141,9 @@ class Generated(Writer):
     def ends_after(self, count: int) -> bool:
         return self._tokens + count == self._step.max_tokens
 
-    def _draw(self) -> Draw | None:
+    def _draw(self) -> Sample | None:
         action = self._generation.next()
-        return action if isinstance(action, Draw) else None
+        return action if isinstance(action, Sample) else None
 
     def take(self, token: int, previous: bytes) -> Splice | None:
         text = self.vocabulary.token_bytes(token)
@@ -161,7 +161,7 @@ class Generated(Writer):
         self.output += text
         self._tokens += 1
         self._words += bool(_WORD_END.search(previous[-1:] + text))
-        self._generation.take(correction.ff_tokens if correction else [token])
+        self._generation.take(Sampled(0, correction.ff_tokens if correction else [token], token))
         return correction
 
     def _open_choice(self, text: bytes) -> bytes:
