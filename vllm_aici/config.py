@@ -1,7 +1,9 @@
 """The operator's options and the fixed size limits."""
 
 import hashlib
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -64,12 +66,15 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         float, Meta(gt=0, le=1e6, description="How long `ask` waits for the client.")
     ] = 300.0
     store: Annotated[
-        str, Meta(description="Folder for modules and tags; by default in the user's data folder.")
+        str, Meta(description="Folder for modules and tags; by default one for each port.")
     ] = ""
     store_quota_mb: Annotated[int, Meta(ge=1, description="Disk for untagged uploads.")] = 1024
     controllers: Annotated[
         str, Meta(description="A folder whose files are installed and tagged at start.")
     ] = ""
+    stackable_controllers: Annotated[
+        bool, Meta(description="Let clients stack their own code with those files, and read them.")
+    ] = False
     presets: Annotated[
         str, Meta(description="A JSON file of named stacks, which are served as models.")
     ] = ""
@@ -114,6 +119,20 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def flag(field: str) -> str:
     return "--aici-" + field.replace("_", "-")
+
+
+def data_folder() -> Path:
+    data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    return Path(data, "vllm-aici")
+
+
+def default_store(address: int | str | None = None) -> str:
+    """The store of the server at this port or socket file. Offline it is that of port 8000."""
+    if isinstance(address, str):
+        name = f"socket-{key_digest(os.path.abspath(address))[:12]}"
+    else:
+        name = f"port-{8000 if address is None else address}"
+    return str(data_folder() / "servers" / name)
 
 
 def key_digest(key: str) -> str:

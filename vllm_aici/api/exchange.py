@@ -14,13 +14,16 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from vllm_aici.api.bodies import inspecting
 from vllm_aici.core.events import Outcome
 from vllm_aici.core.transcript import outcome_fields
 from vllm_aici.errors import Refusal
 from vllm_aici.registry.stacks import FIELDS
+from vllm_aici.text import RepeatedKey, check_keys, decode_text
 
 _OWN_ROUTES = "/v1/run", "/v1/controllers"
-_TopLevel = msgspec.defstruct("_TopLevel", [(name, Any, None) for name in (*FIELDS, "extra_body")])
+_PLACES = "vllm_xargs", "extra_body"
+_TopLevel = msgspec.defstruct("_TopLevel", [(name, Any, None) for name in (*FIELDS, *_PLACES)])
 # An event without one of these ends no choice and no response, and need not be parsed.
 _ENDINGS = b'"finish_reason":"', b'"type":"message_delta"', b'"response":{'
 
@@ -65,35 +68,44 @@ class ExchangeMiddleware:
             current_exchange.set(None)  # a connection's next request can inherit its context
             await self._app(scope, receive, send)
             return
-        exchange, chunks = Exchange(self._default_preset), []
+        exchange = Exchange(self._default_preset)
         current_exchange.set(exchange)
-
-        async def checked_receive() -> Message:
-            message = await receive()
-            if message["type"] == "http.request":
-                chunks.append(message.get("body", b""))
-                if not message.get("more_body"):
-                    _refuse_misplaced(b"".join(chunks))
-                    chunks.clear()
-            return message
-
-        await self._app(scope, checked_receive, _Annotator(exchange, send).send)
+        await self._app(scope, inspecting(receive, _check_body), _Annotator(exchange, send).send)
 
 
-def _refuse_misplaced(body: bytes) -> None:
+def names_controller(body: bytes) -> bool:
+    """Whether this request asks for a controller, in the right place or a wrong one."""
+    given = _controller_fields(body)
+    places = given, given.get("vllm_xargs"), given.get("extra_body")
+    return any(isinstance(place, dict) and place.keys() & FIELDS for place in places)
+
+
+def _controller_fields(body: bytes) -> dict[str, Any]:
+    """The top-level fields that could hold a controller."""
     if b'"controller' not in body:
-        return
+        return {}
     try:
-        given = msgspec.structs.asdict(msgspec.json.decode(body, type=_TopLevel))
+        given = msgspec.json.decode(decode_text(body), type=_TopLevel)
     except (ValueError, RecursionError):
-        return  # the route says what is wrong with it
-    if name := next((name for name in FIELDS if given[name] is not None), None):
+        return {}  # the route says what is wrong with it
+    fields = msgspec.structs.asdict(given)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _check_body(body: bytes) -> None:
+    given = _controller_fields(body)
+    if name := next((name for name in FIELDS if name in given), None):
         example = json.dumps({"vllm_xargs": {name: "..."}})
         raise HTTPException(400, f"{name} belongs inside vllm_xargs, as in {example}")
-    if isinstance(extra := given["extra_body"], dict) and extra.keys() & {"vllm_xargs", *FIELDS}:
+    if isinstance(extra := given.get("extra_body"), dict) and extra.keys() & {*_PLACES, *FIELDS}:
         raise HTTPException(
             400, "extra_body is an argument of client libraries: put vllm_xargs at the top level"
         )
+    if "vllm_xargs" in given:
+        try:
+            check_keys(decode_text(body))
+        except RepeatedKey as error:
+            raise HTTPException(400, str(error)) from None
 
 
 class _Annotator:
