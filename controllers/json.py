@@ -32,9 +32,12 @@ class Arg(Struct, forbid_unknown_fields=True):
         float, Meta(ge=0, le=2, description="For a value that is written again")
     ] = 1.0
     whitespace: Annotated[
-        Literal["spaced", "flexible", "compact"],
-        Meta(description="An optional space after commas and colons, any whitespace, or none"),
-    ] = "spaced"
+        Literal["flexible", "spaced", "compact"],
+        Meta(description="The model's own; an optional space after commas and colons; or none"),
+    ] = "flexible"
+    extra_keys: Annotated[
+        bool, Meta(description="Allow undeclared keys even where the schema does not invite them")
+    ] = False
     prefill: Annotated[str, Meta(description="Forced ahead of the JSON")] = ""
     confidence: Annotated[bool, Meta(description="Report each field's probability")] = False
 
@@ -70,7 +73,11 @@ async def main() -> None:
     await aici.think()
     await aici.FixedTokens(arg.prefill, special=False)
     constraint = aici.JsonConstraint(
-        arg.schema, whitespace=arg.whitespace, patterns=arg.checks, max_retries=arg.max_retries
+        arg.schema,
+        whitespace=arg.whitespace,
+        extra_keys=arg.extra_keys,
+        patterns=arg.checks,
+        max_retries=arg.max_retries,
     )
     if arg.confidence:
         aici.track(logprobs=True)

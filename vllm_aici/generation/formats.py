@@ -81,10 +81,8 @@ def format_constraint(
     prefix: bytes = b"",
 ) -> Constraint:
     exact = purpose == "match"
-    # A model that a ban has cornered would write blank space without end.
-    layout = "compact" if not whitespace else "spaced" if purpose == "write" else "flexible"
-    if purpose == "judge":
-        layout = "flexible"  # the server's choice of whitespace is for the model alone
+    # The server's choice of whitespace is for the model alone, as is the closing of objects.
+    layout = "flexible" if whitespace or purpose == "judge" else "compact"
     spacing = whitespace if isinstance(whitespace, str) else layout
     match kind:
         case "json":
@@ -93,7 +91,7 @@ def format_constraint(
             if not plain:
                 if has_pattern:
                     raise RuntimeError("this whitespace_pattern cannot be used with this schema")
-                return JsonConstraint(vocabulary, source, layout, prefix=prefix)
+                return JsonConstraint(vocabulary, source, layout, purpose != "write", prefix=prefix)
             return _CheckedJson(vocabulary, source, plain, prefix, exact)
         case "regex":
             grammar = f"start: {regex_terminal(source)}"

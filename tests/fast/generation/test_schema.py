@@ -22,8 +22,8 @@ def dumps(value):
     return json.dumps(value, ensure_ascii=False)
 
 
-def constraint(schema, *options):
-    return JsonConstraint(BYTES, schema, *options)
+def constraint(schema, whitespace="flexible", extra_keys=True):
+    return JsonConstraint(BYTES, schema, whitespace, extra_keys)
 
 
 def record(**properties):

@@ -40,7 +40,7 @@ def saying(*texts):
 
 def test_json_samples_only_what_the_schema_leaves_open():
     text = '{"name": "Al", "pets": []}'
-    result = run("json", {"schema": PERSON}, text)
+    result = run("json", {"schema": PERSON, "whitespace": "spaced"}, text)
     assert result.reply == text
     assert result.result == {"value": json.loads(text), "retries": {}}
     assert result.usage.steps < len(text) / 2

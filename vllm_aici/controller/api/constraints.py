@@ -26,10 +26,10 @@ class Constraint(constraints.Constraint):
 
 
 class ChooseConstraint(constraints.ChooseConstraint):
-    """One of the options, in its own tokenization only."""
+    """One of the options, in its own tokenization only. They are plain text unless `special`."""
 
-    def __init__(self, options: Iterable[str | bytes]) -> None:
-        super().__init__(current().vocabulary, options)
+    def __init__(self, options: Iterable[str | bytes], *, special: bool = False) -> None:
+        super().__init__(current().vocabulary, options, special)
 
 
 class OneOfConstraint(constraints.OneOfConstraint):
@@ -88,11 +88,14 @@ class JsonConstraint(constraints.JsonConstraint):
         self,
         schema: Mapping[str, Any] | bool | str,
         *,
-        whitespace: str = "spaced",
+        whitespace: str = "flexible",
+        extra_keys: bool = False,
         patterns: Mapping[str, str] | None = None,
         max_retries: int = 4,
     ) -> None:
-        super().__init__(current().vocabulary, schema, whitespace, patterns, max_retries)
+        super().__init__(
+            current().vocabulary, schema, whitespace, extra_keys, patterns, max_retries
+        )
 
 
 class DynamicLexer(constraints.DynamicLexer):

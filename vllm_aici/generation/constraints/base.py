@@ -76,7 +76,7 @@ class Constraint:
 
 
 class ChooseConstraint(Constraint):
-    """One of `options`, in its own tokenization only. Special tokens' spellings are recognized.
+    """One of `options`, in its own tokenization only. They are plain text unless `special`.
 
     `options` holds the token lists that still fit, and `ptr` counts the tokens appended. As in
     AICI, `allow_tokens` adds to the set, where other constraints replace it, and an empty list
@@ -84,10 +84,16 @@ class ChooseConstraint(Constraint):
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, options: Iterable[str | bytes], *, prefix: bytes = b""
+        self,
+        vocabulary: Vocabulary,
+        options: Iterable[str | bytes],
+        special: bool = False,
+        *,
+        prefix: bytes = b"",
     ) -> None:
         super().__init__(vocabulary, prefix=prefix)
-        self.options = [vocabulary.tokenize(prefix + option) for option in check_options(options)]
+        texts = check_options(options)
+        self.options = [vocabulary.tokenize(prefix + text, special=special) for text in texts]
         if not self.options:
             self.options = [[*vocabulary.tokenize(prefix), vocabulary.eos_ids[0]]]
         self._all_options = self.options

@@ -196,22 +196,24 @@ class SqlConstraint(MatcherConstraint):
 class JsonConstraint(MatcherConstraint):
     """JSON that is valid under `schema`: a dict, a bool, or JSON text.
 
-    `whitespace` is "spaced" (an optional space after each comma and colon), "flexible" or
-    "compact". `patterns` maps paths to regexes that the fields there must match; a field is written
-    again up to `max_retries` times, as `retries` counts.
+    `whitespace` is "flexible", "spaced" (an optional space after each comma and colon) or
+    "compact". With `extra_keys`, an object may have undeclared keys even where its schema does not
+    invite them. `patterns` maps paths to regexes that the fields there must match; a field is
+    written again up to `max_retries` times, as `retries` counts.
     """
 
     def __init__(
         self,
         vocabulary: Vocabulary,
         schema: Mapping[str, Any] | bool | str,
-        whitespace: str = "spaced",
+        whitespace: str = "flexible",
+        extra_keys: bool = False,
         patterns: Mapping[str, str] | None = None,
         max_retries: int = 4,
         *,
         prefix: bytes = b"",
     ) -> None:
-        self._compiled = compile_schema(schema, whitespace)
+        self._compiled = compile_schema(schema, whitespace, extra_keys)
         self._patterns = patterns
         self._max_retries = max_retries
         self.warnings = self._compiled.warnings

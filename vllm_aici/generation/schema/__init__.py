@@ -32,10 +32,14 @@ class Compiled(NamedTuple):
         return SchemaCheck(self.root, self.validator, self.has_free_keys)
 
 
-def compile_schema(schema: Mapping[str, Any] | bool | str, whitespace: str) -> Compiled:
+def compile_schema(
+    schema: Mapping[str, Any] | bool | str, whitespace: str = "flexible", extra_keys: bool = False
+) -> Compiled:
     """Raises `RuntimeError` with the path and the cause."""
     if whitespace not in LAYOUTS:
         raise ValueError(f"bad whitespace {whitespace!r}: use one of {', '.join(LAYOUTS)}")
+    if not isinstance(extra_keys, bool):
+        raise TypeError(f"extra_keys must be a bool, not {type(extra_keys).__name__}")
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
     except RecursionError:
@@ -45,13 +49,13 @@ def compile_schema(schema: Mapping[str, Any] | bool | str, whitespace: str) -> C
     if len(text) > MAX_CHARS:
         raise bad_schema(f"it is longer than the limit of {MAX_CHARS} characters")
     try:
-        return _compile(text, whitespace)
+        return _compile(text, whitespace, extra_keys)
     except RecursionError:
         raise too_deep() from None
 
 
 @isolation.salted_cache(32)
-def _compile(text: str, whitespace: str) -> Compiled:
+def _compile(text: str, whitespace: str, extra_keys: bool) -> Compiled:
     try:
         source = msgspec.json.decode(text.removeprefix("\ufeff"))
     except ValueError as error:
@@ -60,5 +64,5 @@ def _compile(text: str, whitespace: str) -> Compiled:
     if any(map(needs_backtracking, document.patterns.values())):
         isolation.require_private()
     validator = document.validator(document.root)
-    grammar = Compiler(document, whitespace)
+    grammar = Compiler(document, whitespace, extra_keys)
     return Compiled(grammar.lark, document.warnings, grammar.root, validator, grammar.has_free_keys)

@@ -31,13 +31,16 @@ _MAX_COUNTING_RULES = 2000
 # Keys that are named but not in `properties` have no order, if they are no more than this.
 _MAX_UNORDERED = 5
 
-_SPACE = r"[ \t\r\n]*"
+# A model that may not write what it wants often writes blank space instead, so a run of it is
+# bounded. Only the indentation of its last line may be long.
+_SPACE = r"(?:[ \t\r\n]{0,20}|[ \t\r\n]{0,19}\n(?: {1,160}|\t{1,40}))"
 # What may stand before `,`, `:`, `]` and `}`; after `,` and `:`; and after `[` and `{`.
 LAYOUTS = {"spaced": ("", " ?", ""), "flexible": (_SPACE,) * 3, "compact": ("",) * 3}
 
 
 class Compiler:
-    def __init__(self, document: Document, layout: str) -> None:
+    def __init__(self, document: Document, layout: str, extra_keys: bool) -> None:
+        self._extra_keys = extra_keys
         self._document = document
         self._expander = Expander(document)
         self._rules = Rules()
@@ -182,7 +185,7 @@ class Compiler:
         shape.is_loose |= bool(containers)
 
         if not least:
-            yield [opener, closer]
+            yield [opener, self._texts(["]"])]
         tail = self._lists.run(rest, least - length, None if most is None else most - length)
         for n in reversed(range(length if most is None else min(length, most))):
             ending: list[Alternative] = [[items[n].rule]] if n + 1 >= least else []
@@ -216,13 +219,14 @@ class Compiler:
             value = parts.named[name] = self._shape([*self._schemas_for(branch, name)])
             members.append((self._rules.add([*self._key(name), value.rule]), name in required))
         free = self._rules.add()
-        for key, value in self._free_members(shape, branch, names, name_rules):
+        is_open = self._extra_keys or _invites_keys(branch) or least > len(names)
+        for key, value in self._free_members(shape, branch, names, name_rules) if is_open else ():
             self._rules.extend(free, [self._string(shape, key, names), self._colon, value.rule])
             parts.others.append(value)
             self.has_free_keys = True
 
         if not least and not required:
-            yield [self._open["{"], self._close["}"]]
+            yield [self._open["{"], self._texts(["}"])]
         if least <= max(1, len(required)):
             least = 0
         if most is not None and most >= len(names) and not parts.others:
@@ -314,12 +318,20 @@ class Compiler:
         return f"unsatisfiable: no value{where} is valid under {', '.join(keywords) or '`false`'}"
 
 
+_INVITATIONS = {"additionalProperties", "patternProperties", "propertyNames"}
 _A_STRING = {"type": ["string"]}
 _ANY_KEY = Terminal(strings.of_length(0, None), True)
 
 
 def _listed(branch: Branch) -> list[Any] | None:
     return next((values for values in map(listed_values, branch) if values is not None), None)
+
+
+def _invites_keys(branch: Branch) -> bool:
+    """Whether it lists no keys, or says something of those that it does not list."""
+    if any(schema.keys() & _INVITATIONS for schema in branch):
+        return True
+    return all(isinstance(schema.get("properties", Implied()), Implied) for schema in branch)
 
 
 def _item(schema: dict[str, Any], index: int) -> Schema:
