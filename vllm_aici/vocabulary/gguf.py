@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _ERROR_LEVEL = 4  # ggml's; llama-cpp-python's own table of levels is out of date
 _SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+_ADDED = llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 # For many models llama.cpp finds words with std::regex, which recurses for each character and
 # crashes on a long one. So a longer word than this is given to it in parts.
 _MAX_WORD_CHARS = 4096
@@ -116,11 +117,13 @@ class GgufTokenizer:
         }
         ends = [named["eos_token"], *(t for t in ids if llama.llama_vocab_is_eog(vocab, t))]
         special = (t for t in ids if llama.llama_vocab_get_attr(vocab, t) & _SPECIAL)
+        added = (t for t in ids if llama.llama_vocab_get_attr(vocab, t) & _ADDED)
         return TokenizerSpec(
             vocab_size=len(ids),
             eos_ids=tuple(dict.fromkeys(ends)),
             tokens=tuple(map(self._piece, ids)),
             special_tokens=tuple((self._name(token), token) for token in special),
+            added_ids=tuple(added),
             encoder="gguf",
             model=os.fsencode(self._path.resolve()),
             chat_template=self._template(None),

@@ -143,6 +143,7 @@ def _huggingface_spec(tokenizer_json: str, named_tokens: Iterable[str]) -> Token
         eos_ids=(),
         tokens=tuple(tokens),
         special_tokens=tuple((name, pieces[name]) for name in sorted(special) if name in pieces),
+        added_ids=tuple(sorted(token for token in added if tokens[token])),
         encoder="huggingface",
         model=tokenizer_json.encode(),
     )

@@ -22,6 +22,7 @@ class TokenizerSpec(Struct, frozen=True, kw_only=True):
     eos_ids: tuple[int, ...]  # the main one first
     tokens: tuple[bytes, ...]  # each id's text; empty for special tokens and unused ids
     special_tokens: tuple[tuple[str, int], ...]  # spelling and id
+    added_ids: tuple[int, ...] = ()  # tokens that keep their text, and that no merge has made
     encoder: Literal["gguf", "greedy", "huggingface", "sentencepiece", "tiktoken"] = "greedy"
     model: bytes = b""  # for the encoder: tokenizer.json, a proto, a split pattern or a path
     chat_template: str | None = None

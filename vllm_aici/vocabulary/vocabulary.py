@@ -1,13 +1,14 @@
 """Text to tokens and back, by AICI's rules."""
 
 import re
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 
 from vllm_aici.isolation import salted_cache
 from vllm_aici.protocol import allows, mask_bytes
 from vllm_aici.vocabulary.encoders import build_encoders
 from vllm_aici.vocabulary.index import Spellings, TokenIndex, bit_set
+from vllm_aici.vocabulary.markers import Markers, Part
 from vllm_aici.vocabulary.spec import TokenizerSpec
 
 # How the error handler `surrogateescape` shows bytes that are not UTF-8.
@@ -47,12 +48,14 @@ class Vocabulary:
 
         names = sorted(self._special_ids, key=len, reverse=True)
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        self.markers = Markers(spec)
         self._encoders = build_encoders(spec, self._tokenize_greedily)
 
     def tokenize(self, text: str | bytes, special: bool = True) -> list[int]:
         """The ids of `text`, with no BOS and no added space. Invalid UTF-8 goes by its bytes.
 
-        With `special=False`, the spellings of special tokens stay plain text.
+        With `special=False`, the spellings of special tokens stay plain text, while an added token
+        such as `<think>` is still recognized, as the model would write it. See `tokenize_text`.
         """
         if not isinstance(text, str):
             text = str(text, errors="surrogateescape")
@@ -74,6 +77,40 @@ class Vocabulary:
             return self._encoders.prompt(text, add_bos)
         bos = dict(self.spec.template_tokens).get("bos_token", "") if add_bos else ""
         return self.tokenize(bos + text)
+
+    def tokenize_text(self, text: str | bytes) -> list[int]:
+        """The ids of a user's text, in which the spelling of any marker stays text."""
+        tokens = []
+        for token in self.tokenize(text, special=False):
+            spelling = self.tokens[token]
+            if token in self.markers.ids and len(spelling) > 1:
+                tokens += self.tokenize_text(spelling[:-1]) + self.tokenize_text(spelling[-1:])
+            else:
+                tokens.append(token)
+        return tokens
+
+    def tokenize_parts(self, parts: Iterable[Part], is_prompt: bool = False) -> list[int]:
+        """The ids of the parts as one text, where a marker counts only outside users' parts.
+
+        Unless a user's part spells some of a marker, they are the ids that `tokenize` gives, or
+        with `is_prompt`, that `tokenize_prompt` gives.
+        """
+        encode: Callable[[str], list[int]] = self.tokenize
+        if is_prompt:
+            encode = partial(self.tokenize_prompt, add_bos=False)
+        pieces = self.markers.split(parts)
+        tokens = encode("".join(pieces))
+        found = sum(token in self.markers.ids for token in tokens)
+        if found <= len(pieces) // 2 and not any(map(self.markers.pattern.search, pieces[::2])):
+            return tokens
+
+        # A tokenizer starts afresh at each marker, so only the texts at fault need to change.
+        tokens, start = [], 0
+        for i in range(0, len(pieces), 2):
+            if not self.markers.ids.isdisjoint(encode(pieces[i])):
+                tokens += encode("".join(pieces[start:i])) + self.tokenize_text(pieces[i])
+                start = i + 1
+        return tokens + encode("".join(pieces[start:]))
 
     def detokenize(self, tokens: Iterable[int]) -> bytes:
         return b"".join(map(self.token_bytes, tokens))
