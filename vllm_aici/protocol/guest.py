@@ -27,6 +27,7 @@ class Splice(Message, frozen=True):
     ff_tokens: list[Token]
     when_sampled: list[Token] = []  # inside `Sample.splices` only; empty matches any token
     heal: bool = False  # what follows will spell the removed bytes again
+    generated: bool = False  # it is part of a generation, and no text of the controller's own
 
 
 def splice_for(token: int, splices: list[Splice]) -> Splice | None:
@@ -49,6 +50,15 @@ class CancelOthers(Message, frozen=True):
 
 class Log(Message, frozen=True):
     text: str
+    private: bool = False  # from a preset's entry, so for the operator alone
+
+
+class Counted(Message, frozen=True):
+    """Add to a metric of the server's."""
+
+    name: Name
+    n: Count = 1
+    entry: Count = 0  # whose it is: the place in the stack
 
 
 class Exit(Message, frozen=True):
@@ -60,6 +70,8 @@ class Exit(Message, frozen=True):
     killed: bool = False
     unfit: str = ""  # the error, if this fork turns out to be the reply
     private_error: str = ""  # why a preset's entry failed, which only the operator may read
+    # With `killed`: the controller is not to blame. The pool clears it in a guest's own message.
+    server_fault: bool = False
 
 
 # Calls.
@@ -87,6 +99,9 @@ class Sample(Message, frozen=True):
     private: bool = False
     # The request's tokens ran out, even if some were then taken back. End the fork with `length`.
     at_limit: bool = False
+    # The same generation made the last `Sample`, and has only added tokens since. So it would be
+    # where it is now if it had been given all of those at once.
+    continues: bool = False
 
     @property
     def breaks_off(self) -> bool:
@@ -107,6 +122,8 @@ class Fork(Message, frozen=True):
     """Become `count` sequences. Each gets its own `Forked`."""
 
     count: Annotated[int, Meta(ge=2, lt=1 << 31)]
+    # Where forks are replayed: a checksum of all that the guest has said. The channel fills it in.
+    fingerprint: int = 0
 
 
 class ReadVar(Message, frozen=True):
@@ -183,7 +200,7 @@ class Delegate(Message, frozen=True):
     job: bytes
 
 
-Notice = SetPrompt | Splice | SetResult | Warn | CancelOthers | Log | Exit
+Notice = SetPrompt | Splice | SetResult | Warn | CancelOthers | Log | Counted | Exit
 Call = (
     Sample
     | Idle

@@ -26,8 +26,9 @@ class Start(Message, frozen=True):
 class Delegated(Message, frozen=True):
     """The replies that the job got. Without a `result`, the guest must do the rest itself."""
 
-    replies: "list[Sampled | Resumed | Refused]"
+    replies: "list[Sampled | Resumed | Refused]" = []
     result: bytes | None = None
+    has_sampled: bool = False  # the job had a reply, so the guest has made progress
 
 
 class Sampled(Message, frozen=True):
@@ -38,6 +39,9 @@ class Sampled(Message, frozen=True):
     sampled: int
     steps: list[Step] = []  # of each token drawn, if they are tracked
     drafts: list[int] = []  # what the engine expects next
+    # In a replay: `tokens` are what several calls in a row added, forced text included. No mask or
+    # lease bounds them.
+    retold: bool = False
 
 
 class Resumed(Message, frozen=True):
