@@ -9,7 +9,10 @@ class Fault(NamedTuple):
     start: int  # generation goes back to the token that holds this offset
     end: int  # no text may begin with `text[:end]`. Past the text's end: it may not end there
     reason: str  # shown if nothing else can be written
-    avoid: bool = False  # first try other tokens at `start`
+    # By default the failed text's probability is taken off its tokens, and the model chooses again.
+    # With `avoid`, it must choose another token at `start`, for as long as there is one.
+    avoid: bool = False
+    ways: tuple[bytes, ...] = ()  # if given, only these may take the place of the byte at `start`
 
 
 class Check(Protocol):
@@ -20,7 +23,8 @@ class Check(Protocol):
     def inspect(self, text: bytes, final: bool) -> Fault | None:
         """Called after each token, and with `final` before a complete text ends.
 
-        It raises `RuntimeError` to give up.
+        `text` may be the generation's own buffer, which changes after the call. Reading all of it
+        each time would make a long reply quadratic. It raises `RuntimeError` to give up.
         """
 
     def rewind(self, length: int) -> None:
@@ -32,16 +36,20 @@ class Resumed:
 
     def __init__(self, check: Check, before: bytes) -> None:
         self._check = check
-        self._before = before
+        self._shift = len(before)
+        self._text = bytearray(before)
         check.inspect(before, final=False)
 
     @property
     def pending_from(self) -> int:
-        return max(0, self._check.pending_from - len(self._before))
+        return max(0, self._check.pending_from - self._shift)
 
     def inspect(self, text: bytes, final: bool) -> Fault | None:
-        fault, shift = self._check.inspect(self._before + text, final), len(self._before)
+        shift = self._shift
+        self._text += text[len(self._text) - shift :]
+        fault = self._check.inspect(bytes(self._text), final)
         return fault and fault._replace(start=max(0, fault.start - shift), end=fault.end - shift)
 
     def rewind(self, length: int) -> None:
-        self._check.rewind(len(self._before) + length)
+        del self._text[self._shift + length :]
+        self._check.rewind(self._shift + length)

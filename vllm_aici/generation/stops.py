@@ -37,7 +37,9 @@ class Match(Struct, frozen=True):
 class Stops:
     """The texts and the pattern that end a generation."""
 
-    def __init__(self, texts: Iterable[bytes], pattern: str | bytes | None, closer: bytes) -> None:
+    def __init__(
+        self, texts: Iterable[bytes], pattern: str | bytes | None = None, closer: bytes = b""
+    ) -> None:
         self._texts: dict[bytes, Reason] = dict.fromkeys(texts, "stop_at")
         if b"" in self._texts:
             raise ValueError("stop_at cannot hold an empty string")

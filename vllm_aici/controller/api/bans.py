@@ -6,7 +6,7 @@ from msgspec import structs
 
 from vllm_aici.controller.checks import as_bytes, check_list
 from vllm_aici.controller.session import BanScope, current
-from vllm_aici.generation.bans import searches_for
+from vllm_aici.generation.bans import BanCheck, searches_for
 from vllm_aici.generation.instruction import Ban
 
 
@@ -32,8 +32,7 @@ class ban:  # lower case, as it is used like a function
             tuple(as_bytes("a regex", source).decode() for source in regexes),
             bool(ignore_case),
         )
-        if not searches_for(rule):
-            raise ValueError("give `phrases` or `regexes`")
+        self._is_empty = not searches_for(rule)
         self._scope = BanScope(rule, on_rewind)
 
     @property
@@ -45,8 +44,20 @@ class ban:  # lower case, as it is used like a function
         self._scope.start = len(session.tokens if session.started else session.prompt)
         self._scope.depth = session.link.depth
         self._scope.ban = structs.replace(self._scope.ban, secret=session.link.private)
-        session.bans.append(self._scope)
+        if not self._is_empty:
+            session.bans.append(self._scope)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._session.bans.remove(self._scope)
+        if not self._is_empty:
+            self._session.bans.remove(self._scope)
+
+
+def is_banned(text: str | bytes) -> bool:
+    """Whether a ban in scope would object if the reply went on with `text`, and ended there."""
+    session, data = current(), as_bytes("text", text)
+    for scope in session.bans:
+        before = session.vocabulary.detokenize(session.tokens[scope.start :] + session.healed)
+        if BanCheck(structs.replace(scope.ban, before=before)).inspect(data, final=True):
+            return True
+    return False
