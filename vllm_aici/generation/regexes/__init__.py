@@ -5,21 +5,23 @@ from typing import NamedTuple
 
 from vllm_aici import isolation
 from vllm_aici.generation.matcher import BYTE_MODE, regex_terminal
-from vllm_aici.generation.regexes import syntax
+from vllm_aici.generation.regexes import charsets, syntax
 from vllm_aici.generation.regexes.check import RegexCheck
-from vllm_aici.generation.regexes.terminals import has_match, needs_backtracking, terminal
+from vllm_aici.generation.regexes.searching import Searcher, searcher
+from vllm_aici.generation.regexes.terminals import has_match, terminal
 
-# AICI's patterns could name single bytes of UTF-8, and such a one keeps that meaning.
-_NAMES_BYTES = re.compile(r"(?<!\\)(\\\\)*(\\x[89a-fA-F]|\(\?[a-z]*-[a-z]*u)")
-_NAMES_CHARACTERS = re.compile(r"[^\x00-\x7f]|(?<!\\)(\\\\)*(\\[uUpPN]|\(\?[a-z]*u)")
+__all__ = ["Compiled", "Searcher", "compile_regex", "preload", "searcher"]
+
+# As in Rust, a pattern that begins by turning Unicode off matches bytes.
+_OVER_BYTES = re.compile(r"\(\?[a-z]*-[a-z]*u[a-z]*\)")
 
 
 class Compiled(NamedTuple):
     lark: str
-    unsaid: syntax.Node | None = None  # the whole regex, if `lark` allows more
+    is_exact: bool = True  # and otherwise `lark` allows more than the regex
 
     def checks(self, pattern: str) -> list[RegexCheck]:
-        return [] if self.unsaid is None else [RegexCheck(pattern, self.unsaid)]
+        return [] if self.is_exact else [RegexCheck(pattern)]
 
 
 @isolation.salted_cache(64)
@@ -29,10 +31,16 @@ def compile_regex(pattern: str) -> Compiled:
         tree = syntax.parse(pattern)
     except ValueError as error:
         raise RuntimeError(f"bad regex {pattern[:200]!r}: {error}") from None
-    names_bytes = _NAMES_BYTES.search(pattern) and not _NAMES_CHARACTERS.search(pattern)
-    if names_bytes and not needs_backtracking(tree):
+    if _OVER_BYTES.match(pattern):
         return Compiled(f"{BYTE_MODE}start: {regex_terminal(pattern)}")
     lark, is_exact = terminal(tree)
     if has_match(lark) is False:
         raise RuntimeError(f"bad regex {pattern[:200]!r}: it matches no text")
-    return Compiled(f"start: TEXT\nTEXT: {lark}", None if is_exact else tree)
+    return Compiled(f"start: TEXT\nTEXT: {lark}", is_exact)
+
+
+def preload() -> None:
+    """Work out Unicode's classes, which takes a pass over all characters for each."""
+    charsets.cased_characters()
+    for letter in "dsw":
+        charsets.shorthand(letter)

@@ -1,15 +1,18 @@
 """Sets of characters, as sorted ranges of code points."""
 
+import re
 from array import array
-from collections import defaultdict
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from string import ascii_letters
 
 import regex
 
 _LAST = 0x10FFFF
 _LAST_CASED = 0x1E943
+_ASCII_CASES = ascii_letters + "\u0130\u0131\u017f\u212a"  # and the other forms of i, s and k
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Chars:
         return Chars.spanning((ord(low), ord(high or low)) for low, high in pairs)
 
     def __contains__(self, char: str) -> bool:
-        return any(low <= ord(char) <= high for low, high in self.ranges)
+        after = bisect_right(self.ranges, (ord(char), _LAST))
+        return after > 0 and ord(char) <= self.ranges[after - 1][1]
 
     def __or__(self, other: "Chars") -> "Chars":
         return Chars.spanning(self.ranges + other.ranges)
@@ -63,8 +67,9 @@ class Chars:
         return f"[{''.join(spans)}]"
 
     def in_any_case(self) -> "Chars":
-        last = 0x7F if not self.ranges or self.ranges[-1][1] <= 0x7F else _LAST_CASED
-        cases = (c for group in _case_groups(last) if any(c in self for c in group) for c in group)
+        """What Python's `re` matches with this class when it ignores case."""
+        is_ascii = not self.ranges or self.ranges[-1][1] <= 0x7F
+        cases = re.findall(f"(?i){self}", _ASCII_CASES if is_ascii else cased_characters())
         return self | Chars.spanning((ord(char), ord(char)) for char in cases)
 
 
@@ -74,22 +79,29 @@ def _spell(code: int) -> str:
 
 
 @cache
-def _case_groups(last: int) -> list[list[str]]:
-    """Characters that differ in case alone. ASCII keeps to itself, as in AICI."""
-    groups = defaultdict(list)
-    for char in map(chr, range(last + 1)):
-        if char.lower() != char.upper():
-            groups[char.casefold(), char.isascii()].append(char)
-    return list(groups.values())
+def cased_characters() -> str:
+    return "".join(
+        char for char in map(chr, range(_LAST_CASED + 1)) if char.lower() != char.upper()
+    )
 
 
 @lru_cache(maxsize=64)
 def unicode_class(spelling: str) -> Chars:
-    r"""What a class such as `\w` or `\p{Han}` holds. Raises `regex.error` for an unknown one."""
-    runs = regex.compile(spelling + "+")
+    r"""What a class such as `\p{Han}` holds. Raises `regex.error` for an unknown one."""
+    return _matched_by(regex.compile(spelling + "+"))
+
+
+@cache
+def shorthand(letter: str) -> Chars:
+    r"""What `\w`, `\s` or `\d` holds for Python's `re`, from which the `regex` module differs."""
+    return _matched_by(re.compile(rf"\{letter}+"))
+
+
+def _matched_by(runs: "re.Pattern[str] | regex.Pattern[str]") -> Chars:
     every = str(array("I", range(_LAST + 1)), "utf-32", "surrogatepass")
     return Chars(tuple((run.start(), run.end() - 1) for run in runs.finditer(every))) & ANY
 
 
 _SURROGATES = (0xD800, 0xDFFF)
 ANY = ~Chars()
+ASCII = Chars(((0, 0x7F),))

@@ -3,17 +3,11 @@
 import codecs
 from bisect import bisect_left
 
-import regex
-
 from vllm_aici import isolation
 from vllm_aici.generation.checks import Fault
-from vllm_aici.generation.regexes.syntax import Node
-from vllm_aici.generation.regexes.terminals import backtracking
+from vllm_aici.generation.regexes.searching import searcher
 
 MAX_RETRIES = 256
-
-# Unlike `\b` and `\B`, these make a partial match wait for the next character.
-_BOUNDARIES = (r"(?:(?<=\w)(?!\w)|(?<!\w)(?=\w))", r"(?:(?<=\w)(?=\w)|(?<!\w)(?!\w))")
 
 
 class RegexCheck:
@@ -21,10 +15,10 @@ class RegexCheck:
 
     pending_from = 0
 
-    def __init__(self, pattern: str, tree: Node) -> None:
+    def __init__(self, pattern: str) -> None:
         isolation.require_private()
         self._reason = f"the regex {pattern[:200]!r}"
-        self._pattern = regex.compile(backtracking(tree, _BOUNDARIES))
+        self._pattern = searcher(pattern).whole
         self._retries = 0
 
     def inspect(self, text: bytes, final: bool) -> Fault | None:

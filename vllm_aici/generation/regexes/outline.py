@@ -12,7 +12,7 @@ from vllm_aici.generation.regexes.automaton import Automaton
 from vllm_aici.generation.regexes.charsets import ANY, Chars
 from vllm_aici.vocabulary import Vocabulary
 
-_ONE_REGEX = re.compile(r"\s*start: *(?:TEXT\nTEXT: )?/((?:\\.|[^/\\\n]){1,1000})/\s*")
+_ONE_REGEX = re.compile(r"\s*start: *(?:TEXT\nTEXT: )?/((?:\\.|[^/\\\n]){1,8000})/\s*")
 _HAS_LOOP = re.compile(r"[*+]|,}")
 # llguidance reads the regex itself, and must not understand it otherwise than we do.
 _DOUBTFUL = re.compile(r"\(\?[^:]|\\[pP]|\[:|&&|--|~~")
@@ -54,7 +54,7 @@ def lone_regex(lark: str) -> str | None:
 
 class _States:
     def __init__(self, vocabulary: Vocabulary, pattern: str) -> None:
-        self.automaton = Automaton(syntax.parse(pattern))
+        self.automaton = Automaton(syntax.parse(f"(?a){pattern}"))
         self.ascii_only = bool(_AGREED_ON_ASCII.search(pattern))
         self.outline = lru_cache(16)(self._outline)
         self._vocabulary = vocabulary

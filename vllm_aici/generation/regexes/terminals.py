@@ -12,6 +12,7 @@ from vllm_aici.generation.matcher import which_match_something
 from vllm_aici.generation.regexes.charsets import ANY, Chars
 from vllm_aici.generation.regexes.syntax import (
     END,
+    LAST_LINE_END,
     START,
     Boundary,
     Choice,
@@ -48,22 +49,31 @@ def has_match(lark: str) -> bool | None:
     return which_match_something([lark])[0] if "&" in lark or str(Chars()) in lark else True
 
 
-def backtracking(node: Node, boundary: tuple[str, str] = (r"\b", r"\B")) -> str:
-    """The whole of `node`, for an engine that has look-around and back-references."""
+def backtracking(
+    node: Node, spell: Spelling = str, assertion: Callable[[Look | Boundary], str] | None = None
+) -> str:
+    """The whole of `node`, for an engine that has look-around and back-references.
+
+    `assertion` may spell one in a way of its own, and groups then keep their names.
+    """
 
     def write(node: Node) -> str:
         match node:
+            case Look() | Boundary() if assertion and (spelled := assertion(node)):
+                return spelled
             case Look(body, is_behind, is_negative):
                 return f"(?{'<' * is_behind}{'!' if is_negative else '='}{write(body)})"
+            case Group(body, name=name) if assertion and name:
+                return f"(?P<{name}>{write(body)})"
             case Group(body, is_atomic):
                 return f"({'?>' * is_atomic}{write(body)})"
             case Boundary(is_negative):
-                return boundary[is_negative]
+                return r"\B" if is_negative else r"\b"
             case Reference(number, _, ignores_case):
                 return f"(?{'i' * ignores_case}:\\{number})"
             case Repeat(is_lazy=True):
-                return _regular(node, write, str) + "?"
-        return _regular(node, write, str)
+                return _regular(node, write, spell) + "?"
+        return _regular(node, write, spell)
 
     return write(node)
 
@@ -119,7 +129,7 @@ class _Writer:
             before, run = _join(before, run and f"/{run}/"), ""
             if node == START and sees_start and before in ("", self.anything):
                 before = ""
-            elif node == END and not ahead:
+            elif not ahead and (node == END or (node == LAST_LINE_END and not after)):
                 after = ""
             elif self._splits >= _MAX_SPLITS:
                 run = self._relaxed(node)
