@@ -1,0 +1,93 @@
+"""From a guess to the draft of a pass: which of its tokens are worth a position, and their masks."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import takewhile
+
+from vllm_aici import protocol as p
+from vllm_aici.core.drafts.drafter import Piece
+from vllm_aici.core.drafts.sources import Source
+from vllm_aici.core.run.state import RunState
+from vllm_aici.core.sequence import Sequence
+from vllm_aici.logits.analysis import takes_drafts
+
+
+def lay_out(run: RunState, sequence: Sequence, given: p.Layout) -> None:
+    drafter, layout = sequence.drafter, None
+    if given.examples:
+        layout = run.context.layouts.get(run.request.cache_salt, given.examples, drafter.allowance)
+    drafter.lay_out(layout, max(0, len(sequence.context) - given.written))
+
+
+def predict(sequence: Sequence, message: p.Predict) -> None:
+    sequence.drafter.given = Source(message.text, len(sequence.context)) if message.text else None
+    sequence.drafter.copies = message.copies
+
+
+def count(run: RunState, sequence: Sequence, drafted: int, accepted: int) -> None:
+    """A pass has tried a draft."""
+    usage, counts = run.usage, run.context.counts
+    usage.drafted += drafted
+    usage.accepted += accepted
+    counts["drafted_tokens"] += drafted
+    counts["accepted_tokens"] += accepted
+    if sequence.drafter.follows_request:
+        usage.accepted_prediction += accepted
+        usage.rejected_prediction += drafted - accepted
+
+
+def guess(run: RunState, sequence: Sequence) -> list[int]:
+    """The tokens that will probably follow the sequence, as far as they are worth their price."""
+    drafter, context = sequence.drafter, run.context
+    if drafter.is_idle or not context.price.most or not takes_drafts(sequence.sampling):
+        return []
+    pieces = drafter.guess(sequence.context, context.vocabulary)
+    # The draw after the last draft token needs room too.
+    most = min(context.price.most, run.limit(sequence) - len(sequence) - 1)
+    tokens, gain = _worth_trying(run, pieces, most)
+    return tokens if gain >= context.price.least_gain else []
+
+
+def _worth_trying(run: RunState, pieces: list[Piece], most: int) -> tuple[list[int], float]:
+    """Those tokens, and how many of them are expected to be kept."""
+    tokens: list[int] = []
+    chance, gain, least = 1.0, 0.0, run.context.price.least_chance
+    with suppress(ValueError):  # the vocabulary cannot spell it
+        for piece in pieces:
+            if chance * (each := piece.chance) < least:
+                break
+            for token in run.context.vocabulary.tokenize(piece.text, special=False):
+                if len(tokens) >= most or (chance := chance * each) < least:
+                    return tokens, gain
+                tokens.append(token)
+                gain += chance
+    return tokens, gain
+
+
+def draft_for(run: RunState, sequence: Sequence) -> list[int]:
+    """The tokens to put behind the sequence in a pass. Each has a mask in `masks_after`."""
+    call = sequence.call
+    if type(call) is not p.Sample or call.lease is None or not run.context.price.most:
+        return []
+    if call.lease.drafts is None:
+        tokens = guess(run, sequence)
+    else:  # the controller was told of the guess, and has given a mask for each token
+        tokens = [draft.token for draft in sequence.path] if takes_drafts(sequence.sampling) else []
+    room = min(call.lease.max_tokens - len(sequence.drawn), run.limit(sequence) - len(sequence))
+    return tokens[: len(masks_after(sequence, tokens[: room - 1]))]
+
+
+def masks_after(sequence: Sequence, tokens: Iterable[int]) -> list[bytes | None]:
+    """The mask after each of `tokens`, for as long as the sequence may go that way."""
+    lease = sequence.call.lease if type(sequence.call) is p.Sample else None
+    if lease and lease.drafts is not None:
+        pairs = zip(sequence.path, tokens, strict=False)
+        return [draft.mask for draft, _ in takewhile(lambda pair: pair[0].token == pair[1], pairs)]
+    if lease is None and sequence.steered:
+        return []
+    mask, ends = sequence.mask, lease.until if lease and lease.steers else None
+
+    def keeps_mask(token: int) -> bool:
+        return (mask is None or p.allows(mask, token)) and not (ends and p.allows(ends, token))
+
+    return [mask for _ in takewhile(keeps_mask, tokens)]
