@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from vllm_aici.core.run import Run
 from vllm_aici.host.backend import Backend, Failure, Model, Output
 from vllm_aici.host.supervisor import Supervisor
-
-# With nothing to compute, how long to wait for controllers before looking for new requests.
-IDLE_WAIT_S = 0.005
+from vllm_aici.sandbox.timing import IDLE_WAIT_S
 
 
 class Host:

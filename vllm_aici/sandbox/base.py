@@ -3,12 +3,13 @@
 from typing import Protocol
 
 from vllm_aici.protocol import Forked, GuestMessage, HostMessage, Start
+from vllm_aici.sandbox.frames import Replay
 
 
 class Guest(Protocol):
     """One sequence's process. No method blocks or raises: `Pool.poll` reports every fault."""
 
-    def send(self, message: HostMessage) -> None: ...
+    def send(self, message: HostMessage | Replay) -> None: ...
 
     def fork(self, replies: list[Forked]) -> list["Guest"]:
         """Grant a `Fork`. This guest gets the first reply, and a new guest each of the others."""
@@ -17,15 +18,19 @@ class Guest(Protocol):
         """End the process. `Pool.poll` reports nothing more from it."""
 
 
+Events = list[tuple[Guest, GuestMessage]]
+
+
 class Pool(Protocol):
     def spawn(self, start: Start) -> Guest:
         """Start a run's first guest, without waiting for it."""
 
-    def poll(self, timeout_s: float) -> list[tuple[Guest, GuestMessage]]:
+    def poll(self, timeout_s: float) -> Events:
         """Return what has arrived, in order, waiting up to `timeout_s` if nothing has.
 
         One call does a bounded amount of work for each guest. A guest that dies, breaks a limit
         or sends a malformed frame ends with an `Exit` that has `killed` set and names the cause.
+        If the controller is not to blame, that has `server_fault` set too.
         """
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from types import FrameType
 
 from vllm_aici import protocol
 from vllm_aici.config import Config, flag
+from vllm_aici.sandbox.timing import ALARM_PERIOD_S
 
 # Neither these calls nor their replies are progress, so they do not renew a budget.
 QUERIES = frozenset(
@@ -22,13 +23,10 @@ _QUERY_REPLIES = frozenset(
 )
 CALLS = frozenset(protocol.Call.__args__)
 
-# In CPU time. Small objects cannot use up the memory reserve in less.
-_ALARM_PERIOD_S = 0.005
 
-
-def is_progress(reply: protocol.HostMessage) -> bool:
+def is_progress(reply: protocol.Message) -> bool:
     if type(reply) is protocol.Delegated:
-        return any(map(is_progress, reply.replies))
+        return reply.has_sampled
     return type(reply) not in _QUERY_REPLIES
 
 
@@ -80,7 +78,7 @@ class Alarm:
             self._since = time.thread_time()
             signal.signal(signal.SIGPROF, self._check)
             signal.signal(signal.SIGALRM, self._out_of_wall_time)
-            signal.setitimer(signal.ITIMER_PROF, _ALARM_PERIOD_S, _ALARM_PERIOD_S)
+            signal.setitimer(signal.ITIMER_PROF, ALARM_PERIOD_S, ALARM_PERIOD_S)
 
     def stop(self) -> None:
         if hasattr(signal, "setitimer"):

@@ -4,6 +4,7 @@ import struct
 import zlib
 
 import msgspec
+from msgspec.structs import replace
 
 from vllm_aici import protocol
 from vllm_aici.config import MIB
@@ -21,20 +22,30 @@ class Branch(Message, frozen=True):
 
 
 class Replay(Message, frozen=True):
-    """Precedes `Start`. The guest takes its first replies from here, and is silent meanwhile."""
+    """Replies for the guest to take before any other. The host has heard what it says meanwhile."""
 
-    history: bytes  # their frames
-    replies: int
-    fingerprint: int | None  # of what it should have said by the last, unless it is our own code
-    seed: int  # for `random`, if the request has none
+    history: bytes = b""  # their frames
+    # These two are only for where forks are replayed.
+    seed: int | None = None  # for `random`, if the request has none
+    fingerprint: int | None = None  # of what the guest should have said by the last reply
+
+    def after(self, opening: HostMessage) -> "Replay":
+        return replace(self, history=encode(opening) + self.history)
 
 
+class Replaying(Message, frozen=True):
+    """A guest in a long replay asks for more time. The host grants it with `NO_REPLAY`."""
+
+
+NO_REPLAY = Replay()
 HostFrame = HostMessage | Branch | Replay
+GuestFrame = GuestMessage | Replaying
 
 _HEADER = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
-_decode_guest = msgspec.msgpack.Decoder(GuestMessage).decode
+_decode_guest = msgspec.msgpack.Decoder(GuestFrame).decode
 decode_host = msgspec.msgpack.Decoder(HostFrame).decode
+decode_reply = msgspec.msgpack.Decoder(HostMessage).decode
 
 _BULK = (
     protocol.Ask,
@@ -65,12 +76,14 @@ def check_size(body: bytes | bytearray, start: int = 0) -> None:
             raise _too_large(size, limit)
 
 
-def decode_guest(body: bytes | bytearray) -> GuestMessage:
+def decode_guest(body: bytes | bytearray) -> GuestFrame:
     check_size(body)
     try:
-        message: GuestMessage = _decode_guest(body)
+        message: GuestFrame = _decode_guest(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ControllerError(f"the controller sent a malformed message: {error!s:.200}") from None
+    if type(message) is protocol.Exit and message.server_fault:  # that is for the pool to say
+        return replace(message, server_fault=False)
     return message
 
 
@@ -108,5 +121,5 @@ def fingerprint(message: GuestMessage, previous: int) -> int:
     if isinstance(message, protocol.Log):
         return previous
     if isinstance(message, protocol.Sample):
-        message = msgspec.structs.replace(message, micros=0)
+        message = replace(message, micros=0)
     return zlib.crc32(encode(message), previous)

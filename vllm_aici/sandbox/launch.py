@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; import {0}; {0}.{1}()"
+# A jailed process can send no signals, and none of its mistakes raises these.
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 
 
 def has_jail() -> bool:
@@ -33,6 +35,11 @@ def bare_environment() -> dict[str, str]:
     return {
         name: os.environ[name] for name in ["LD_LIBRARY_PATH", "SYSTEMROOT"] if name in os.environ
     }
+
+
+def was_killed(status: int) -> bool:
+    """Whether another process ended it, or the kernel for lack of memory."""
+    return any(-status == getattr(signal, name, None) for name in _FROM_OUTSIDE)
 
 
 def describe_death(status: int) -> str:

@@ -18,7 +18,6 @@ from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import (
     Draft,
     GuestMessage,
-    HostMessage,
     Message,
     RequestInfo,
     Sample,
@@ -44,7 +43,7 @@ class Share(Message, frozen=True):
 class TakeOver(Message, frozen=True):
     """Wakes a standby, and comes with a file for its mark. It has sent no masks so far."""
 
-    keys: list[int]  # the tasks to keep; each rests until its `Resume`
+    keys: list[int]  # the tasks to keep; each rests until its `Reply`
 
 
 class Job(Message, frozen=True):
@@ -58,26 +57,21 @@ class Open(Message, frozen=True):
 
     key: int
     opening: Start | Job
-    replies: list[HostMessage]
-
-
-class Resume(Message, frozen=True):
-    """Like `Open`, for a task that a standby has kept. `replies` are those since the copy."""
-
-    key: int
-    replies: list[HostMessage]
+    replies: bytes  # their frames
 
 
 class Reply(Message, frozen=True):
+    """One reply, or for a task that a standby has kept, all those since the copy."""
+
     key: int
-    message: HostMessage
+    replies: bytes
 
 
 class Drop(Message, frozen=True):
     key: int
 
 
-Order = Open | Resume | Reply | Drop
+Order = Open | Reply | Drop
 
 
 class Orders(Message, frozen=True):

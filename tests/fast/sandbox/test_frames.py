@@ -49,7 +49,7 @@ def test_a_damaged_frame_is_a_valid_message_or_the_controllers_fault(message, at
 @given(st.lists(st.binary(max_size=12), max_size=5))
 def test_noise_is_incomplete_or_the_controllers_fault(chunks):
     with contextlib.suppress(ControllerError):
-        assert all(isinstance(message, p.GuestMessage) for message in decode_all(chunks))
+        assert all(isinstance(message, frames.GuestFrame) for message in decode_all(chunks))
 
 
 @pytest.mark.parametrize(
@@ -80,6 +80,6 @@ def test_bytes_may_fill_a_frame():
 def test_lists_get_less_room_even_behind_a_bulk_message():
     tokens = [0] * frames.MAX_LIST_FRAME_BYTES
     assert decode_all([frames.encode(p.SetPrompt(tokens[:-20]))])
-    for message in (p.SetPrompt(tokens), ["Log", "", tokens]):
+    for message in (p.SetPrompt(tokens), ["Ask", b"", tokens]):
         with pytest.raises(ControllerError, match="3 MiB"):
             frames.decode_guest(msgspec.msgpack.encode(message))

@@ -76,7 +76,7 @@ def test_a_program_in_a_file(host, tmp_path):
         (r"channel.write(b'\x09\0\0\0half'); os._exit(5)", "exited with status 5"),
         (r"channel.write(b'\6\0\0\0\x91\xa4Idle' * 2)", "before reading the last reply"),
         ("ctypes.string_at(8)", "signal 11"),
-        ("channel._socket.close(); time.sleep(99)", "signal 9"),
+        ("channel._socket.close(); time.sleep(99)", "closed its connection"),
     ],
 )
 def test_a_fault_fails_that_fork_alone_after_its_logs(host, action, cause):
@@ -91,7 +91,7 @@ def test_a_fault_fails_that_fork_alone_after_its_logs(host, action, cause):
     )
     assert parent.exit == p.Exit()
     assert child.logs == "last words"
-    assert child.exit.killed and cause in child.exit.error
+    assert child.exit.killed and cause in child.exit.error and not child.exit.server_fault
 
 
 def test_an_oversized_message_raises_in_the_controller(host):

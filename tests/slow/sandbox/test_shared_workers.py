@@ -156,7 +156,7 @@ def test_a_bad_grammar_raises_in_the_program(host):
 
 
 def test_a_malformed_job_is_handed_back(host):
-    assert host.values("result(repr(call(p.Delegate(b'junk'))))") == [repr(p.Delegated([]))]
+    assert host.values("result(repr(call(p.Delegate(b'junk'))))") == [repr(p.Delegated())]
 
 
 def test_no_cached_grammar_crosses_a_salt(host):

@@ -10,12 +10,12 @@ import pytest
 from tests.guests import TIMEOUT_S, Host, eventually, is_gone, processes_in_group
 from tests.players import LETTERS, player, worker_pid
 from vllm_aici.config import Config
-from vllm_aici.sandbox import turns
+from vllm_aici.sandbox import frames
+from vllm_aici.sandbox.host.history import History
 from vllm_aici.sandbox.host.pool import JailedPool
 from vllm_aici.sandbox.host.replay import ReplayPool
 from vllm_aici.sandbox.host.shared import SharedPool
-from vllm_aici.sandbox.host.standby import MAX_REPLAY_S
-from vllm_aici.sandbox.host.workers import WorkerClient
+from vllm_aici.sandbox.timing import MAX_REPLAY_S
 from vllm_aici.vocabulary import byte_spec
 
 TOKEN_S = 0.004  # within a task's allowance
@@ -53,15 +53,16 @@ def host(shared_host):
 
 @pytest.fixture
 def replayed(monkeypatch):
-    """How many replies each task that is started or resumed in a worker is given."""
-    counts, order = [], WorkerClient.order
+    """How many replies each task that is started or resumed is given."""
+    counts = []
 
-    def record(worker, each):
-        if isinstance(each, turns.Open | turns.Resume):
-            counts.append(len(each.replies))
-        order(worker, each)
+    def record(history, place=0, since=History.since):
+        splitter = frames.Splitter()
+        splitter.buffer += (replies := since(history, place))
+        counts.append(len(list(iter(splitter.take, None))))
+        return replies
 
-    monkeypatch.setattr(WorkerClient, "order", record)
+    monkeypatch.setattr(History, "since", record)
     return counts
 
 
@@ -180,7 +181,7 @@ def test_turns_that_were_waiting_at_the_copy_are_heard_once(host, replayed):
     os.kill(pid, signal.SIGCONT)
     assert culprit.play().result == ["cfi", False]
     assert_right(players, 40)
-    assert replayed == [0] * len(players)
+    assert replayed[1:] == [0] * len(players)  # the first is the culprit's
 
 
 def test_a_delegated_job_goes_on_in_the_standby(host, replayed):

@@ -1,12 +1,15 @@
 """The guest's end of its connection."""
 
 import random
+import time
 from abc import ABC, abstractmethod
+
+from msgspec.structs import replace
 
 from vllm_aici.config import Config
 from vllm_aici.errors import ControllerError
-from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
-from vllm_aici.sandbox import budget, frames
+from vllm_aici.protocol import Exit, Fork, Forked, GuestMessage, HostMessage, Start
+from vllm_aici.sandbox import budget, frames, timing
 
 _FLUSH_BYTES = 1 << 16
 _DIVERGED = (
@@ -23,9 +26,10 @@ class StreamChannel(ABC):
         self._incoming = frames.Splitter(limit=1 << 32)
         self._outgoing = bytearray()
         self._forks = 0
-        self._replay: frames.Replay | None = None
-        self._replayed = -1  # `Start` is not a reply
-        self._fingerprint = 0
+        self._replay = frames.NO_REPLAY  # the latest
+        self._history = frames.Splitter(limit=1 << 32)  # what is left of it
+        self._silent_since = 0.0
+        self._fingerprint: int | None = None  # of all that it has said, where forks are replayed
 
     @abstractmethod
     def read(self) -> bytes:
@@ -49,11 +53,15 @@ class StreamChannel(ABC):
             self.alarm.starting, self.alarm.renewed = False, True
         if kind is Exit:
             self.alarm.stop()
-        if self._replay is not None:
-            if kind is not Exit:
-                self._fingerprint = frames.fingerprint(message, self._fingerprint)
+        if self._fingerprint is not None:
+            self._fingerprint = frames.fingerprint(message, self._fingerprint)
+            if type(message) is Fork:
+                message = replace(message, fingerprint=self._fingerprint)
+        if self._history.buffer:  # the host has heard this before
+            if type(message) is not Exit:
                 return
-            message = Exit(_DIVERGED)
+            # A limit that it met on the way is a better explanation.
+            message = replace(message, error=message.error or _DIVERGED)
         frame = frames.encode(message)
         try:
             frames.check_size(frame, start=4)
@@ -83,40 +91,46 @@ class StreamChannel(ABC):
             self._split_random(message.group.index(message.seq_id))
         elif isinstance(message, Start):
             message = self._open(message)
-        if self._replay is not None:
-            self._count_replayed(self._replay)
         return message
 
     def _open(self, start: Start) -> Start:
         seed = start.request.seed
-        if self._replay is not None:
-            self._incoming.buffer[:0] = self._replay.history
-            seed = self._replay.seed if seed is None else seed
+        if self._replay.seed is not None:
+            seed, self._fingerprint = self._replay.seed if seed is None else seed, 0
         random.seed(seed)  # or every run would continue the zygote's stream
         start = self.begin(start)
         self.alarm.start()
         return start
 
     def _next_message(self) -> HostMessage:
+        if not self._history.buffer:
+            if not isinstance(frame := self._next_frame(), frames.Replay):
+                return frame
+            self._replay, self._silent_since = frame, time.monotonic()
+            self._history.buffer += frame.history
+        elif time.monotonic() > self._silent_since + timing.MAX_SILENCE_S:
+            self._say_now(frames.Replaying())
+            self._next_frame()
+            self._silent_since = time.monotonic()
+        message: HostMessage = frames.decode_reply(self._history.take() or b"")
+        if not self._history.buffer and self._replay.fingerprint not in (None, self._fingerprint):
+            self._say_now(Exit(_DIVERGED))
+            self.read()  # the host now ends this process
+        return message
+
+    def _next_frame(self) -> HostMessage | frames.Replay:
         while True:
             while (body := self._incoming.take()) is None:
                 self._incoming.buffer += self.read()
             frame: frames.HostFrame = frames.decode_host(body)
-            if isinstance(frame, frames.Branch):
-                self.branch()
-            elif isinstance(frame, frames.Replay):
-                self._replay = frame
-            else:
+            if not isinstance(frame, frames.Branch):
                 return frame
+            self.branch()
 
-    def _count_replayed(self, replay: frames.Replay) -> None:
-        self._replayed += 1
-        if self._replayed == replay.replies:
-            self._replay = None
-            if replay.fingerprint not in (None, self._fingerprint):
-                self.send(Exit(_DIVERGED))
-                self.flush()
-                self.read()  # the host now ends this process
+    def _say_now(self, message: frames.GuestFrame) -> None:
+        frame = bytearray(frames.encode(message))
+        while frame:
+            del frame[: self.write(frame)]
 
     def _split_random(self, branch: int) -> None:
         # Not by sequence id, which depends on the order in which forks happen to fork.

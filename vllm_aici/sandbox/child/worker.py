@@ -17,23 +17,16 @@ from greenlet import greenlet
 from msgspec.structs import replace
 
 from vllm_aici import isolation
-from vllm_aici.config import MAX_TASK_BYTES
+from vllm_aici.config import MAX_PROGRAM_BYTES, MAX_TASK_BYTES
 from vllm_aici.controller import generating, session
 from vllm_aici.protocol import Exit, Fork, GuestMessage, HostMessage, Sample, Start
 from vllm_aici.runtimes import main as runtimes
-from vllm_aici.sandbox import frames, turns
+from vllm_aici.sandbox import frames, timing, turns
 from vllm_aici.sandbox.turns import NO_SLOT, Job, Turn
 from vllm_aici.vocabulary import Vocabulary
 
-# A task may take this much CPU time for each reply, and this much more in all.
-_ALLOWANCE_S = 0.005
-_MAX_DEBT_S = 0.25
-# The host hears of finished turns this often, so that it works on them while the rest are taken.
-_REPORT_S = 0.001
-# New tasks and replays get this long before the tasks that a forward pass waits for go again.
-_START_S = 0.003
-# A long replay finishes no turn, so the host is told this often that it goes on.
-_MAX_SILENCE_S = 0.1
+# A task's last turn holds its result, which grows with its text, so that turn gets more room.
+_MAX_LAST_TURN_BYTES = MAX_PROGRAM_BYTES + MAX_TASK_BYTES
 
 
 class Stream(Protocol):
@@ -53,12 +46,15 @@ class Task:
 
     def __init__(self, order: turns.Open, vocabulary: Vocabulary) -> None:
         self.key = order.key
-        self.inbox: deque[HostMessage | Job] = deque([order.opening, *order.replies])
+        self.inbox = frames.Splitter(limit=1 << 32)
+        self.inbox.buffer += order.replies
         self.said: list[GuestMessage] = []
         self.result: bytes | None = None
         self.debt_s = order.opening.debt_s if isinstance(order.opening, Job) else 0.0
         self.spent_s = 0.0
         self.dropped = False
+        self._opening = order.opening
+        self._has_begun = False
         self._vocabulary = vocabulary
         self._greenlet = greenlet(self._live)
         self._salt = order.opening.request.cache_salt
@@ -93,19 +89,20 @@ class Task:
         pass
 
     def receive(self) -> HostMessage:
-        if self.said and not self.dropped:
+        if not self._has_begun and isinstance(self._opening, Start):
+            self._has_begun = True
+            return self._opening
+        if not self.dropped:
             self._greenlet.parent.switch()  # type: ignore[union-attr]
         if self.dropped:
             raise session.Cancelled
-        return self.inbox.popleft()  # type: ignore[return-value]
+        reply: HostMessage = frames.decode_reply(self.inbox.take() or b"")
+        return reply
 
     def _live(self) -> None:
-        opening = self.inbox[0]
-        if isinstance(opening, Start):
+        if isinstance(opening := self._opening, Start):
             runtimes.serve(self, self._vocabulary)
             return
-        assert isinstance(opening, Job)
-        self.inbox.popleft()
         try:
             self.result = generating.do_job(self, self._vocabulary, opening.data)
         except BaseException:  # the guest will meet the same fault, and can report it
@@ -159,7 +156,7 @@ class Worker:
             self._cpu_s = self._reported_s = time.thread_time()
             while self._answered:
                 self._advance(self._answered.popleft())
-            until_s = self._cpu_s + _START_S
+            until_s = self._cpu_s + timing.STARTING_SLICE_S
             if self._starting:
                 self._report()
             while self._starting and self._cpu_s < until_s:
@@ -174,11 +171,8 @@ class Worker:
                 self._starting.append(self._tasks[order.key])
             elif task := self._tasks.get(order.key):
                 if type(order) is turns.Reply:
-                    task.inbox.append(order.message)
+                    task.inbox.buffer += order.replies
                     self._answered.append(task)
-                elif type(order) is turns.Resume:
-                    task.inbox += order.replies
-                    self._starting.append(task)
                 else:
                     self._drop(task)
 
@@ -210,24 +204,25 @@ class Worker:
         if task.dropped:
             return
         self._mark(task.key)
-        allowance_s = _ALLOWANCE_S if task.said else 0.0
+        allowance_s = timing.TURN_ALLOWANCE_S if task.said else 0.0
         task.take_turn()
         before_s, self._cpu_s = self._cpu_s, time.thread_time()
         spent_s = self._cpu_s - before_s
-        task.debt_s = max(0.0, task.debt_s + spent_s - allowance_s)
+        if not task.inbox.buffer:  # a replayed turn has been paid for
+            task.debt_s = max(0.0, task.debt_s + spent_s - allowance_s)
         task.spent_s += spent_s
         self._replay_s += spent_s
         self._silent_s += spent_s
         if _must_leave(task):
             self._unreported.append(Turn(task.key, []))
             self._drop(task)
-        elif task.inbox:  # the host has heard this turn before
+        elif task.inbox.buffer:  # the host has heard this turn before
             self._starting.append(task)
         else:
             self._unreported.append(self._shorten(task))
             if task.ended:
                 self._drop(task)
-        if self._cpu_s > self._reported_s + _REPORT_S:
+        if self._cpu_s > self._reported_s + timing.REPORT_S:
             self._report()
 
     def _shorten(self, task: Task) -> Turn:
@@ -250,7 +245,7 @@ class Worker:
     def _report(self) -> None:
         self._mark(0)
         self._reported_s = self._cpu_s
-        if self._unreported or self._silent_s > _MAX_SILENCE_S:
+        if self._unreported or self._silent_s > timing.MAX_SILENCE_S:
             self._send(turns.Turns(self._unreported, self._replay_s))
             self._unreported, self._silent_s = [], 0.0
 
@@ -261,7 +256,7 @@ class Worker:
 
 
 def _must_leave(task: Task) -> bool:
-    if task.debt_s > _MAX_DEBT_S or (task.ended and task.inbox):
+    if task.debt_s > timing.MAX_DEBT_S or (task.ended and task.inbox.buffer):
         return True
     size = len(task.result or b"")
     for message in task.said:
@@ -271,4 +266,4 @@ def _must_leave(task: Task) -> bool:
             size += len(frames.encode(message))
         elif message.sampling or message.splices:
             size += len(frames.encode(replace(message, mask=None, lease=None)))
-    return size > MAX_TASK_BYTES
+    return size > (_MAX_LAST_TURN_BYTES if task.ended else MAX_TASK_BYTES)

@@ -5,6 +5,7 @@ Its standard input is a file with a `Setup`, and its standard output is a socket
 """
 
 import os
+import signal
 import socket
 import traceback
 from contextlib import suppress
@@ -27,6 +28,7 @@ def main() -> None:
     assert control.fileno() == seccomp.LIFELINE_FD
     os.dup2(2, 1)
     os.chdir("/")
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # or it would pass for a controller's exception
     os.environ.clear()
     # Threads do not survive a fork, and Pydantic would look for plugins among files.
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")

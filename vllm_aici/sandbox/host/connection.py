@@ -7,15 +7,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vllm_aici.protocol import Exit, GuestMessage
+from vllm_aici.protocol import Exit
 from vllm_aici.sandbox import frames
+from vllm_aici.sandbox.timing import BYTE_COST_S, MESSAGE_COST_S
 
 _MESSAGES_PER_POLL = 32
-# Decoding a larger frame is timed. Any other is charged a flat rate, for the core's work too.
+# Decoding a larger frame is timed. Any other is only charged the estimates.
 _TIMED_BYTES = 1 << 16
-_MESSAGE_COST_S = 10e-6
-# What the engine goes on to spend on a large message, such as a bias or a variable.
-BYTE_COST_S = 2e-9
 
 
 class Connection:
@@ -31,7 +29,7 @@ class Connection:
         self.splitter = frames.Splitter()
         self._outbox: deque[tuple[memoryview, Sequence[int]]] = deque()
 
-    def read(self, scratch: memoryview, messages: list[GuestMessage]) -> None:
+    def read(self, scratch: memoryview, messages: list[frames.GuestFrame]) -> None:
         """Append a bounded number of messages. Raise `ControllerError` at a bad frame."""
         splitter = self.splitter
         if not self.backlog:
@@ -44,7 +42,7 @@ class Connection:
             self.at_end = not size
             splitter.buffer += scratch[:size]
         while splitter.buffer and (body := splitter.take()) is not None:
-            self.cost_s += _MESSAGE_COST_S + BYTE_COST_S * len(body)
+            self.cost_s += MESSAGE_COST_S + BYTE_COST_S * len(body)
             if len(body) < _TIMED_BYTES:
                 messages.append(self.decode(body))
             else:

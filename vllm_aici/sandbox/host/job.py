@@ -6,7 +6,7 @@ import tempfile
 import msgspec
 
 from vllm_aici.config import Config, flag
-from vllm_aici.errors import ControllerError
+from vllm_aici.errors import ControllerError, Refusal
 from vllm_aici.sandbox import launch
 from vllm_aici.sandbox.handshake import JOB_FAILED, Job
 
@@ -18,7 +18,7 @@ def run_job(
 ) -> bytes:
     """Return what `function`, a "module:name" from bytes to bytes, makes of `data`.
 
-    It blocks. Any failure raises `ControllerError`.
+    It blocks. A failure raises `ControllerError`, or `Refusal` if `data` is not to blame.
     """
     if not (launch.has_jail() or config.unsafe_no_sandbox):
         raise ControllerError(f"only Linux has the jail, so this needs {flag('unsafe_no_sandbox')}")
@@ -39,6 +39,10 @@ def run_job(
             return output.read()
         if status == JOB_FAILED:
             raise ControllerError(output.read(_MAX_ERROR_BYTES).decode(errors="replace"))
+    if launch.was_killed(status):
+        raise Refusal(
+            f"the sandbox was killed from outside: it {launch.describe_death(status)}", 500
+        )
     raise ControllerError(
         f"processing it {launch.describe_death(status)}; it may need more than {memory_mb} MiB"
     )

@@ -18,18 +18,15 @@ from contextlib import suppress
 from functools import partial
 
 from vllm_aici.config import Config, flag
-from vllm_aici.sandbox import budget, launch
+from vllm_aici.sandbox import budget, launch, timing
 from vllm_aici.sandbox.handshake import HELLO, OUT_OF_MEMORY
 from vllm_aici.sandbox.host.process import Group, Process
 from vllm_aici.sandbox.host.watchdog import Watchdog
 from vllm_aici.sandbox.host.zygote_client import ZygoteClient
-from vllm_aici.sandbox.linux import jail, seccomp
+from vllm_aici.sandbox.linux import jail, seccomp, syscalls
 
 logger = logging.getLogger(__name__)
 
-_REAP_INTERVAL_S = 0.005
-_HELLO_TIMEOUT_S = 5.0
-_CLOSE_TIMEOUT_S = 10.0
 _CREDENTIALS = struct.Struct("iII")
 _ROOM_FOR_ANCILLARY = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_SPACE(4)
 _NOT_STARTED = "the sandbox could not be started; the server may be out of processes or memory"
@@ -47,7 +44,9 @@ class Monitor:
         self._groups: set[Group] = set()
         self._by_pid: dict[int, Process] = {}
         self._listeners: set[int] = set()
-        self._dying: set[Process] = set()
+        self._dying: dict[Process, float] = {}  # when each is to be killed, if it has not been
+        self._suspended: set[int] = set()  # the pids that were at the last check
+        self._next_suspension_check = 0.0
         self._orders: deque[Callable[[], None]] = deque()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._epoll = select.epoll()
@@ -60,7 +59,7 @@ class Monitor:
         self._thread = threading.Thread(target=self._run, name="aici-monitor", daemon=True)
         self._thread.start()
 
-    # These three are for other threads.
+    # These four are for other threads.
 
     def adopt(self, process: Process) -> None:
         """Expect a process. If it has a parent, that may fork once."""
@@ -68,6 +67,10 @@ class Monitor:
 
     def stop(self, process: Process) -> None:
         self._order(partial(self._stop, process, ""))
+
+    def await_end(self, process: Process) -> None:
+        """Its socket has closed, which most often means that it is dying."""
+        self._order(partial(self._await_end, process))
 
     def close(self) -> None:
         """Wait until the processes, which must all have been stopped, are gone."""
@@ -87,7 +90,7 @@ class Monitor:
                 if now >= next_tick:
                     next_tick = now + self._watchdog.tick_s
                     self._tick(now)
-                self._serve(_REAP_INTERVAL_S if self._dying else next_tick - now)
+                self._serve(timing.REAP_INTERVAL_S if self._dying else next_tick - now)
             except Exception:
                 # Without this thread no limit would hold.
                 logger.exception("The sandbox monitor failed")
@@ -100,8 +103,11 @@ class Monitor:
         # Forks come last, since the one who asks may have only just said hello.
         for fd, events in sorted(ready, key=lambda event: event[0] in self._listeners):
             self._handlers[fd](events)
-        for process in list(self._dying):
-            self._reap(process)
+        for process, deadline in list(self._dying.items()):
+            if time.monotonic() > deadline:
+                self._stop(process, "the controller closed its connection to the server")
+            if process.pid or deadline == float("inf"):  # or else its hello is yet to be read
+                self._reap(process)
 
     def _silence_bell(self, events: int) -> None:
         os.eventfd_read(self._bell)
@@ -112,20 +118,35 @@ class Monitor:
             self._orders.popleft()()
 
     def _wind_down(self) -> None:
-        self._deadline = time.monotonic() + _CLOSE_TIMEOUT_S
+        self._deadline = time.monotonic() + timing.CLOSE_S
         self._zygote.close()
 
     def _tick(self, now: float) -> None:
         if self._deadline == float("inf"):
             self._zygote.tend()
             self._on_tick()
+            if now > self._next_suspension_check:
+                self._next_suspension_check = now + timing.SUSPENSION_CHECK_S
+                self._kill_suspended()
         for process, cause in self._watchdog.check(self._groups):
             self._stop(process, cause)
             if not process.pid:
                 self._report(process)  # it may never be born, and so never be reaped
         for group in self._groups:
-            if group.unclaimed > 0 and now > group.unclaimed_since + _HELLO_TIMEOUT_S:
+            if group.unclaimed > 0 and now > group.unclaimed_since + timing.HELLO_S:
                 self._kill_strays(group, now)
+
+    def _kill_suspended(self) -> None:
+        """Whoever needs such a process would wait for ever. A dead one is replaced."""
+        zygote = self._zygote.process
+        pids = [*self._by_pid, zygote.pid] if zygote.returncode is None else self._by_pid
+        before, self._suspended = self._suspended, set(filter(syscalls.is_suspended, pids))
+        for pid in before & self._suspended:
+            logger.warning("The sandbox process %d was suspended by a signal. Killing it.", pid)
+            if process := self._by_pid.get(pid):
+                self._stop(process, "the sandbox was suspended from outside", is_blameless=True)
+            else:
+                zygote.kill()
 
     def _watch(self, fd: int, handler: Callable[[int], None]) -> None:
         self._handlers[fd] = handler
@@ -167,9 +188,8 @@ class Monitor:
         if not pid:
             self._stop(process, "")
         elif text != HELLO:
-            self._stop(
-                process, f"the sandbox could not be started: {text.decode(errors='replace')}"
-            )
+            cause = f"the sandbox could not be started: {text.decode(errors='replace')}"
+            self._stop(process, cause, is_blameless=True)
         if process.stopped:
             self._kill(process)
 
@@ -202,12 +222,17 @@ class Monitor:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
         group.unclaimed_since = now
-        if now > group.forked_at + _HELLO_TIMEOUT_S:  # or one may have been born behind the search
+        if now > group.forked_at + timing.HELLO_S:  # or one may have been born behind the search
             group.unclaimed = 0
 
-    def _stop(self, process: Process, cause: str) -> None:
+    def _await_end(self, process: Process) -> None:
+        if not process.stopped:
+            self._dying.setdefault(process, time.monotonic() + timing.HANG_UP_S)
+
+    def _stop(self, process: Process, cause: str, is_blameless: bool = False) -> None:
         if not process.stopped:
             process.stopped, process.cause = True, cause
+            process.is_blameless = is_blameless or not process.pid
             if process.pid:
                 self._kill(process)
             self._cut_off_if_over(process.group)
@@ -216,7 +241,7 @@ class Monitor:
         if process.pid:
             with suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGKILL)
-        self._dying.add(process)
+        self._dying[process] = float("inf")
 
     def _cut_off_if_over(self, group: Group) -> None:
         """Kill all that is left of a run that has ended, whether we know its pid or not."""
@@ -231,14 +256,17 @@ class Monitor:
                 if not pid:
                     return
             del self._by_pid[process.pid]
-        self._dying.remove(process)
+        del self._dying[process]
+        process.stopped = True  # its pid may now be another's
         if not process.cause:
             code = os.waitstatus_to_exitcode(status)
             process.cause = self._describe(code) if process.pid else _NOT_STARTED
+            process.is_blameless = not process.pid or launch.was_killed(code)
         group = process.group
         group.members.remove(process)
         for member in group.members:
             member.correction = max(member.correction, 0)  # it may now be alone with their pages
+        self._cut_off_if_over(group)
         if not group.members:
             self._disband(group)
         self._report(process)
@@ -246,6 +274,8 @@ class Monitor:
     def _describe(self, status: int) -> str:
         if status == OUT_OF_MEMORY:
             return budget.memory_error(self._config)
+        if launch.was_killed(status):
+            return f"the sandbox was killed from outside: it {launch.describe_death(status)}"
         cause = f"the controller's process {launch.describe_death(status)}"
         if -status in (signal.SIGSEGV, signal.SIGILL, signal.SIGTRAP):  # also a jailed `abort`
             cause += f"; it may have run out of stack or memory ({flag('memory_mb')})"

@@ -6,7 +6,6 @@ something to say, and leave all that concerns processes to the monitor's thread.
 
 import os
 import resource
-import secrets
 import select
 import socket
 import time
@@ -18,11 +17,12 @@ from msgspec.structs import replace
 
 from vllm_aici.config import MIB, Config
 from vllm_aici.errors import ControllerError
-from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
-from vllm_aici.sandbox import frames, turns
-from vllm_aici.sandbox.base import Guest
+from vllm_aici.protocol import Exit, Forked, HostMessage, Resumed, Start
+from vllm_aici.sandbox import frames, timing, turns
+from vllm_aici.sandbox.base import Events, Guest
 from vllm_aici.sandbox.budget import CALLS, QUERIES, is_progress
-from vllm_aici.sandbox.host.connection import BYTE_COST_S, Connection
+from vllm_aici.sandbox.frames import NO_REPLAY, Replay
+from vllm_aici.sandbox.host.connection import Connection
 from vllm_aici.sandbox.host.monitor import Monitor
 from vllm_aici.sandbox.host.process import Group, Process
 from vllm_aici.sandbox.host.spares import Spares
@@ -30,18 +30,15 @@ from vllm_aici.sandbox.host.zygote_client import ZygoteClient
 from vllm_aici.vocabulary import TokenizerSpec
 
 _READ_BYTES = 1 << 18
-# A guest whose messages cost the host more than this for one answer is not read for a while.
-_ALLOWANCE_S = 0.002
-_REST_PER_COST = 9
 _FD_SETSIZE = 1024
 _OUT_OF_TURN = Exit("the controller made a call before reading the last reply", killed=True)
 _BRANCH = frames.encode(frames.Branch())
-
-Events = list[tuple[Guest, GuestMessage]]
+_GO_ON = frames.encode(NO_REPLAY)
+_SHORTEST_REPLY = len(frames.encode(Resumed()))
 
 
 class JailedGuest:
-    __slots__ = ("_pool", "connection", "ended", "process", "reaped")
+    __slots__ = ("_pool", "connection", "ended", "extensions", "process", "reaped")
 
     def __init__(self, pool: "JailedPool", process: Process) -> None:
         self.process = process
@@ -49,16 +46,20 @@ class JailedGuest:
         process.inbox = self.connection.splitter.buffer
         self.ended = False
         self.reaped = False
+        # How often a replay may yet ask for more time: about once for each of its replies.
+        self.extensions = 0
         self._pool = pool
 
-    def send(self, message: HostMessage) -> None:
+    def send(self, message: HostMessage | Replay) -> None:
         process = self.process
         if is_progress(message):
             process.starting = False
             process.renewals += 1
             self.connection.cost_s = 0.0
+        if type(message) is Replay:
+            self.extensions = len(message.history) // _SHORTEST_REPLY
         frame = frames.encode(message)
-        self.connection.cost_s += BYTE_COST_S * len(frame)
+        self.connection.cost_s += timing.BYTE_COST_S * len(frame)
         self.write(frame)
         process.waiting = False
 
@@ -93,7 +94,7 @@ class Stillborn:
         self._pool = pool
         pool.stillborn[self] = f"the sandbox could not be started: {cause}"
 
-    def send(self, message: HostMessage) -> None:
+    def send(self, message: HostMessage | Replay) -> None:
         pass
 
     def fork(self, replies: list[Forked]) -> list[Guest]:
@@ -128,7 +129,7 @@ class JailedPool:
             on_tick=lambda: self.spares.top_up(len(self._guests) - self._num_workers)
         )
 
-    def spawn(self, start: Start, preamble: bytes = b"") -> Guest:
+    def spawn(self, start: Start, replay: Replay = NO_REPLAY) -> Guest:
         fds = []
         try:
             if path := start.program.path:
@@ -142,15 +143,10 @@ class JailedPool:
             return Stillborn(self, str(error.strerror))
         process.source_bytes = size
         guest = self._employ(process)
-        guest.write(preamble + frames.encode(start), fds)
+        guest.extensions = len(replay.history) // _SHORTEST_REPLY
+        guest.write(frames.encode(replay.after(start)), fds)
         self.spares.restock()
         return guest
-
-    def resume(self, start: Start, replies: list[HostMessage]) -> Guest:
-        """Start a built-in controller that has already had these replies elsewhere."""
-        history = b"".join(map(frames.encode, replies))
-        replay = frames.Replay(history, len(replies), None, secrets.randbits(63))
-        return self.spawn(start, frames.encode(replay))
 
     def start_worker(self, mark_fd: int) -> JailedGuest:
         """A shared worker, whose messages are `Turns`. Unless this raises, it takes `mark_fd`."""
@@ -167,7 +163,7 @@ class JailedPool:
         deadline = time.monotonic() + timeout_s
         while self.stillborn:
             guest, cause = self.stillborn.popitem()
-            events.append((guest, Exit(cause, killed=True)))
+            events.append((guest, Exit(cause, killed=True, server_fault=True)))
         while True:
             if self._resting:
                 timeout_s = min(timeout_s, self._end_rests())
@@ -244,14 +240,22 @@ class JailedPool:
 
     def _read(self, guest: JailedGuest, events: Events) -> None:
         connection, process = guest.connection, guest.process
-        messages: list[GuestMessage] = []
+        messages: list[frames.GuestFrame] = []
         try:
             connection.read(self._scratch, messages)
         except ControllerError as error:
             messages.append(Exit(str(error), killed=True))
         if connection.at_end and guest.reaped:
-            messages.append(Exit(process.cause, killed=True))
+            messages.append(Exit(process.cause, killed=True, server_fault=process.is_blameless))
         for message in messages:
+            if isinstance(message, frames.Replaying):
+                if guest.extensions:
+                    guest.extensions -= 1
+                    process.starting = False
+                    process.renewals += 1
+                    guest.write(_GO_ON)
+                    continue
+                message = _OUT_OF_TURN
             kind = type(message)
             if kind in CALLS:
                 if process.waiting or process.unsent:  # its replies would pile up here
@@ -265,11 +269,11 @@ class JailedPool:
                 return
         if connection.at_end:  # the monitor will say why
             self._ignore(guest)
-            self._monitor.stop(process)
-        elif connection.cost_s > _ALLOWANCE_S and not process.shared:
+            self._monitor.await_end(process)
+        elif connection.cost_s > timing.READING_ALLOWANCE_S and not process.shared:
             self._ignore(guest)
             # The more of them there are, the longer, so that their cost does not add up.
-            rest_s = _REST_PER_COST * connection.cost_s * (1 + len(self._resting))
+            rest_s = timing.REST_PER_COST * connection.cost_s * (1 + len(self._resting))
             self._resting[guest] = time.monotonic() + rest_s
             connection.cost_s = 0.0
         elif connection.backlog:

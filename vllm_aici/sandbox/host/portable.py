@@ -14,12 +14,11 @@ import msgspec
 
 from vllm_aici.config import Config
 from vllm_aici.errors import ControllerError
-from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
-from vllm_aici.sandbox import budget, frames, launch
-from vllm_aici.sandbox.base import Guest
+from vllm_aici.protocol import Exit, Forked, HostMessage, Start
+from vllm_aici.sandbox import budget, frames, launch, timing
+from vllm_aici.sandbox.base import Events, Guest
+from vllm_aici.sandbox.frames import NO_REPLAY, Replay
 from vllm_aici.vocabulary import TokenizerSpec
-
-_START_S = 60.0  # for Python and the tokenizer to load
 
 
 class PortablePool:
@@ -30,26 +29,28 @@ class PortablePool:
         self.modules = list(config.allowed_imports)  # nothing stops any other either
         self.config = config
         self.guests: set[PipedGuest] = set()
-        self.arrivals: queue.SimpleQueue[tuple[PipedGuest, GuestMessage]] = queue.SimpleQueue()
+        self.arrivals: queue.SimpleQueue[tuple[PipedGuest, frames.GuestFrame]] = queue.SimpleQueue()
         setup = msgspec.msgpack.encode((spec, config))
         self._setup = len(setup).to_bytes(4, "little") + setup
 
-    def spawn(self, start: Start, preamble: bytes = b"") -> Guest:
-        guest = PipedGuest(self, self._setup + preamble + frames.encode(start))
+    def spawn(self, start: Start, replay: Replay = NO_REPLAY) -> Guest:
+        guest = PipedGuest(self, self._setup + frames.encode(replay.after(start)))
         self.guests.add(guest)
         return guest
 
-    def poll(self, timeout_s: float) -> list[tuple[Guest, GuestMessage]]:
+    def poll(self, timeout_s: float) -> Events:
         if self.arrivals.empty():
             now = time.monotonic()
             for late in [guest for guest in self.guests if guest.deadline < now]:
                 self.arrivals.put((late, Exit(budget.stall_error(self.config), killed=True)))
-        events: list[tuple[Guest, GuestMessage]] = []
+        events: Events = []
         with suppress(queue.Empty):
             for _ in range(1 + self.arrivals.qsize()):
                 guest, message = self.arrivals.get(timeout=max(timeout_s, 0))
                 timeout_s = 0
-                if guest in self.guests:
+                if isinstance(message, frames.Replaying):
+                    guest.send(NO_REPLAY)
+                elif guest in self.guests:
                     events.append((guest, message))
                     if type(message) in budget.CALLS:
                         guest.deadline = float("inf")
@@ -64,7 +65,7 @@ class PortablePool:
 
 class PipedGuest:
     def __init__(self, pool: PortablePool, opening: bytes) -> None:
-        self.deadline = time.monotonic() + _START_S + budget.stall_s(pool.config)
+        self.deadline = time.monotonic() + timing.BIRTH_S + budget.stall_s(pool.config)
         self._pool = pool
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._outbox.put(opening)
@@ -78,7 +79,7 @@ class PipedGuest:
         threading.Thread(target=self._write, daemon=True).start()
         threading.Thread(target=self._read, daemon=True).start()
 
-    def send(self, message: HostMessage) -> None:
+    def send(self, message: HostMessage | Replay) -> None:
         self.deadline = time.monotonic() + budget.stall_s(self._pool.config)
         self._outbox.put(frames.encode(message))
 

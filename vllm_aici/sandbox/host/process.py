@@ -45,6 +45,7 @@ class Process:
     warned: bool = False
     stopped: bool = False
     cause: str = ""
+    is_blameless: bool = False  # it ended, or never began, through no fault of its controller
     seen_renewals: int = 0
     seen_starting: bool = True
     cpu_at_renewal: float = 0.0

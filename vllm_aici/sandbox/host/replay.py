@@ -1,30 +1,27 @@
-"""Forks without fork(2): a new guest runs the program again, and is given the same replies."""
+"""Forks without fork(2): each is a new guest that replays its parent's history."""
 
 import secrets
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from vllm_aici.config import MIB
-from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
+from vllm_aici.protocol import Exit, Fork, Forked, HostMessage, Start
 from vllm_aici.sandbox import frames
-from vllm_aici.sandbox.base import Guest
-from vllm_aici.sandbox.frames import fingerprint
+from vllm_aici.sandbox.base import Events, Guest, Pool
+from vllm_aici.sandbox.frames import NO_REPLAY, Replay
+from vllm_aici.sandbox.host.history import MAX_HISTORY_BYTES
 
-_MAX_HISTORY_BYTES = 8 * MIB
-_TOO_LONG = f"cannot fork by replay after {_MAX_HISTORY_BYTES // MIB} MiB of replies"
+_TOO_LONG = f"cannot fork by replay after {MAX_HISTORY_BYTES // MIB} MiB of replies"
 
 
-class Source(Protocol):
+class Source(Pool, Protocol):
     """A pool whose guests need not be able to fork."""
 
     layers: list[str]
     modules: list[str]
 
-    def spawn(self, start: Start, preamble: bytes = b"") -> Guest:
-        """`preamble` is a frame to send before `start`."""
-
-    def poll(self, timeout_s: float) -> list[tuple[Guest, GuestMessage]]: ...
-
-    def close(self) -> None: ...
+    def spawn(self, start: Start, replay: Replay = NO_REPLAY) -> Guest: ...
 
 
 class ReplayPool:
@@ -35,33 +32,19 @@ class ReplayPool:
         self.guests: dict[Guest, RecordedGuest] = {}
         self.failed: list[RecordedGuest] = []
 
-    def spawn(self, start: Start) -> Guest:
+    def spawn(self, start: Start, replay: Replay = NO_REPLAY) -> Guest:
         # The program's `random` must repeat too, so the host chooses its seed.
-        guest = RecordedGuest(self, start, secrets.randbits(63))
-        guest.launch()
-        return guest
+        return RecordedGuest(self, start, replace(replay, seed=secrets.randbits(63)))
 
-    def resume(self, start: Start, replies: list[HostMessage]) -> Guest:
-        """Start a built-in controller that has already had these replies elsewhere."""
-        guest = RecordedGuest(self, start, secrets.randbits(63))
-        guest.fingerprint = None
-        for reply in replies:
-            guest.send(reply)
-        guest.launch()
-        return guest
-
-    def poll(self, timeout_s: float) -> list[tuple[Guest, GuestMessage]]:
-        events: list[tuple[Guest, GuestMessage]] = []
-        while self.failed:
-            events.append((self.failed.pop(), Exit(_TOO_LONG, killed=True)))
+    def poll(self, timeout_s: float) -> Events:
+        events: Events = [(guest, Exit(_TOO_LONG, killed=True)) for guest in self.failed]
+        self.failed.clear()
         for inner, message in self.source.poll(0 if events else timeout_s):
-            if (guest := self.guests.get(inner)) is None:  # a shared worker
-                events.append((inner, message))
-                continue
-            if guest.fingerprint is not None:
-                guest.fingerprint = fingerprint(message, guest.fingerprint)
-            events.append((guest, message))
-            if isinstance(message, Exit):
+            guest = self.guests.get(inner)  # none for a shared worker
+            events.append((guest or inner, message))
+            if guest and type(message) is Fork:
+                guest.fingerprint = message.fingerprint
+            elif guest and type(message) is Exit:
                 del self.guests[inner]
         return events
 
@@ -70,39 +53,35 @@ class ReplayPool:
 
 
 class RecordedGuest:
-    def __init__(self, pool: ReplayPool, start: Start, seed: int) -> None:
-        self.fingerprint: int | None = 0
+    """Its history keeps every reply as it was, so that a fork says just what its parent said."""
+
+    def __init__(self, pool: ReplayPool, start: Start, replay: Replay) -> None:
+        self.fingerprint = 0  # as of its latest `Fork`
         self._pool = pool
         self._start = start
-        self._seed = seed
-        self._history: bytearray | None = bytearray()  # `None` once it is too long to keep
-        self._replies = 0
+        self._seed = replay.seed
+        self._history = bytearray(replay.history)
         self._inner: Guest | None = None
+        if replay.fingerprint is not None and len(replay.history) > MAX_HISTORY_BYTES:
+            pool.failed.append(self)
+        else:
+            self._inner = pool.source.spawn(start, replay)
+            pool.guests[self._inner] = self
 
-    def launch(self) -> None:
-        if self._history is None:
-            self._pool.failed.append(self)
-            return
-        replay = frames.Replay(bytes(self._history), self._replies, self.fingerprint, self._seed)
-        self._inner = self._pool.source.spawn(self._start, frames.encode(replay))
-        self._pool.guests[self._inner] = self
-
-    def send(self, message: HostMessage) -> None:
-        self._record(message)
+    def send(self, message: HostMessage | Replay) -> None:
+        if len(self._history) <= MAX_HISTORY_BYTES:
+            self._history += message.history if type(message) is Replay else frames.encode(message)
         if self._inner:
             self._inner.send(message)
 
     def fork(self, replies: list[Forked]) -> list[Guest]:
-        children: list[Guest] = []
-        for reply in replies[1:]:
-            child = RecordedGuest(self._pool, self._start, self._seed)
-            child._history = None if self._history is None else self._history.copy()
-            child._replies, child.fingerprint = self._replies, self.fingerprint
-            child._record(reply)
-            child.launch()
-            children.append(child)
+        history = bytes(self._history)
         self.send(replies[0])
-        return children
+        replays = (
+            Replay(history + frames.encode(reply), self._seed, self.fingerprint)
+            for reply in replies[1:]
+        )
+        return [RecordedGuest(self._pool, self._start, replay) for replay in replays]
 
     def kill(self) -> None:
         if self in self._pool.failed:
@@ -110,10 +89,3 @@ class RecordedGuest:
         if self._inner:
             self._pool.guests.pop(self._inner, None)
             self._inner.kill()
-
-    def _record(self, message: HostMessage) -> None:
-        if self._history is not None:
-            self._history += frames.encode(message)
-            self._replies += 1
-            if len(self._history) > _MAX_HISTORY_BYTES:
-                self._history = None

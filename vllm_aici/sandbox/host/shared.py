@@ -1,8 +1,8 @@
 """A pool that puts our own code into a few shared workers, and everything else in private guests.
 
-A task's replies are recorded. Whenever its worker will not or cannot go on with it, they start it
-again: in another worker, or in a private sandbox if it may be at fault. The host notices nothing.
-A lost worker's standby takes its place, and then only the replies since that copy are replayed.
+Whenever a worker will not or cannot go on with a task, the task's `History` starts it again: in
+another worker, or in a private sandbox if it may be at fault. The host notices nothing. A lost
+worker's standby takes its place, and then only the replies since that copy are replayed.
 """
 
 import itertools
@@ -26,11 +26,12 @@ from vllm_aici.protocol import (
     Sampled,
     Start,
 )
-from vllm_aici.sandbox import frames, turns
-from vllm_aici.sandbox.base import Guest
-from vllm_aici.sandbox.host.pool import Events, JailedPool
+from vllm_aici.sandbox import frames, timing, turns
+from vllm_aici.sandbox.base import Events, Guest
+from vllm_aici.sandbox.frames import Replay
+from vllm_aici.sandbox.host.history import MAX_HISTORY_BYTES, History
+from vllm_aici.sandbox.host.pool import JailedPool
 from vllm_aici.sandbox.host.replay import ReplayPool
-from vllm_aici.sandbox.host.standby import MAX_REPLAY_S
 from vllm_aici.sandbox.host.workers import WorkerClient
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,6 @@ logger = logging.getLogger(__name__)
 # A worker takes this many tasks before the next takes any, since each has a cache of its own.
 _TASKS_PER_SHARE = 8
 _MAX_WORKERS_LOST = 2  # by one task
-_CHECK_INTERVAL_S = 0.05
 # A worker that has filled more of its memory is not copied, as the copy would run out of it too.
 _MAX_FILL_TO_COPY = 0.75
 
@@ -46,14 +46,14 @@ _MAX_FILL_TO_COPY = 0.75
 class Task:
     """A built-in or DeclCtrl controller, or a guest's job, for as long as workers run it."""
 
-    __slots__ = ("guest", "key", "opening", "replies", "size", "worker", "workers_lost")
+    __slots__ = ("guest", "history", "key", "opening", "replies", "worker", "workers_lost")
 
     def __init__(self, key: int, guest: "RoutedGuest", opening: Start | turns.Job) -> None:
         self.key = key
         self.guest = guest
         self.opening = opening
         self.replies: list[HostMessage] = []
-        self.size = len(frames.encode(opening))  # and that of the replies
+        self.history = History()
         self.worker: WorkerClient | None = None
         self.workers_lost = 0
 
@@ -70,8 +70,8 @@ class RoutedGuest:
         self.task: Task | None = None
         self._pool = pool
 
-    def send(self, message: HostMessage) -> None:
-        if self.task:
+    def send(self, message: HostMessage | Replay) -> None:
+        if self.task and not isinstance(message, Replay):
             self._pool.reply(self.task, message)
         elif self.private:
             self.private.send(message)
@@ -119,14 +119,14 @@ class SharedPool:
         while True:
             self.flush()
             sender: Any
-            for sender, message in self._private.poll(min(timeout_s, _CHECK_INTERVAL_S)):
+            for sender, message in self._private.poll(min(timeout_s, timing.STUCK_CHECK_S)):
                 if worker := self.workers.get(sender):
                     self._hear_worker(worker, message, events)
                 elif guest := self._guests.get(sender):
                     self._hear_guest(guest, message, events)
             now = time.monotonic()
             if now > self._next_check:
-                self._next_check = now + _CHECK_INTERVAL_S
+                self._next_check = now + timing.STUCK_CHECK_S
                 for worker in [each for each in self.workers.values() if each.due]:
                     if worker.is_stuck():
                         self._lose(worker, "one turn took too long")
@@ -148,20 +148,17 @@ class SharedPool:
 
     def reply(self, task: Task, message: HostMessage) -> None:
         task.replies.append(message)
-        if type(message) is Sampled and not message.steps:
-            task.size += 4 * (1 + len(message.tokens) + len(message.drafts))
-        else:
-            task.size += len(frames.encode(message))
-        if (worker := task.worker) is None or task.size > MAX_TASK_BYTES:
+        frame = task.history.add(message)
+        if len(frame) > MAX_TASK_BYTES or len(task.history) > MAX_HISTORY_BYTES:
+            self._make_private(task)
+        elif task.worker is None:
             self._place(task)
-            return
-        if task.key in worker.resting:
-            self._resume(worker, task)
+        elif task.key in task.worker.resting:
+            self._resume(task.worker, task)
         else:
-            worker.due.add(task.key)
-            worker.order(turns.Reply(task.key, message))
+            task.worker.order_turn(turns.Reply(task.key, frame))
         if type(message) is not Sampled:  # no step's worth of others comes with it
-            worker.flush()
+            self.flush()
 
     def adopt(self, guest: RoutedGuest, private: Guest) -> Guest:
         guest.private = private
@@ -203,7 +200,7 @@ class SharedPool:
                 worker.due.remove(turn.key)
                 self._hear_task(self._tasks[turn.key], turn, events)
         worker.renew()
-        if message.replay_s > MAX_REPLAY_S and self._needs_copy(worker):
+        if message.replay_s > timing.MAX_REPLAY_S and self._needs_copy(worker):
             self._copy(worker)
 
     def _hear_task(self, task: Task, turn: turns.Turn, events: Events) -> None:
@@ -213,40 +210,44 @@ class SharedPool:
         if turn.result is not None:
             self._end(task)
             guest.debt_s = turn.debt_s
-            guest.send(Delegated(task.replies, turn.result))  # type: ignore[arg-type]
+            guest.send(Delegated(task.replies, turn.result, has_sampled=bool(task.history)))  # type: ignore[arg-type]
         elif not turn.messages:
             self._make_private(task)
         elif type(turn.messages[-1]) is Exit:
             self._end(task)
+        else:
+            task.history.hear(turn.messages)
 
     def _begin(self, guest: RoutedGuest, opening: Start | turns.Job) -> None:
         task = guest.task = Task(next(self._keys), guest, opening)
         self._tasks[task.key] = task
-        self._place(task)
+        if guest.debt_s == math.inf or len(frames.encode(opening)) > MAX_TASK_BYTES:
+            self._make_private(task)
+        else:
+            self._place(task)
 
     def _place(self, task: Task) -> None:
         """Give a task whose turn it is to a worker, if it deserves one."""
-        fits = task.size <= MAX_TASK_BYTES and task.workers_lost <= _MAX_WORKERS_LOST
-        if not fits or task.guest.debt_s == math.inf or (worker := self._choose_worker()) is None:
+        if task.workers_lost > _MAX_WORKERS_LOST or (worker := self._choose_worker()) is None:
             self._make_private(task)
             return
         task.worker = worker
         worker.keys.add(task.key)
-        worker.due.add(task.key)
-        worker.order(turns.Open(task.key, task.opening, task.replies[:]))
+        worker.order_turn(turns.Open(task.key, task.opening, task.history.since()))
 
     def _resume(self, worker: WorkerClient, task: Task) -> None:
         """Tell a task that a standby has kept, and whose turn it is, what it has missed."""
-        worker.due.add(task.key)
-        worker.order(turns.Resume(task.key, task.replies[worker.resting.pop(task.key) :]))
+        worker.order_turn(turns.Reply(task.key, task.history.since(worker.resting.pop(task.key))))
 
     def _make_private(self, task: Task) -> None:
         self._end(task)
+        replay = Replay(task.history.since())
         if isinstance(task.opening, Start):
-            self.adopt(task.guest, self._private.resume(task.opening, task.replies))
+            self.adopt(task.guest, self._private.spawn(task.opening, replay))
         else:
             task.guest.debt_s = math.inf
-            task.guest.send(Delegated(task.replies))  # type: ignore[arg-type]
+            # A replay renews the guest's time, which a job that never got a reply must not.
+            task.guest.send(replay.after(Delegated()) if replay.history else Delegated())
 
     def _end(self, task: Task) -> None:
         del self._tasks[task.key]
@@ -277,8 +278,8 @@ class SharedPool:
 
     def _copy(self, worker: WorkerClient) -> None:
         worker.flush()
-        replies = {key: len(self._tasks[key].replies) for key in worker.keys}
-        worker.standbys.order(replies | worker.resting, worker.cpu_s)
+        places = {key: self._tasks[key].history.mark() for key in worker.keys}
+        worker.standbys.order(places | worker.resting, worker.cpu_s)
 
     def _take_over(self, lost: WorkerClient) -> WorkerClient | None:
         if (standby := lost.standbys.take()) is None:

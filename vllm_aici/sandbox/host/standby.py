@@ -4,15 +4,13 @@ from dataclasses import dataclass
 
 from vllm_aici.errors import ControllerError
 from vllm_aici.sandbox.host.pool import JailedGuest, JailedPool
-
-# A worker is copied once its tasks have taken this much CPU time, and after each further as much.
-MAX_REPLAY_S = 0.25
+from vllm_aici.sandbox.timing import MAX_REPLAY_S
 
 
 @dataclass(slots=True)
 class Standby:
     guest: JailedGuest
-    replies: dict[int, int]  # by key, how many each task had been given; live tasks only
+    places: dict[int, int]  # by key, how far each task had come in its history; live tasks only
 
 
 class Standbys:
@@ -33,13 +31,13 @@ class Standbys:
     def is_outdated(self, cpu_s: float) -> bool:
         return not self._unconfirmed and cpu_s - self._ordered_at_s > MAX_REPLAY_S
 
-    def order(self, replies: dict[int, int], cpu_s: float) -> None:
-        """`replies` counts those that have been written to the worker."""
+    def order(self, places: dict[int, int], cpu_s: float) -> None:
+        """The replies up to `places` must have been written to the worker."""
         self._ordered_at_s = cpu_s
         copy = self._pool.branch(self._worker)
         if isinstance(copy, JailedGuest):
             copy.process.standby = self._unconfirmed = True
-            self.ordered = Standby(copy, replies)
+            self.ordered = Standby(copy, places)
         else:
             copy.kill()
 
@@ -56,7 +54,7 @@ class Standbys:
         self.latest, self.ordered = _without(self.latest, key), _without(self.ordered, key)
 
     def holds(self, key: int) -> bool:
-        return (standby := self._usable()) is not None and key in standby.replies
+        return (standby := self._usable()) is not None and key in standby.places
 
     def take(self) -> Standby | None:
         if standby := self._usable():
@@ -78,8 +76,8 @@ class Standbys:
 
 def _without(standby: Standby | None, key: int) -> Standby | None:
     if standby:
-        standby.replies.pop(key, None)
-        if standby.replies:
+        standby.places.pop(key, None)
+        if standby.places:
             return standby
     _release(standby)
     return None

@@ -10,17 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from vllm_aici.config import MIB, Config, flag
-from vllm_aici.sandbox import budget
+from vllm_aici.sandbox import budget, timing
 from vllm_aici.sandbox.host.process import Group, Process
 from vllm_aici.sandbox.linux import jail, memory, syscalls
 
 logger = logging.getLogger(__name__)
 
-# Taking memory costs a guest CPU time, so an idle one need not be measured again. Its growth is
-# a counter, while the correction walks its page tables.
-_CPU_BETWEEN_GROWTHS_S = 0.005
-_CPU_BETWEEN_CORRECTIONS_S = 0.2
-_BIRTH_TIMEOUT_S = 120.0  # enough for a new zygote to start
 _STACK = 8 * MIB
 
 Verdicts = Iterator[tuple[Process, str]]
@@ -47,8 +42,7 @@ class Watchdog:
         self._config = config
         self._zygote_memory = zygote_memory
         self._total_memory = config.total_memory_mb * MIB or available_memory() // 4
-        # The guest's own alarm comes first, and needs time to format a traceback.
-        self._grace_s = 0.05 + 3 * self.tick_s
+        self._grace_s = timing.TRACEBACK_GRACE_S + 3 * self.tick_s
         self._checked = time.monotonic()
         for weaker in memory.weaker_limits():
             logger.warning("A limit on controllers is weaker here. %s", weaker)
@@ -71,19 +65,19 @@ class Watchdog:
     def _check_one(self, process: Process, elapsed: float) -> str:
         if not process.pid:
             process.wall_s += elapsed
-            return "the sandbox did not start in time" if process.wall_s > _BIRTH_TIMEOUT_S else ""
+            return "the sandbox did not start in time" if process.wall_s > timing.BIRTH_S else ""
         try:
             cpu = time.clock_gettime(syscalls.cpu_clock(process.pid))
         except OSError:  # it has died, and the pool will notice
             return ""
-        if cpu - process.cpu_at_growth > _CPU_BETWEEN_GROWTHS_S:
+        if cpu - process.cpu_at_growth > timing.CPU_BETWEEN_GROWTHS_S:
             process.cpu_at_growth = cpu
             self._measure_growth(process)
             # RLIMIT_DATA counts neither page tables nor pages that were made read-only.
             allowed = self._config.memory_mb * MIB + jail.MEMORY_RESERVE + _STACK
             if process.growth > allowed + process.source_bytes:
                 return budget.memory_error(self._config)
-        if cpu - process.cpu_at_correction > _CPU_BETWEEN_CORRECTIONS_S:
+        if cpu - process.cpu_at_correction > timing.CPU_BETWEEN_CORRECTIONS_S:
             process.cpu_at_correction = cpu
             self._measure_exactly(process)
         return self._check_time(process, cpu, elapsed)
@@ -94,8 +88,10 @@ class Watchdog:
             process.seen_renewals, process.seen_starting = renewals, starting
             process.cpu_at_renewal, process.wall_s = cpu, 0.0
             return ""
-        if not _waits_for_host(process):
+        if not process.waiting and not _waits_to_be_read(process):
             process.wall_s += elapsed
+        elif process.shared and not process.waiting:
+            process.cpu_at_renewal = cpu  # it has reported, and the engine is busy with a step
         config = self._config
         used = cpu - process.cpu_at_renewal
         wall_limit = config.init_timeout_ms / 1000 if starting else budget.stall_s(config)
@@ -159,10 +155,8 @@ def _time_in_run_queue(pid: int) -> float:
         return 0.0
 
 
-def _waits_for_host(process: Process) -> bool:
-    """Whether the next move is the host's, which may be paused or deep in a step."""
-    if process.waiting:
-        return True
+def _waits_to_be_read(process: Process) -> bool:
+    """Whether its socket needs the host, which may be paused or deep in a step."""
     poll = select.poll()
     try:
         poll.register(process.channel, select.POLLIN | (select.POLLOUT if process.unsent else 0))

@@ -1,6 +1,5 @@
 """The host's end of one shared worker."""
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -13,28 +12,25 @@ from vllm_aici.sandbox import frames, turns
 from vllm_aici.sandbox.host.pool import JailedPool
 from vllm_aici.sandbox.host.standby import Standby, Standbys
 from vllm_aici.sandbox.linux import syscalls
+from vllm_aici.sandbox.timing import MAX_TURN_S
 from vllm_aici.sandbox.turns import NO_SLOT
 
 # So many orders go out at once, so that the worker begins while the rest are being made.
 _ORDERS_PER_WRITE = 16
-# A turn that has taken this much CPU time costs the worker its life.
-MAX_TURN_S = 0.4
 
 
 class WorkerClient:
     def __init__(self, pool: JailedPool, standby: Standby | None = None) -> None:
         """Start a worker, or wake `standby`. Raise `OSError` if the server has no descriptors."""
-        # The tasks that a standby has kept and not yet resumed, and how many replies each has had.
-        self.resting: dict[int, int] = standby.replies if standby else {}
+        # For each task that a standby has kept and not yet resumed, its place in its history.
+        self.resting: dict[int, int] = standby.places if standby else {}
         self.keys = set(self.resting)  # of its tasks
         self.due: set[int] = set()  # those whose turn it is
         self._orders: list[turns.Order] = []
         self._masks: dict[int, bytes] = {}
-        self._mark_fd = os.memfd_create("aici-mark", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self._mark_fd = syscalls.memory_file(bytes(turns.MARK.size))
         with ExitStack() as undo:
             undo.callback(os.close, self._mark_fd)
-            os.ftruncate(self._mark_fd, turns.MARK.size)
-            fcntl.fcntl(self._mark_fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
             undo.callback(os.close, far_fd := os.dup(self._mark_fd))
             self.guest = standby.guest if standby else pool.start_worker(far_fd)
             undo.pop_all()
@@ -48,9 +44,13 @@ class WorkerClient:
         self.due.discard(key)
         self.resting.pop(key, None)
         self.standbys.forget(key)
-        self.order(turns.Drop(key))
+        self._order(turns.Drop(key))
 
-    def order(self, order: turns.Order) -> None:
+    def order_turn(self, order: turns.Open | turns.Reply) -> None:
+        self.due.add(order.key)
+        self._order(order)
+
+    def _order(self, order: turns.Order) -> None:
         self._orders.append(order)
         if len(self._orders) >= _ORDERS_PER_WRITE:
             self.flush()

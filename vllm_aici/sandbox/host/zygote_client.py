@@ -14,12 +14,12 @@ import msgspec
 from vllm_aici.config import Config
 from vllm_aici.sandbox import launch
 from vllm_aici.sandbox.handshake import Ready, Setup
+from vllm_aici.sandbox.linux import syscalls
+from vllm_aici.sandbox.timing import ZYGOTE_RESTART_S, ZYGOTE_START_S
 from vllm_aici.vocabulary import TokenizerSpec
 
 logger = logging.getLogger(__name__)
 
-_START_TIMEOUT_S = 300
-_RESTART_INTERVAL_S = 1.0
 _MAX_READY_BYTES = 1 << 16
 
 
@@ -27,9 +27,7 @@ class ZygoteClient:
     def __init__(self, spec: TokenizerSpec, config: Config) -> None:
         # Guests can read the zygote's memory, so it gets only the options that it needs.
         config = msgspec.structs.replace(config, admin_key="", store="", controllers="")
-        self._setup = open(os.memfd_create("aici-setup"), "wb")  # noqa: SIM115
-        self._setup.write(msgspec.msgpack.encode(Setup(spec, config)))
-        self._setup.flush()
+        self._setup_fd = syscalls.memory_file(msgspec.msgpack.encode(Setup(spec, config)))
         # We keep both ends, so that requests to a dead zygote wait there for the next one.
         self._control, self._far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._requests: deque[list[socket.socket]] = deque()
@@ -54,7 +52,7 @@ class ZygoteClient:
             if error := self._receive().error:
                 logger.error("The new sandbox zygote failed: %s", error)
         status = self.process.poll()
-        if status is not None and time.monotonic() > self._started + _RESTART_INTERVAL_S:
+        if status is not None and time.monotonic() > self._started + ZYGOTE_RESTART_S:
             logger.warning(
                 "The sandbox zygote %s. Starting another.", launch.describe_death(status)
             )
@@ -67,13 +65,13 @@ class ZygoteClient:
         for sockets in [[self._control, self._far_end], *self._requests]:
             for end in sockets:
                 end.close()
-        self._setup.close()
+        os.close(self._setup_fd)
 
     def _start(self) -> None:
         self._started = time.monotonic()
         self.process = subprocess.Popen(
             launch.command("vllm_aici.sandbox.child.zygote", "main"),
-            stdin=self._setup,
+            stdin=self._setup_fd,
             stdout=self._far_end.fileno(),
             env=launch.bare_environment(),
             start_new_session=True,  # Ctrl-C is for the server, which then ends us in order
@@ -84,7 +82,7 @@ class ZygoteClient:
 
     def _wait_until_ready(self) -> Ready:
         self._control.settimeout(0.1)
-        while time.monotonic() < self._started + _START_TIMEOUT_S:
+        while time.monotonic() < self._started + ZYGOTE_START_S:
             status = self.process.poll()
             with suppress(TimeoutError):
                 ready = self._receive()
@@ -93,7 +91,7 @@ class ZygoteClient:
                 return ready
             if status is not None:
                 raise RuntimeError(f"the sandbox zygote {launch.describe_death(status)}")
-        raise RuntimeError(f"the sandbox zygote did not start within {_START_TIMEOUT_S} s")
+        raise RuntimeError(f"the sandbox zygote did not start within {ZYGOTE_START_S} s")
 
     def _flush(self) -> None:
         with self._lock, suppress(OSError):  # the socket is full

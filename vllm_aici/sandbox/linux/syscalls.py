@@ -1,6 +1,7 @@
-"""System calls that Python's standard library does not wrap."""
+"""System calls that Python's standard library does not wrap, or not in every build."""
 
 import ctypes
+import fcntl
 import os
 import signal
 import sys
@@ -28,6 +29,7 @@ _NUMBERS = {
     "lseek": (8, 62),
     "madvise": (28, 233),
     "membarrier": (324, 283),
+    "memfd_create": (319, 279),
     "mmap": (9, 222),
     "mprotect": (10, 226),
     "mremap": (25, 216),
@@ -54,6 +56,9 @@ _MACHINE = os.uname().machine
 
 _CLONE_PARENT = 0x8000
 SIBLING_FLAGS = _CLONE_PARENT | signal.SIGCHLD
+
+_MFD_CLOEXEC_ALLOW_SEALING = 1 | 2
+_F_ADD_SEALS, _F_SEAL_SHRINK_GROW = 1033, 2 | 4
 
 PR_SET_PDEATHSIG = 1
 PR_SET_NO_NEW_PRIVS = 38
@@ -95,6 +100,26 @@ def fork_sibling() -> bool:
     run: they repair the state of other threads, and would record the new pid.
     """
     return syscall("clone", SIBLING_FLAGS) == 0
+
+
+def memory_file(content: bytes) -> int:
+    """The descriptor of a file that has no name, and can never change its size.
+
+    A Python that was built for an old C library, as conda-forge's is, has no `os.memfd_create`.
+    """
+    with open(syscall("memfd_create", b"aici", _MFD_CLOEXEC_ALLOW_SEALING), "wb") as file:
+        file.write(content)
+        file.flush()
+        fcntl.fcntl(file, _F_ADD_SEALS, _F_SEAL_SHRINK_GROW)
+        return os.dup(file.fileno())
+
+
+def is_suspended(child_pid: int) -> bool:
+    """Whether a signal such as SIGSTOP holds a child of this process."""
+    try:
+        return os.waitid(os.P_PID, child_pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:  # it has ended
+        return False
 
 
 def cpu_clock(pid: int) -> int:
