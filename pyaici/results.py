@@ -1,6 +1,5 @@
 """From what a server sends to what a caller wants: events, a run's result, a controller's value."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,14 +26,7 @@ def result_of(choice: Any) -> Any:
 
     if get("choices") is not None or get("outputs") is not None:
         raise TypeError("result_of takes one choice, such as response.choices[0]")
-    if aici := get("aici"):
-        return aici["result"]
-    reason = get("stop_reason")
-    try:
-        document = json.loads(reason) if isinstance(reason, str) else None
-    except ValueError:  # a stop string
-        return None
-    return document.get("result") if isinstance(document, dict) else None
+    return aici["result"] if (aici := get("aici")) else None
 
 
 class EventReader:

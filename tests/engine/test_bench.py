@@ -4,12 +4,7 @@ import json
 import subprocess
 import sys
 
-import pytest
 
-from vllm_aici.backends.vllm.compat import IS_0_34
-
-
-@pytest.mark.skipif(IS_0_34, reason="the stand-in device is written for 0.35")
 def test_simulated():
     workloads = ["unseen", "template", "backtrack", "memory", "samplers"]
     command = [sys.executable, "-m", "pyaici.cli", "bench", "--simulated", "--format", "json"]

@@ -22,6 +22,7 @@ class Reply:
         self._vocabulary = vocabulary
         self._released: int | None = None  # a position, once there is one
         self.steps: list[Step] = []  # of the tokens last released, if the request wants logprobs
+        self.own: set[int] = set()  # which of those tokens a controller forced, by index
         # Forced tokens, which wait until the engine has put their steps in the sequence.
         self.unscored = range(0)
 
@@ -42,7 +43,7 @@ class Reply:
             )
 
     def release(self, sequence: Sequence | None, restrictions: Restrictions | None) -> list[int]:
-        self.steps, self.unscored = [], range(0)
+        self.steps, self.own, self.unscored = [], set(), range(0)
         if sequence is None:
             return []
         start = sequence.prompt_kept if self._released is None else self._released
@@ -69,6 +70,8 @@ class Reply:
             self.steps = [replace(sequence.steps[at], token=token) for at, token in placed]
             for position in range(start, end):
                 del sequence.steps[position]
+        if sequence.own:
+            self.own = {index for index, (at, _) in enumerate(placed) if at in sequence.own}
         return [token for _, token in placed]
 
     def _after_prompt(self, sequence: Sequence, end: int) -> _Placed | None:

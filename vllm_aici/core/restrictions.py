@@ -32,7 +32,7 @@ class Restrictions:
             options.allowed_token_ids is not None
         )
 
-    def forbidden(self, sequence: Sequence, position: int) -> dict[str, int]:
+    def forbidden(self, sequence: Sequence, position: int, min_tokens: int) -> dict[str, int]:
         """By option, the tokens that cannot stand at `position`, as bits."""
         count = position - sequence.prompt_kept
         starts = (sequence.tokens(position - n, position) for n in self._lengths if n <= count)
@@ -40,12 +40,12 @@ class Restrictions:
         return {
             "allowed_token_ids": self._not_allowed,
             "bad_words": self._bits(bad) if bad else 0,
-            "min_tokens": self._ends if count < self._options.min_tokens else 0,
+            "min_tokens": self._ends if count < min_tokens else 0,
         }
 
     def check_mask(self, sequence: Sequence) -> None:
         left = mask = int.from_bytes(sequence.mask or self._vocabulary.valid_mask, "little")
-        forbidden = self.forbidden(sequence, len(sequence))
+        forbidden = self.forbidden(sequence, len(sequence), self._options.min_tokens)
         for bits in forbidden.values():
             left &= ~bits
         if not left:
@@ -53,12 +53,14 @@ class Restrictions:
             raise ControllerError(f"{self._writers} and {names} together allow no token")
 
     def check_reply(self, sequence: Sequence, start: int, end: int) -> None:
+        # As in vLLM, a format that can go no further ends the reply, whatever `min_tokens` says.
+        least = 0 if self._options.format else self._options.min_tokens
         for position, token in enumerate(sequence.tokens(start, end), start):
-            for name, bits in self.forbidden(sequence, position).items():
+            for name, bits in self.forbidden(sequence, position, least).items():
                 if bits >> token & 1 and position >= sequence.prompt_len:
                     shown = self._vocabulary.token_repr(token)
                     raise ControllerError(f"{self._writers} wrote {shown}, which {name} forbids")
-        count, least = len(sequence) - sequence.prompt_kept, self._options.min_tokens
+        count = len(sequence) - sequence.prompt_kept
         if sequence.finish_reason == "aici-stop" and count < least:
             raise ControllerError(
                 f"{self._writers} ended the reply after {count} tokens, and min_tokens is {least}"

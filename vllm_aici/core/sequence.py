@@ -64,6 +64,9 @@ class Sequence:
     results: dict[int, bytes] = field(default_factory=dict)  # by the entry of the stack
     logs: list[str] = field(default_factory=list)  # kept for a linear reply only
     steps: dict[int, Step] = field(default_factory=dict)  # by position, if the reply lists them
+    # Positions of the text that its controller forced, if the request has stops to keep from it.
+    own: set[int] = field(default_factory=set)
+    has_searched: bool = False  # its next splice is what a beam search found
     unfit: str = ""  # why it cannot be the reply
     finish_reason: FinishReason | None = None
 
@@ -109,6 +112,8 @@ class Sequence:
         self.settled = min(self.settled, kept)
         for position in range(kept, kept + backtrack) if self.steps else ():
             self.steps.pop(position, None)
+        if self.own:
+            self.own.difference_update(range(kept, kept + backtrack))
         self.states = cut_to(self.states, kept)
         self.prompt_kept = min(self.prompt_kept, kept)
         if backtrack:
@@ -127,7 +132,7 @@ class Sequence:
         child.context = self.context[:]
         child.ahead, child.drawn = deque(), []
         child.results, child.logs = dict(self.results), self.logs[:]
-        child.steps = dict(self.steps)
+        child.steps, child.own = dict(self.steps), set(self.own)
         child.unfed = 0
         # The branch, not the id: ids depend on the order in which forks happen to arrive.
         child.reseed(f"branch {branch}")

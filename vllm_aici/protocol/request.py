@@ -34,6 +34,7 @@ class Format(Value, frozen=True):
     source: str  # JSON text, but for a regex or a grammar
     name: str = "response_format"  # the request's field, for errors
     whitespace: bool | str = True  # between the parts of JSON: any, none, or this regex
+    guidance: bool = False  # with no controller, vLLM would enforce it with llguidance
 
 
 class ReplyOptions(Value, frozen=True):
@@ -48,6 +49,7 @@ class ReplyOptions(Value, frozen=True):
     bad_words: list[list[int]] = []
     logprobs: int | None = None  # how many alternatives to list with each token
     keep_stop: bool = True  # the server itself cuts the reply at a stop string
+    shows_special_tokens: bool = False  # their names are in the text, where a stop can match them
 
 
 class Stack(Value, frozen=True):

@@ -22,7 +22,7 @@ def chat(server, controller, arg, **options):
 
 def outcome(completion):
     (choice,) = completion.choices
-    return choice.message.content, json.loads(choice.stop_reason)["result"]
+    return choice.message.content, choice.aici["result"]
 
 
 def test_ban_phrases_never_streams_one(server):

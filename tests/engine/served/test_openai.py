@@ -58,10 +58,11 @@ if branch == 0:
 
 @both_ways
 def test_stop_strings_apply_to_settled_text(server, stream):
-    listed = "await aici.FixedTokens('one END OF LIST two')\nawait aici.gen_text(max_tokens=30)"
+    listed = "await aici.gen_text(regex='one END OF LIST two')\nawait aici.gen_text(max_tokens=30)"
     assert complete(server, listed, stream, stop="END OF LIST")[0] == "one "
+    call = "await aici.gen_text(options=['f(x);'])"
     for stop in [";", ")"], [")", ";"]:
-        assert complete(server, "await aici.FixedTokens('f(x);')", stream, stop=stop)[0] == "f(x"
+        assert complete(server, call, stream, stop=stop)[0] == "f(x"
 
 
 @both_ways
@@ -106,7 +107,7 @@ def test_a_failure_is_an_api_error(server, stream, body, cause):
 @pytest.mark.parametrize(
     ("options", "extra", "cause"),
     [
-        ({}, {"prompt_logprobs": 1}, "prompt_logprobs"),
+        ({}, {"logprobs": True, "logprob_token_ids": [1]}, "logprob_token_ids"),
         ({"response_format": {"type": "json_object"}}, {}, "response_format"),
         ({}, {"use_beam_search": True}, "beam search"),
         ({}, {"min_tokens": 10}, "min_tokens"),

@@ -7,22 +7,23 @@ from tests.engine.serving import serve
 
 os.environ.update(LANGCHAIN_TRACING_V2="false", LANGSMITH_TRACING="false")
 
-PRESETS = {"no-paris": [{"name": "ban-phrases", "arg": {"phrases": ["Paris", "hidden-phrase"]}}]}
+PRESETS = {
+    "no-paris": [{"name": "ban-phrases", "arg": {"phrases": ["Paris", "hidden-phrase"]}}],
+    "idle": [{"name": "ban-phrases", "arg": {"phrases": ["zqxj"]}}],
+}
 
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
-    """A server as an application would have it, with the grammar back end that we match."""
+    """A server as an application would have it."""
     folder = tmp_path_factory.mktemp("stacks")
     (folder / "presets.json").write_text(json.dumps(PRESETS))
-    grammars = {"backend": "guidance", "disable_any_whitespace": True}
     thinking = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
     with serve(
         folder,
         *("--aici-presets", str(folder / "presets.json")),
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
         *("--tool-strict-level", "parameter"),
-        *("--structured-outputs-config", json.dumps(grammars)),
         *("--reasoning-config", json.dumps(thinking)),
     ) as running:
         yield running

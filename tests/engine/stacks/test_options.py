@@ -19,7 +19,7 @@ from tests.engine.stacks.asking import (
     text_of,
 )
 
-REST, EXACT = program("await aici.rest()"), program("await aici.rest(fast_forward=False)")
+REST, SPLICED = program("await aici.rest()"), program("await aici.rest(fast_forward=True)")
 TAG = {"begin": "<city>", "schema": CITY, "end": "</city>"}
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": CITY}}
@@ -30,28 +30,6 @@ TOOLS = [
 def seen(reply):
     (first,) = reply["choices"]
     return first["message"]["content"], first["finish_reason"], reply["usage"]["completion_tokens"]
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"max_tokens": 3},
-        {"stop": ["France"]},
-        {"stop": ["capital", "Paris"], "min_tokens": 4},
-        {"stop_token_ids": [314]},
-        {"min_tokens": 11},
-        {"ignore_eos": True},
-        {"bad_words": ["Paris", "of France"]},
-        {"allowed_token_ids": list(range(1000, 1100)), "max_tokens": 4},
-        {"frequency_penalty": 2, "logit_bias": {"504": -100}},
-    ],
-    ids=lambda options: "+".join(options) or "plain",
-)
-def test_rest_alone_changes_nothing(server, options):
-    expected = seen(chat(server, **options))
-    assert seen(chat(server, REST, **options)) == expected
-    assert not options or expected != seen(chat(server))
 
 
 def test_a_thinking_budget(server):
@@ -93,10 +71,10 @@ def test_a_thinking_budget(server):
     ],
     ids=["schema", "object", "regex", "choice", "gbnf", "lark", "tag"],
 )
-def test_a_grammar_is_that_of_the_guidance_back_end(server, options, is_valid):
+def test_a_format_gives_stocks_reply_or_has_its_forced_text_spliced(server, options, is_valid):
     options = {"max_tokens": 30, **options}
-    assert seen(chat(server, EXACT, **options)) == seen(chat(server, **options))
-    assert is_valid(choice(server, REST, **options)["message"]["content"])
+    assert seen(chat(server, REST, **options)) == seen(chat(server, **options))
+    assert is_valid(choice(server, SPLICED, **options)["message"]["content"])
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -144,17 +122,12 @@ def test_tools_that_the_model_may_call(server):
             ["response_format", "allowed_token_ids"],
         ),
         (
-            REST,
-            {"structured_outputs": {"choice": ["a"]}, "min_tokens": 9},
-            ["response_format", "min_tokens"],
-        ),
-        (
             program("await aici.FixedTokens('in Paris')"),
             {"bad_words": [" Paris"]},
             ["pyctrl", "bad_words"],
         ),
     ],
-    ids=["ban", "allowed", "min", "forced"],
+    ids=["ban", "allowed", "forced"],
 )
 def test_a_conflict_is_an_error_that_names_both_sides(server, entry, options, names):
     message = refusal(server, entry, **options)

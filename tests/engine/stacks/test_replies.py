@@ -21,6 +21,7 @@ from tests.engine.stacks.asking import (
     text_of,
     xargs,
 )
+from tests.engine.stacks.conftest import PRESETS
 
 TELLER = program("aici.warn('mind')\nprint('hi')\naici.set_result(len(await aici.rest()))")
 
@@ -36,7 +37,7 @@ def check(found, text):
 
 def test_the_field_is_on_a_choice_or_its_last_chunk(server):
     whole = choice(server, ban("zebra"), TELLER)
-    assert json.loads(whole["stop_reason"]) == {"result": pyaici.result_of(whole)}
+    assert whole["stop_reason"] is None
     check(whole["aici"], whole["message"]["content"])
     *chunks, last = streamed(server, ban("zebra"), TELLER)
     assert not any("aici" in chunk for chunk in chunks)
@@ -79,6 +80,38 @@ def test_a_stop_string_keeps_the_result(server):
     writer = program("aici.set_result(1)\nawait aici.gen_text(max_tokens=50)\naici.set_result(2)")
     last = streamed(server, writer, stop=" of", max_tokens=50)[-1]
     assert last["aici"]["result"] == 1 and "before its controller" in last["aici"]["warnings"][0]
+    late = program("aici.set_result(await aici.gen_text(max_tokens=6))")
+    for reply in choice(server, late, stop=" of"), streamed(server, late, stop=" of")[-1]:
+        assert reply["stop_reason"] == " of"
+        assert pyaici.result_of(reply) == "The capital of France is Paris"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_in_a_controllers_own_text_does_not_count(server, stream):
+    budget = {"name": "reasoning-budget", "arg": {"max_tokens": 2, "wrap_up": " END of it."}}
+    lead = program("await aici.FixedTokens('As of now: ')\nawait aici.gen_text(regex='a of b')")
+    for entry, stop, part in (budget, "END", " END of it.</think>\n\n"), (lead, " of", "now: a"):
+        if stream:
+            text = text_of(streamed(server, entry, stop=stop, max_tokens=20))
+        else:
+            text = choice(server, entry, stop=stop, max_tokens=20)["message"]["content"]
+        assert part in text and text.endswith(part) == (entry is lead)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"repetition_penalty": 1e39},
+        {"repetition_penalty": 1e-46},
+        {"seed": 2**63 - 1, "n": 2, "temperature": 1},
+        {"allowed_token_ids": list(range(1025))},
+        {"logit_bias": dict.fromkeys(range(1025), 1)},
+        {"stop_token_ids": list(range(129)), "min_tokens": 1},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_what_would_stop_the_engine_is_refused(server, fields):
+    assert next(iter(fields)) in refusal(server, ban("zebra"), **fields)
 
 
 @pytest.mark.parametrize("route", ["chat/completions", "completions", "responses", "messages"])
@@ -107,7 +140,7 @@ def test_run_takes_a_stack_and_the_options_of_a_reply(server):
 
 
 def test_a_preset_is_a_model(server):
-    assert [model.id for model in server.openai.models.list()] == [server.model, "no-paris"]
+    assert [model.id for model in server.openai.models.list()] == [server.model, *PRESETS]
     assert "Paris" in choice(server)["message"]["content"]
     reply = chat(server, model="no-paris")
     assert reply["model"] == "no-paris"

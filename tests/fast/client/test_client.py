@@ -190,10 +190,9 @@ def test_urls():
 
 
 def test_result_of():
-    assert pyaici.result_of(SimpleNamespace(stop_reason='{"result": [1]}')) == [1]
-    assert pyaici.result_of({"stop_reason": '{"result": 0}'}) == 0
-    for reason in [None, 2, "END", "[1]"]:
-        assert pyaici.result_of({"stop_reason": reason}) is None
+    assert pyaici.result_of(SimpleNamespace(aici={"result": [1]})) == [1]
+    assert pyaici.result_of({"stop_reason": "END", "aici": {"result": 0}}) == 0
+    assert pyaici.result_of({"stop_reason": '{"result": 0}'}) is None  # a stop string like any
     with pytest.raises(TypeError, match="one choice"):
         pyaici.result_of(SimpleNamespace(choices=[]))
 

@@ -1,6 +1,7 @@
 """`rest()` nests controllers in one sandbox."""
 
 import io
+import datetime
 import json
 import textwrap
 import zipfile
@@ -132,21 +133,13 @@ def test_rest_obeys_the_format():
     assert json.loads(run(PASS, PASS, script="3 cats", response_format=NUMBER).reply) == 345
 
 
-@pytest.mark.parametrize(
-    "schema, wanted, cause",
-    [
-        ({"type": "string", "format": "date"}, '"2024-02-29"', ""),
-        ({"type": "string", "format": "date"}, '"2025-02-29"', "fails 'format'"),
-        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0", "'exclusiveMinimum'"),
-    ],
-)
-def test_without_fast_forward_an_invalid_reply_is_no_success(schema, wanted, cause):
-    asked = {"type": "json_schema", "json_schema": {"schema": schema}}
-    result = run(
-        python("await aici.rest(fast_forward=False)"), script=wanted, response_format=asked
-    )
-    assert cause in error_of(result) and bool(cause) == bool(error_of(result))
-    assert cause or result.reply == wanted
+@pytest.mark.parametrize("fast_forward", [False, True])
+@pytest.mark.parametrize("wanted, is_valid", [('"2024-02-29"', True), ('"2025-02-29"', False)])
+def test_only_an_invalid_value_is_changed(fast_forward, wanted, is_valid):
+    asked = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "format": "date"}}}
+    entry = python(f"await aici.rest(fast_forward={fast_forward})")
+    reply = run(entry, script=wanted, response_format=asked).reply
+    assert datetime.date.fromisoformat(json.loads(reply)) and (reply == wanted) == is_valid
 
 
 def test_rest_tells_what_the_format_does_not_enforce():

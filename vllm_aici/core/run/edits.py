@@ -93,6 +93,10 @@ def apply_splice(run: RunState, sequence: Sequence, splice: p.Splice, unreported
     run.context.checks.tokens(tokens)
     if backtrack or tokens:
         sequence.splice(backtrack, tokens)
+        options, is_own = run.spec.stack.options, not (splice.generated or sequence.has_searched)
+        if is_own and (options.stop or options.stop_token_ids):
+            sequence.own.update(range(len(sequence) - len(tokens), len(sequence)))
+        sequence.has_searched = False
         run.usage.ff_tokens += len(tokens)
         run.context.counts["forced_tokens"] += len(tokens)
         run.context.counts["backtracked_tokens"] += backtrack

@@ -170,7 +170,7 @@ class RunState:
 
     def tell(self, sequence: Sequence, message: p.HostMessage) -> None:
         if sequence.finish_reason is None:
-            sequence.call = None
+            sequence.call, sequence.has_searched = None, isinstance(message, p.Continuations)
             self.actions.append(Tell(sequence, message))
 
     def emit(self, event: events.Event) -> None:

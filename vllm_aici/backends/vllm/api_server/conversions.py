@@ -1,9 +1,8 @@
-"""Keeps vLLM from losing, on the way to `SamplingParams` and back, what a controller needs."""
+"""Keeps vLLM from losing, on the way to `SamplingParams`, what a controller needs."""
 
 from typing import Any
 
 import msgspec
-from vllm.entrypoints.anthropic import serving as anthropic
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
@@ -14,7 +13,7 @@ from vllm.sampling_params import SamplingParams
 
 from vllm_aici.api.exchange import current_exchange
 from vllm_aici.backends.vllm.api_server import overload
-from vllm_aici.backends.vllm.engine.carriers import RESULT_PREFIX, TRUNCATION_KEY
+from vllm_aici.backends.vllm.engine.carriers import TRUNCATION_KEY
 from vllm_aici.core.sampling import MIN_TEMPERATURE
 from vllm_aici.protocol import Sampling
 from vllm_aici.registry import stacks
@@ -30,7 +29,6 @@ def install() -> None:
     for kind in ChatCompletionRequest, CompletionRequest, ResponsesRequest:
         wrap(kind, "to_sampling_params", _to_sampling_params)
     wrap(SamplingParams, "_verify_args", _keep_truncation)
-    wrap(anthropic, "_to_anthropic_stop_reason", _without_result)
 
 
 def truncation(request: Any) -> dict[str, bytes]:
@@ -63,17 +61,6 @@ def _refuse_beam_search(convert: Any, request: Any, *args: Any, **kwargs: Any) -
 
 
 def _to_sampling_params(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _has_controller(request.vllm_xargs):
-        return convert(request, *args, **kwargs)
-    overload.expect_runs()
-    if isinstance(request, ChatCompletionRequest) and not request.logprobs:
-        # `echo` would ask for the prompt's log probabilities, though the client did not.
-        request = request.model_copy(update={"echo": False})
+    if _has_controller(request.vllm_xargs):
+        overload.expect_runs()
     return convert(request, *args, **kwargs)
-
-
-def _without_result(convert: Any, finish_reason: Any, stop_reason: Any, **kwargs: Any) -> Any:
-    """`stop_reason` holds a controller's result, which is no stop sequence."""
-    if isinstance(stop_reason, str) and stop_reason.startswith(RESULT_PREFIX):
-        stop_reason = None if stop_reason.endswith("}") else stop_reason
-    return convert(finish_reason, stop_reason, **kwargs)

@@ -14,9 +14,10 @@ from vllm_aici.api.auth import require_key
 from vllm_aici.api.exchange import current_exchange
 from vllm_aici.backends.vllm.api_server import conversions, errors, outcomes, overload
 from vllm_aici.backends.vllm.api_server.errors import RunError, to_exception
-from vllm_aici.backends.vllm.api_server.options import format_of, reply_options
+from vllm_aici.backends.vllm.api_server.options import check_sampling, format_of, reply_options
 from vllm_aici.backends.vllm.engine.carriers import (
     ERROR_CODE,
+    EXEMPT_KEY,
     METRICS_KEY,
     OUTCOME_KEY,
     REPORT_KEY,
@@ -70,6 +71,7 @@ class Frontend:
         if type((getattr(request.params, "extra_args", None) or {}).get(SPEC_KEY)) is bytes:
             self._check_key()
             check_request(request)
+            check_sampling(request.params)
         return request
 
     def _make_carrier(
@@ -119,8 +121,11 @@ def _install() -> None:
 def _process_outputs(
     process: Any, self: Any, outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any
 ) -> Any:
-    rest = [o for o in outputs if not (o.kv_transfer_params or o.error) or _take_ours(self, o)]
-    return process(self, rest, *args, **kwargs)
+    for output in outputs:
+        if (output.kv_transfer_params or output.error) and not _take_ours(self, output):
+            # vLLM skips it. It must stay in the list, where log probabilities go by position.
+            output.request_id = ""
+    return process(self, outputs, *args, **kwargs)
 
 
 def _take_ours(processor: OutputProcessor, output: EngineCoreOutput) -> bool:
@@ -132,8 +137,14 @@ def _take_ours(processor: OutputProcessor, output: EngineCoreOutput) -> bool:
         for reader in metrics_readers:
             reader(*params[METRICS_KEY])
         return False
+    state = processor.request_states.get(output.request_id)
+    if EXEMPT_KEY in params:
+        if state:
+            # vLLM's detokenizer looks for stop strings only past this many tokens.
+            state.detokenizer.min_tokens = max(state.detokenizer.min_tokens, params[EXEMPT_KEY])
+        output.kv_transfer_params = None
     if OUTCOME_KEY in params:
-        outcomes.deliver(processor.request_states.get(output.request_id), *params[OUTCOME_KEY])
+        outcomes.deliver(state, *params[OUTCOME_KEY])
         output.kv_transfer_params = None
     if REPORT_KEY in params:
         run_id, report = params[REPORT_KEY]

@@ -5,22 +5,24 @@ through its detokenizer, stop strings and parsers.
 """
 
 import time
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 from vllm.outputs import RequestError
+from vllm.v1.core.sched.utils import check_sequence_repetition
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, FinishReason
-from vllm.v1.outputs import LogprobsLists
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 from vllm.v1.request import Request
 
 from vllm_aici.backends.vllm.engine.segments import media_end
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec, Spliced
+from vllm_aici.core.outlet import Outlet
 from vllm_aici.core.run import Run
-from vllm_aici.core.sampling import MIN_TEMPERATURE, overridden
-from vllm_aici.errors import Refusal
+from vllm_aici.core.sampling import overridden
+from vllm_aici.errors import ControllerError, Refusal
 from vllm_aici.host.supervisor import Supervisor
 from vllm_aici.protocol import RequestInfo, Sampling, Step
 
@@ -28,11 +30,10 @@ from vllm_aici.protocol import RequestInfo, Sampling, Step
 SPEC_KEY = "aici"
 # Also there, an encoded `Sampling` with the request's own top-p, top-k and min-p.
 TRUNCATION_KEY = "aici_truncation"
-# How a `stop_reason` that holds a controller's result begins.
-RESULT_PREFIX = '{"result": '
 # In an output's `kv_transfer_params`, from where `frontend` takes them out again.
 REPORT_KEY = "aici_report"
 OUTCOME_KEY = "aici_outcome"  # in `extra_args` too, where it says who waits for it
+EXEMPT_KEY = "aici_exempt"  # how many of the reply's first tokens no stop string may end in
 METRICS_KEY = "aici_metrics"
 # The code of a `RequestError` of ours is this, then the HTTP status.
 ERROR_CODE = "aici-"
@@ -47,13 +48,21 @@ def _unresolved(extra: dict[str, Any]) -> bool:
     return "controller" in extra or "controllers" in extra
 
 
-@dataclass(eq=False)
 class Carrier:
-    request: Request
-    run: Run
-    refusal: Refusal | None = None
-    num_cached_tokens: int | None = None  # of the prompt, once a segment is scheduled
-    _tail: list[int] = field(default_factory=list)  # of the reply
+    def __init__(self, request: Request, run: Run, refusal: Refusal | None = None) -> None:
+        self.request = request
+        self.run = run
+        self.refusal = refusal
+        self.num_cached_tokens: int | None = None  # of the prompt, once a segment is scheduled
+        params = request.sampling_params
+        # The prompt's first token has no log probability.
+        self.awaits_prompt_logprobs = (
+            params.prompt_logprobs is not None
+            and request.num_prompt_tokens > 1 + (params.prompt_logprob_start or 0)
+        )
+        self._prompt_logprobs: LogprobsTensors | None = None  # until the first output takes them
+        loops = params.repetition_detection
+        self._outlet = Outlet(run, loops and partial(check_sequence_repetition, params=loops))
 
     @classmethod
     def of(cls, request: Request, context: Context) -> "Carrier":
@@ -66,11 +75,9 @@ class Carrier:
         if request.mm_features:
             spec = msgspec.structs.replace(spec, media_end=media_end(request))
         prompt = [] if spec.empty_prompt else list(request.prompt_token_ids)
-        # On its own endpoints vLLM has raised any lower temperature to this one by now.
-        was_greedy = spec.reply and params.temperature <= MIN_TEMPERATURE
         info = RequestInfo(
             request.max_tokens,
-            0.0 if was_greedy else params.temperature,
+            params.temperature,
             params.top_p,
             params.top_k,
             params.min_p,
@@ -86,6 +93,9 @@ class Carrier:
         if self.num_cached_tokens is None:
             self.num_cached_tokens = min(num_cached_tokens, self.request.num_prompt_tokens)
             self.request.record_event(EngineCoreEventType.SCHEDULED)
+
+    def on_prompt_logprobs(self, logprobs: LogprobsTensors) -> None:
+        self.awaits_prompt_logprobs, self._prompt_logprobs = False, logprobs
 
     def take_outputs(self) -> list[EngineCoreOutput]:
         """Return what is new. If the last one is finished, so is the carrier."""
@@ -107,58 +117,41 @@ class Carrier:
         return [output]
 
     def _reply_outputs(self) -> list[EngineCoreOutput]:
-        run, params = self.run, self.request.sampling_params
-        tokens = run.release()
-        if run.error:
-            return [self._error(run.error)]
-        assert run.reply is not None
-        steps, done = run.reply.steps, run.done and not run.reply.unscored
-        if done and run.chosen is None:
-            return [self._error("the controller cancelled every fork")]
-
-        def output(start: int, stop: int, *ending: Any) -> EngineCoreOutput:
-            made = self._output(tokens[start:stop], *ending)
-            if listed := steps[start:stop]:
-                made.new_logprobs = _as_rows(listed, run.spec.stack.options.logprobs or 0)
-            return made
-
-        count = len(tokens)
-        if done and tokens and tokens[-1] in run.context.vocabulary.eos_ids:
-            count -= 1
-        for index, token in enumerate(tokens[:count]):
-            if token in params.stop_token_ids:
-                return [self._concluding(output(0, index + 1, FinishReason.STOP, token))]
-        outputs = [output(0, count)] if count else []
-        if done and run.chosen is not None:
-            # `stop_reason` reaches even a caller that drops the fields that it does not know.
-            json = run.outcome().result
-            result = json and RESULT_PREFIX + json.decode(errors="replace") + "}"
-            # An output of its own, because the detokenizer drops the last token of a stop.
-            cut = run.chosen.finish_reason == "length"
-            reason = FinishReason.LENGTH if cut else FinishReason.STOP
-            outputs.append(output(count, len(tokens), reason, result or None))
-        if done or (params.stop and self._holds_stop(tokens)):
-            self._concluding(outputs[0])
+        if self.awaits_prompt_logprobs and not self.run.error:
+            return []
+        exempt = self._outlet.exempt
+        try:
+            tokens, steps, ending = self._outlet.take()
+        except ControllerError as error:
+            return [self._error(str(error))]
+        if not (tokens or ending):
+            return []
+        params = self.request.sampling_params
+        if ending is None:
+            outputs = [self._output(tokens)]
+        else:
+            # vLLM names every stop but the tokenizer's own EOS.
+            is_named = isinstance(ending.stop, str) or (
+                ending.stop != params.eos_token_id and ending.stop in params.stop_token_ids
+            )
+            why = FinishReason[ending.reason.upper()], ending.stop if is_named else None
+            if ending.reason == "repetition":
+                why = FinishReason.REPETITION, "repetition_detected"
+            # The detokenizer takes the last token of a stopped output for one that has no text.
+            if tokens and ending.reason == "stop" and not isinstance(ending.stop, int):
+                outputs = [self._output(tokens), self._output([], *why)]
+            else:
+                outputs = [self._output(tokens, *why)]
+        first, ours = outputs[0], dict[str, Any]()
+        if steps:
+            first.new_logprobs = _as_rows(steps, params.logprobs)
+        first.new_prompt_logprobs_tensors, self._prompt_logprobs = self._prompt_logprobs, None
+        if self._outlet.exempt > exempt:
+            ours[EXEMPT_KEY] = self._outlet.exempt
+        if ending:
+            ours[OUTCOME_KEY] = params.extra_args.get(OUTCOME_KEY, ""), _encode(ending.outcome)
+        first.kv_transfer_params = ours or None
         return outputs
-
-    def _holds_stop(self, tokens: list[int]) -> bool:
-        """Whether the detokenizer may end the request at these tokens, before the run has ended."""
-        stops, vocabulary = self.request.sampling_params.stop, self.run.context.vocabulary
-        # No stop has more tokens than bytes.
-        self._tail = self._tail[-4 * max(map(len, stops)) :] + tokens
-        texts = (
-            vocabulary.spell(self._tail),
-            vocabulary.detokenize(self._tail).decode(errors="ignore"),
-        )
-        return bool(tokens) and any(stop in text for stop in stops for text in texts)
-
-    def _concluding(self, output: EngineCoreOutput) -> EngineCoreOutput:
-        outcome = self.run.outcome()
-        if not self.run.done:
-            outcome.warnings.append("a stop ended the reply before its controller had finished")
-        key = self.request.sampling_params.extra_args.get(OUTCOME_KEY, "")
-        output.kv_transfer_params = {OUTCOME_KEY: (key, _encode(outcome))}
-        return output
 
     def _error(self, message: str, status: int = 400) -> EngineCoreOutput:
         output = self._output([], FinishReason.ERROR, message)

@@ -1,9 +1,10 @@
-"""Log probabilities for the forced tokens of a reply, which no draw has given.
+"""Log probabilities that no draw has given: those of the prompt, and of a reply's forced tokens.
 
 They are the prompt log probabilities of a throwaway segment. It belongs to no sequence, so the
 controller goes on meanwhile, and only the reply waits.
 """
 
+from array import array
 from typing import TYPE_CHECKING
 
 from vllm.v1.engine import EngineCoreOutput
@@ -21,20 +22,31 @@ class ForcedLogprobs:
     def __init__(self, scheduler: "Scheduler", factory: SegmentFactory) -> None:
         self._scheduler = scheduler
         self._factory = factory
-        self._jobs: dict[str, tuple[Carrier, range]] = {}  # by the segment's id
+        # By the segment's id, the positions that it scores, or `None` for the request's prompt.
+        self._jobs: dict[str, tuple[Carrier, range | None]] = {}
         self._waiting: dict[Carrier, str] = {}
 
     def request(self, carrier: Carrier) -> None:
         """Begin to score what the reply waits for, unless that is under way."""
-        run = carrier.run
-        if not (run.reply and run.reply.unscored) or carrier in self._waiting:
+        run, request, span = carrier.run, carrier.request, None
+        if carrier in self._waiting:
             return
-        sequence, span = run.chosen, run.reply.unscored
-        assert sequence is not None
-        context = sequence.context[: sequence.pad + span.start]
-        tokens = sequence.tokens(span.start, span.stop)
-        top = run.spec.stack.options.logprobs or 1
-        segment = self._factory.scoring(carrier.request, context, tokens, None, top)
+        if carrier.awaits_prompt_logprobs:
+            params, prompt = request.sampling_params, list(request.prompt_token_ids)
+            start = 1 + (params.prompt_logprob_start or 0)
+            context, tokens, top = (
+                array("i", prompt[:start]),
+                prompt[start:],
+                params.prompt_logprobs,
+            )
+        elif run.reply and run.reply.unscored:
+            sequence, span = run.chosen, run.reply.unscored
+            assert sequence is not None
+            context = sequence.context[: sequence.pad + span.start]
+            tokens, top = sequence.tokens(span.start, span.stop), run.spec.stack.options.logprobs
+        else:
+            return
+        segment = self._factory.scoring(request, context, tokens, None, top or 1)
         self._jobs[segment.request_id], self._waiting[carrier] = (carrier, span), segment.request_id
         self._scheduler.add_request(segment)
 
@@ -45,6 +57,9 @@ class ForcedLogprobs:
         carrier, span = self._jobs[output.request_id]
         self.cancel(carrier)
         scores, sequence = output.new_prompt_logprobs_tensors, carrier.run.chosen
+        if span is None:
+            carrier.on_prompt_logprobs(scores)
+            return carrier
         rows = zip(span, scores.logprob_token_ids.tolist(), scores.logprobs.tolist(), strict=True)
         if sequence is None:  # it was cancelled meanwhile
             return carrier
