@@ -15,6 +15,10 @@ class BenchError(Exception):
     """A request failed or timed out. It ends one workload, and the others go on."""
 
 
+class Refused(BenchError):
+    """The server answered with an error."""
+
+
 @dataclass(frozen=True)
 class Job:
     """One greedy request. Without a controller or a constraint it ignores EOS."""

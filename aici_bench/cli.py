@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -138,8 +137,6 @@ def _open(args: argparse.Namespace, progress: Callable[[str], None]) -> Backend 
             raise ValueError(f"{error}. Without a server, try --simulated") from None
     if importlib.util.find_spec("vllm") is None:
         raise ValueError("--simulated needs vLLM. Run: pip install 'vllm-aici[vllm]'")
-    if version("vllm").startswith("0.34."):
-        raise ValueError("--simulated needs vLLM 0.35; with 0.34, measure a server with --url")
     return Simulated(args.timeout, progress)
 
 

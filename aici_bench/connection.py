@@ -12,7 +12,7 @@ from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 import msgspec
 
-from aici_bench.backend import BenchError
+from aici_bench.backend import BenchError, Refused
 from pyaici.endpoint import error_message
 
 # vLLM closes an idle connection after five seconds, and a request could cross that.
@@ -59,7 +59,7 @@ class Connection:
         self._used_at = time.monotonic()
         if not 200 <= response.status < 300:
             cause = error_message(content.decode(errors="replace"))
-            raise BenchError(f"{path}: {cause} (HTTP {response.status})")
+            raise Refused(f"{path}: {cause} (HTTP {response.status})")
         return content
 
     def close(self) -> None:

@@ -1,7 +1,6 @@
 """A running server, over HTTP."""
 
 import os
-import re
 import threading
 import time
 from collections.abc import Sequence
@@ -54,6 +53,7 @@ class Live:
         self._http = self._connect()
         self._clients = [self._http]  # one for each job of a batch
         self._info = self._http.call("controllers/info", None, _Info)
+        self.model = self._info.model
 
     def describe(self) -> dict[str, str]:
         info = self._info
@@ -65,11 +65,11 @@ class Live:
         }
 
     def is_fresh(self) -> bool:
-        try:
-            metrics = self._http.fetch("../metrics", None)
-        except BenchError:
-            return False
-        return not re.search(rb"^vllm:aici_runs_total\{", metrics, re.MULTILINE)
+        metrics = self._metrics()
+        return metrics is not None and b"\nvllm:aici_runs_total{" not in b"\n" + metrics
+
+    def has_drafter(self) -> bool:
+        return b"vllm:spec_decode_" in (self._metrics() or b"")
 
     def run(self, jobs: Sequence[Job]) -> Batch:
         batches = self.sustain(jobs, 0)
@@ -102,13 +102,24 @@ class Live:
         with closing(self._connect()) as http:
             return http.call(path, body, dict)
 
+    def fetch(self, path: str, body: dict[str, Any]) -> bytes:
+        """On any thread."""
+        with closing(self._connect()) as http:
+            return http.fetch(path, body)
+
     def close(self) -> None:
         for client in self._clients:
             client.close()
 
+    def _metrics(self) -> bytes | None:
+        try:
+            return self._http.fetch("../metrics", None)
+        except BenchError:
+            return None
+
     def _send(self, http: Connection, job: Job) -> Reply:
         body: dict[str, Any] = {
-            "model": self._info.model,
+            "model": self.model,
             "prompt": job.prompt,
             "max_tokens": job.max_tokens,
             "temperature": 0,

@@ -1,7 +1,8 @@
 """The `aici verify` command: does this deployment give the right tokens, and how fast?
 
 A controller edits its sequence at random and lists what it sampled. Each sample is then asked of
-the same server as a plain request that shares no cache with it.
+the same server as a plain request that shares no cache with it. Then the differential asks
+whether controllers that never intervene leave replies alone.
 """
 
 import argparse
@@ -10,12 +11,13 @@ import shutil
 import subprocess
 import sys
 import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from aici_bench import cli, machine
+from aici_bench import cli, differential, machine
 from aici_bench.backend import BenchError, Job
 from aici_bench.formats import printable
 from aici_bench.live import Live
@@ -45,6 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help=f"the server (default: AICI_API_BASE, or {DEFAULT_URL})")
     parser.add_argument("--runs", type=int, default=8, metavar="N", help="default: 8")
     parser.add_argument(
+        "--requests",
+        type=int,
+        metavar="N",
+        help="how many to compare with and without a controller (default: all, over 200)",
+    )
+    parser.add_argument(
         "--tolerance",
         type=float,
         default=0.3,
@@ -60,6 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if args.runs < 1 or not args.tolerance >= 0 or not 0 < args.timeout <= 1e6:
         raise ValueError("--runs and --timeout must be positive, and --tolerance not negative")
+    if (args.requests or 0) < 0:
+        raise ValueError("--requests must not be negative")
     url = args.url or default_url()
     try:
         with closing(Live(url, args.timeout)) as live:
@@ -68,6 +78,9 @@ def main(args: argparse.Namespace) -> int:
             print(f"Asking for {len(samples)} tokens afresh", file=sys.stderr)
             with ThreadPoolExecutor(16) as threads:
                 found = list(threads.map(lambda s: compare(live, facts["model"], s), samples))
+            cases = differential.cases()[: args.requests]
+            print(f"Sending {len(cases)} requests with a controller and without", file=sys.stderr)
+            findings = differential.run(live, cases, args.tolerance)
     except BenchError as error:
         raise ValueError(str(error)) from None
 
@@ -81,11 +94,29 @@ def main(args: argparse.Namespace) -> int:
     for sample, _, nats in sorted(wrong, key=lambda c: len(c.sample.context))[:3]:
         print(f"off by {nats:.2g}: {json.dumps(sample._asdict())}")
     print("```", flush=True)
+    failed = bool(wrong) | (bool(findings) and not _report(findings))
     if args.no_bench:
-        return int(bool(wrong))
+        return int(failed)
     print("\n## Benchmark\n", flush=True)
     cli.add_arguments(parser := argparse.ArgumentParser())
-    return cli.main(parser.parse_args([f"--url={url}", f"--timeout={args.timeout}"])) or bool(wrong)
+    return cli.main(parser.parse_args([f"--url={url}", f"--timeout={args.timeout}"])) or failed
+
+
+def _report(findings: list[differential.Finding]) -> bool:
+    """Return whether the differential passed."""
+    counts = Counter(finding.verdict for finding in findings)
+    print("\n## Idle controllers against stock\n\n```text")
+    for verdict, count in counts.most_common():
+        print(f"{verdict}: {count} of {len(findings)}")
+    faults = counts["different"]
+    compared = counts["stock refuses it"] < len(findings)
+    outcome = f"FAILED at {faults} requests" if faults else "passed"
+    print(f"verdict: {outcome if compared else 'FAILED, since the server refused every request'}")
+    for verdict in counts.keys() - {"same", "near tie"}:
+        for case, _, detail in [each for each in findings if each.verdict == verdict][:3]:
+            print(printable(f"{verdict}: {case.name}, {case.question!r}: {detail}")[:600])
+    print("```", flush=True)
+    return compared and not faults
 
 
 def compare(live: Live, model: str, sample: Sample) -> Comparison:
