@@ -47,7 +47,7 @@ class _Pair(NamedTuple):
 @isolation.salted_cache(16)
 def mend(lark: str, what: str) -> str:
     """Raises `RuntimeError` for a rule that cannot end."""
-    if "%lark" in lark:  # a nested grammar has names of its own
+    if re.search(r"%lark|^[\w-]+::_", lark, re.M):  # names of its own, or rules with parameters
         return lark
     lexemes = [lexeme for lexeme in _LEXEME.finditer(lark) if not lexeme["comment"]]
     starts = [n for n, lexeme in enumerate(lexemes) if lexeme["name"] or lexeme["directive"]]

@@ -1,75 +1,88 @@
-"""Translating llama.cpp's GBNF to Lark.
+"""Reading GBNF, as llama.cpp and xgrammar write it, and a request's own grammar."""
 
-llguidance's converter does the rules. It misreads some escapes and the dot, so literals and classes
-go through it as numbers, and are spelled here.
-"""
-
-import json
 import re
 import sys
-
-from llguidance.gbnf_to_lark import GrammarParser, gbnf_to_lark
+from collections.abc import Iterator
 
 from vllm_aici import isolation
+from vllm_aici.generation.grammars import dead_ends, plain_lark, rules, terminals
+from vllm_aici.generation.grammars.rules import Lexeme
+from vllm_aici.generation.regexes import syntax
 from vllm_aici.generation.regexes.charsets import ANY, Chars
+from vllm_aici.text import decode_text
 
-_LEXEME = re.compile(r'#.*|"(?:[^"\\]|\\.)*"|\[(?:[^]\\]|\\.)*]|\.|[\w-]+')
+_LEXEME = re.compile(
+    r"""
+      (?P<blank>\s+|\#.*)
+    | (?P<name>\w[\w-]*(?:\.[\w-]+)*)(?P<rule>\s*::=)?
+    | (?P<leaf>"(?:[^"\\]|\\.)*"|\[(?:[^]\\]|\\.)*]|\.)
+    | (?P<count>[*+?]|\{\s*\d+\s*(?:,\s*\d*\s*)?})
+    | (?P<hint>\(=)
+    | (?P<other>.)
+    """,
+    re.VERBOSE,
+)
 _CHAR = r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\.|."
-_CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
+_CONTROLS = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 
 
 @isolation.salted_cache(16)
 def to_lark(source: str) -> str:
     """Raises `RuntimeError` with the cause."""
-    source = source.removeprefix("\ufeff")
-    leaves: list[str] = []
-    names: dict[str, str] = {}
-
-    def numbered(lexeme: re.Match[str]) -> str:
-        text = lexeme[0]
-        if text[0] in '"[.':
-            leaves.append(_leaf(text))
-            return f'"{len(leaves) - 1}"'
-        if text[0] == "#" or text.isdigit():
-            return text * text.isdigit()
-        if text not in names:
-            names[text] = _unused(text, {"root", "start", *names.values()})
-        return names[text]
-
     try:
-        defined = GrammarParser().parse(source)
-        body = _LEXEME.sub(numbered, source)
-        if missing := [name for name in ("root", *names) if name not in defined]:
-            raise ValueError(f"there is no rule {missing[0]!r}")
-        # Behind another name, a root with no recursion becomes one terminal, as exact as a regex.
-        lark = gbnf_to_lark(f"root ::= {names['root']}\n{body}")
-    except Exception as error:  # the converter raises the base class too
+        return terminals.to_lark(rules.parse(_lexemes(decode_text(source)), "root"), "root")
+    except ValueError as error:
         raise RuntimeError(f"bad GBNF grammar: {error}") from None
-    return re.sub(r'"(\d+)"', lambda number: leaves[int(number[1])], lark)
 
 
-def _unused(name: str, taken: set[str]) -> str:
-    """A name for Lark, to which the converter's names are all of one case."""
-    name = re.sub("[^a-z0-9]", "_", name.lower())
-    while name in taken or not name[0].isalpha():
-        name = f"the_{name}"
-    return name
+def any_to_lark(source: str) -> str:
+    """A request's grammar, which vLLM takes for GBNF if it has `::=` outside its comments."""
+    if "::=" in re.sub("(#|//).*", "", source):
+        return to_lark(source)
+    source = decode_text(source)
+    return plain_lark.without_lexer(source) or dead_ends.mend(source, "grammar")
 
 
-def _leaf(text: str) -> str:
+def _lexemes(source: str) -> Iterator[Lexeme]:
+    line = 1
+    for found in _LEXEME.finditer(source):
+        text = found[0]
+        if found["name"]:
+            yield Lexeme("rule" if found["rule"] else "name", found["name"], line)
+        elif found["leaf"]:
+            yield Lexeme("leaf", _leaf(text), line)
+        elif found["count"]:
+            yield Lexeme("count", rules.bounds(text), line)
+        elif found["hint"]:
+            yield Lexeme("(=", None, line)
+        elif text in ("(", ")", "|"):
+            yield Lexeme(text, None, line)  # type: ignore[arg-type]
+        elif text in ("<", "!"):
+            raise ValueError(f"line {line} names a token, which only a Lark grammar can")
+        elif text in ('"', "["):
+            raise ValueError(f"an unclosed {text} in line {line}")
+        elif not found["blank"]:
+            raise ValueError(f"a stray {text!r} in line {line}")
+        line += text.count("\n")
+    yield Lexeme("end", None, line)
+
+
+def _leaf(text: str) -> syntax.Node:
     if text == ".":
-        return f"/{ANY}/"
+        return ANY
     if text[0] == '"':
-        return json.dumps("".join(chr(_code(char)) for char in re.findall(_CHAR, text[1:-1], re.S)))
+        return rules.literal("".join(chr(_code(c)) for c in re.findall(_CHAR, text[1:-1], re.S)))
     spans = re.findall(f"({_CHAR})(?:-({_CHAR}))?", text[1:-1].removeprefix("^"), re.S)
     ranges = [(_code(low), _code(high or low)) for low, high in spans]
     if any(low > high for low, high in ranges):
         raise ValueError(f"the class {text} has a range that runs backwards")
     chars = Chars.spanning(ranges)
-    return f"/{~chars if text[1] == '^' else chars & ANY}/"
+    return ~chars if text[1] == "^" else chars & ANY
 
 
 def _code(char: str) -> int:
+    if len(char) == 2 and char[1].isalnum() and char[1] not in _CONTROLS:
+        raise ValueError(f"{char} is no escape of GBNF")
     if len(char) <= 2:
         return ord(_CONTROLS.get(char[1:], char[-1]))
     if (code := int(char[2:], 16)) > sys.maxunicode:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
+from vllm_aici.generation.grammars.gbnf import any_to_lark
 from vllm_aici.generation.matcher import regex_terminal
 from vllm_aici.vocabulary import Vocabulary
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from vllm_aici.text import decode_text
+
 _LEXEME = re.compile(
     r"""(?P<blank> \s+ | //[^\n]* | /\*(?s:.*?)\*/ )
       | (?P<quoted> ".+?" | '.+?' )
@@ -66,7 +68,7 @@ def parse(source: str) -> Grammar:
 
 def _lex(source: str) -> Iterator[_Lexeme]:
     line = 1
-    for match in _LEXEME.finditer(source.removeprefix("\ufeff")):
+    for match in _LEXEME.finditer(decode_text(source)):
         if match.lastgroup != "blank":
             yield _Lexeme(str(match.lastgroup), match[0], line)
         line += match[0].count("\n")

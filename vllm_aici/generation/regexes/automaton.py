@@ -40,7 +40,7 @@ class Automaton:
 
     def _after(self, state: int, char: str) -> int:
         following = 0
-        for place in _bits(state):
+        for place in bits_of(state):
             if char in self._places[place]:
                 following |= self._follow[place]
         return following
@@ -108,7 +108,7 @@ class Automaton:
         raise ValueError("the regex is not regular")
 
     def _join(self, before: _Part, after: _Part) -> _Part:
-        for place in _bits(before.last):
+        for place in bits_of(before.last):
             self._follow[place] |= after.first
         return _Part(
             before.may_be_empty and after.may_be_empty,
@@ -117,7 +117,7 @@ class Automaton:
         )
 
 
-def _bits(number: int) -> Iterator[int]:
+def bits_of(number: int) -> Iterator[int]:
     while number:
         yield (highest := number.bit_length() - 1)
         number ^= 1 << highest

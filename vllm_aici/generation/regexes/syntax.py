@@ -78,7 +78,7 @@ _TURKISH_I = Chars.of("\u0130\u0131")
 _SHORTHANDS = {"d": Chars.of("0-9"), "w": Chars.of("0-9A-Za-z_"), "s": Chars.of("\t-\r ")}
 _CONTROLS = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
 _LOOKS = {"?=": (False, False), "?!": (False, True), "?<=": (True, False), "?<!": (True, True)}
-_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def parse(
@@ -164,8 +164,8 @@ class _Parser:
                 stacked = 0
 
     def _quantifier(self) -> tuple[int, int | None] | None:
-        if self._peek() in _QUANTIFIERS:
-            return _QUANTIFIERS[self._next()]
+        if self._peek() in QUANTIFIERS:
+            return QUANTIFIERS[self._next()]
         if not self._ecma and self._skip("{,}"):
             return 0, None
         if self._peek() != "{" or not (m := self._take(r"\{ *(\d+|(?=, *\d)) *(?:(,) *(\d*) *)?}")):

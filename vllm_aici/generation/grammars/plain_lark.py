@@ -1,0 +1,61 @@
+"""Lark as vLLM's default back end reads it: a terminal may end wherever it matches."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from vllm_aici import isolation
+from vllm_aici.generation.grammars import rules, terminals
+from vllm_aici.generation.grammars.rules import Lexeme
+from vllm_aici.generation.regexes import syntax
+from vllm_aici.generation.regexes.charsets import Chars
+
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_LEXEME = re.compile(
+    rf"""
+      ^[ \t]*[?!]?(?P<rule>[\w-]+)(?:\.-?\d+)?[ \t]*:
+    | (?P<blank>\s|(?://|\#).*|->[ \t]*\w+)
+    | (?P<low>{_STRING})\s*\.\.\s*(?P<high>{_STRING})
+    | (?P<literal>{_STRING})(?P<any_case>i\b)?
+    | /(?P<regex>(?:[^/\\\n]|\\.)+)/(?P<flags>[ims]*)(?!\w)
+    | (?P<count>[*+?]|\{{[\d, ]+}}|~\s*\d+(?:\s*\.\.\s*\d+)?)
+    | (?P<name>\w[\w-]*)
+    | .
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+
+
+@isolation.salted_cache(16)
+def without_lexer(source: str) -> str | None:
+    """None for a grammar with directives, options or tokens, and for one with a mistake."""
+    try:
+        return terminals.to_lark(rules.parse(_lexemes(source), "start"), "start")
+    except (ValueError, TypeError):
+        return None
+
+
+def _lexemes(source: str) -> Iterator[Lexeme]:
+    for found in _LEXEME.finditer(source):
+        text = found[0]
+        if found["rule"] or found["name"]:
+            yield Lexeme("rule" if found["rule"] else "name", found["rule"] or text)
+        elif found["low"]:
+            span = ord(json.loads(found["low"])), ord(json.loads(found["high"]))
+            yield Lexeme("leaf", Chars((span,)))
+        elif found["literal"]:
+            pattern = re.escape(json.loads(found["literal"]))
+            yield Lexeme("leaf", syntax.parse(pattern, ignore_case=bool(found["any_case"])))
+        elif found["regex"]:
+            yield Lexeme("leaf", syntax.parse(f"(?{found['flags']}){found['regex']}"))
+        elif found["count"]:
+            yield Lexeme("count", rules.bounds(text.replace("..", ",")))
+        elif text in ("(", "[", "|"):
+            yield Lexeme("|" if text == "|" else "(")
+        elif text in (")", "]"):
+            yield Lexeme(")")
+            if text == "]":
+                yield Lexeme("count", (0, 1))
+        elif not found["blank"]:
+            raise ValueError(text)
+    yield Lexeme("end")
