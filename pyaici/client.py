@@ -25,6 +25,7 @@ from vllm_aici.wire import AskEvent, RunResult, StreamEvent
 DEFAULT_TIMEOUT_S = 600.0
 # A name, or a stack: `[{"name": ..., "arg": ...}, ...]`, outermost first.
 Controller = str | Sequence[dict[str, Any]]
+Source = str | os.PathLike[str] | bytes
 _Reply = TypeVar("_Reply")
 
 
@@ -34,6 +35,7 @@ class RunOptions(TypedDict, total=False):
     input: Any  # the argument of an inline program
     prompt: str | None
     messages: Sequence[dict[str, Any]] | None
+    tools: Sequence[dict[str, Any]] | None
     chat_template_kwargs: dict[str, Any] | None
     model: str | None
     max_tokens: int | None
@@ -41,6 +43,10 @@ class RunOptions(TypedDict, total=False):
     top_p: float | None
     top_k: int | None
     min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: dict[int, float] | None
     seed: int | None
     cache_salt: str | None
     priority: int | None
@@ -48,6 +54,7 @@ class RunOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     logprobs: int | None
     response_format: dict[str, Any] | None
+    user: str | None
 
 
 class Upload(msgspec.Struct, frozen=True):
@@ -59,6 +66,10 @@ class Upload(msgspec.Struct, frozen=True):
 
 class _Tags(msgspec.Struct):
     tags: list[Tag]
+
+
+class _Deletion(msgspec.Struct):
+    deleted: bool
 
 
 class _Base:
@@ -110,7 +121,6 @@ class _Base:
     def _run(
         self, controller: Controller, arg: Any, options: RunOptions, stream: bool
     ) -> httpx.Request:
-        # The server ignores unknown fields, so a misspelt one would pass unnoticed.
         if unknown := options.keys() - RunOptions.__optional_keys__:
             raise TypeError(f"unknown run option {min(unknown)!r}")
         body: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
@@ -128,13 +138,15 @@ class _Base:
         path = f"run/{quote(ask.run_id, safe='')}/answers"
         return self._post(path, {"ask_id": ask.ask_id, "value": value})
 
-    def _upload(self, module: str | os.PathLike[str] | bytes, filename: str) -> httpx.Request:
+    def _upload(self, module: Source, filename: str, stackable: bool) -> httpx.Request:
         if not isinstance(module, bytes):
             path = Path(module)
             module, filename = read_path(path), filename or path.name
-        return self._http.build_request(
-            "POST", "controllers", content=module, params={"filename": filename}
-        )
+        params = {"filename": filename} | ({"stackable": "true"} if stackable else {})
+        return self._http.build_request("POST", "controllers", content=module, params=params)
+
+    def _delete(self, path: str, name: str) -> httpx.Request:
+        return self._http.build_request("DELETE", f"{path}/{quote(name, safe='')}")
 
     def _tag(self, module_id: str, tags: Sequence[str]) -> httpx.Request:
         return self._post("controllers/tags", {"module_id": module_id, "tags": tags})
@@ -202,12 +214,22 @@ class Client(_Base):
         with self._translating():
             return _was_awaited(self._http.send(self._answer(ask, value)))
 
-    def upload(self, module: str | os.PathLike[str] | bytes, filename: str = "") -> Upload:
-        """Store a file, a folder or bytes. Source given as bytes needs a `filename`."""
-        return self._send(self._upload(module, filename), Upload)
+    def upload(self, module: Source, filename: str = "", *, stackable: bool = False) -> Upload:
+        """Store a file, a folder or bytes. Source given as bytes needs a `filename`.
+
+        `stackable` lets others put their own code in a stack with it, where they can read it.
+        """
+        return self._send(self._upload(module, filename, stackable), Upload)
 
     def tag(self, module_id: str, *tags: str) -> list[Tag]:
         return self._send(self._tag(module_id, tags), _Tags).tags
+
+    def untag(self, tag: str) -> Tag:
+        return self._send(self._delete("controllers/tags", tag), _Tags).tags[0]
+
+    def delete(self, module: str) -> bool:
+        """Delete a module that has no tags. False if it stays, since another key stored it too."""
+        return self._send(self._delete("controllers", module), _Deletion).deleted
 
     def tags(self) -> list[Tag]:
         return self._send(self._get("controllers/tags"), _Tags).tags
@@ -280,11 +302,19 @@ class AsyncClient(_Base):
         with self._translating():
             return _was_awaited(await self._http.send(self._answer(ask, value)))
 
-    async def upload(self, module: str | os.PathLike[str] | bytes, filename: str = "") -> Upload:
-        return await self._send(self._upload(module, filename), Upload)
+    async def upload(
+        self, module: Source, filename: str = "", *, stackable: bool = False
+    ) -> Upload:
+        return await self._send(self._upload(module, filename, stackable), Upload)
 
     async def tag(self, module_id: str, *tags: str) -> list[Tag]:
         return (await self._send(self._tag(module_id, tags), _Tags)).tags
+
+    async def untag(self, tag: str) -> Tag:
+        return (await self._send(self._delete("controllers/tags", tag), _Tags)).tags[0]
+
+    async def delete(self, module: str) -> bool:
+        return (await self._send(self._delete("controllers", module), _Deletion)).deleted
 
     async def tags(self) -> list[Tag]:
         return (await self._send(self._get("controllers/tags"), _Tags)).tags

@@ -66,7 +66,8 @@ class Concluding(Event, kw_only=True):
 class RunDelta(Concluding, tag="run"):
     forks: list[ForkDelta]
     usage: Usage
-    result: Any = None  # in the last one, like `results` and `warnings`
+    result: Any = None  # in the last one, like `results`, `warnings` and `status`
+    status: int = 200  # 400 if the run failed by the client's fault, and 500 if by another's
 
 
 class AskEvent(Event, tag="ask"):

@@ -20,6 +20,8 @@ _COMMANDS = {
     "upload": ("pyaici.cli.upload", "store a controller on the server"),
     "build": ("pyaici.cli.build", "build a Rust controller with Cargo and store it"),
     "tag": ("pyaici.cli.tag", "point tags at a stored controller, as to roll back"),
+    "untag": ("pyaici.cli.untag", "remove tags"),
+    "delete": ("pyaici.cli.delete", "delete a stored controller that has no tags"),
     "tags": ("pyaici.cli.tags", "list the controllers that can be called by name"),
     "describe": ("pyaici.cli.describe", "show a controller's help and its argument's fields"),
     "detect": ("pyaici.cli.detect", "test a text for a watermark, with no server"),

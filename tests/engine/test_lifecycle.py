@@ -179,8 +179,8 @@ def test_limits_keys_and_tags_across_a_restart(tiny_server, tmp_path):
         body = {"controller": "pyctrl", "controller_arg": ENDLESS}
         assert server.http.post("/v1/run", json=body).status_code == 403
         inline = {"prompt": "hi", "vllm_xargs": body}
-        refused = server.http.post("/v1/completions", json=inline, headers=as_admin)
-        assert refused.status_code == 403 and "these routes take tags only" in refused.text
+        refused = server.http.post("/v1/completions", json=inline)
+        assert refused.status_code == 403 and "--aici-tagged-only" in refused.text
 
         # After `kill -9` of the engine, the client is told and no sandbox is left.
         server.http.headers["x-aici-admin-key"] = "admin-secret"

@@ -110,7 +110,7 @@ def test_a_stack_around_a_response_format(server):
 def test_a_controllers_result_reaches_the_client(server):
     (choice,) = chat(server, extra_body=under(main_of("print('hi')\naici.set_result([7])"))).choices
     assert pyaici.result_of(choice) == choice.aici["result"] == [7]
-    assert choice.stop_reason == '{"result": [7]}' and "hi" in choice.aici["logs"]
+    assert choice.stop_reason is None and "hi" in choice.aici["logs"]
 
 
 def test_a_preset_is_a_model(server):

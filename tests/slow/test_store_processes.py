@@ -89,11 +89,11 @@ def registry(tmp_path):
 @pytest.mark.parametrize(
     ("data", "filename"),
     [
-        (PYTHON.decode().encode("utf-16"), "x.py"),
+        (PYTHON.decode().encode("utf-8-sig"), "x.py"),
         (zipped({"top\\main.py": "import lib", "top\\lib.py": PYTHON, "top\\é.txt": ""}), ""),
         (zipped({"main.py": "né = '\\N{POUND SIGN}'\n".encode() + PYTHON}), ""),
     ],
-    ids=["UTF-16", "Windows zip", "needs unicodedata"],
+    ids=["marked", "Windows zip", "needs unicodedata"],
 )
 def test_uploads_run(registry, data, filename):
     module_id, _ = registry.upload(data, filename)

@@ -11,14 +11,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vllm_aici.config import key_digest
 from vllm_aici.errors import Refusal
+from vllm_aici.registry.access import ADMIN, ANONYMOUS, Caller
 
-# False by default, so that work which has lost track of its request is refused.
-_showed_key = ContextVar("aici_showed_key", default=False)
+# Anonymous by default, so that work which has lost track of its request is refused.
+current_caller = ContextVar("aici_caller", default=ANONYMOUS)
 
 
 def require_key() -> None:
     """On a server with keys, refuse unless the request being served showed one."""
-    if not _showed_key.get():
+    if current_caller.get() == ANONYMOUS:
         raise Refusal("a controller needs the API key (--api-key), on every route", 401)
 
 
@@ -46,8 +47,8 @@ class KeyMiddleware:
             # AICI's client can send one key only, so the admin key has to open the door as well.
             if admin and self._api_keys:
                 headers["authorization"] = f"Bearer {self._api_keys[0]}"
-            scope["state"] = {**scope.get("state", {}), "aici_admin": admin}
-            _showed_key.set(admin or any(_matches(bearer, digest) for digest in self._api_digests))
+            shown = (digest for digest in self._api_digests if _matches(bearer, digest))
+            current_caller.set(ADMIN if admin else next(map(Caller, shown), ANONYMOUS))
         await self._app(scope, receive, send)
 
 

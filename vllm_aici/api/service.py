@@ -1,6 +1,5 @@
 """What the routes ask of a back end's server."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
@@ -9,19 +8,22 @@ from msgspec import Meta
 
 from vllm_aici.api.stream import RunStream
 from vllm_aici.config import Config
-from vllm_aici.core.events import RunSpec
+from vllm_aici.core.events import Penalties, RunSpec
 from vllm_aici.core.sampling import overridden
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import ReplyOptions, RequestInfo, Sampling
+from vllm_aici.registry import as_text
+from vllm_aici.registry.access import Caller
 from vllm_aici.registry.formats import reply_format
 from vllm_aici.registry.stacks import FIELDS, Stacks, parse
 
 Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 Stop = Annotated[str, Meta(min_length=1, max_length=4096)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
-class RunRequest(msgspec.Struct):
-    """`null` means the default, and unknown fields are ignored, as in AICI, with a warning."""
+class RunRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """`null` means the default."""
 
     controller: str | None = None
     controller_arg: Any = None
@@ -29,12 +31,17 @@ class RunRequest(msgspec.Struct):
     controllers: Any = None
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     model: str | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     seed: Int64 | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=64)] | None = None
@@ -45,10 +52,20 @@ class RunRequest(msgspec.Struct):
     priority: Int64 | None = None
     stream: bool | None = None
     spell_tokens: bool | None = None
+    user: str | None = None
 
     @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    def penalties(self, vocab_size: int) -> Penalties:
+        bias = {}
+        for key, value in (self.logit_bias or {}).items():
+            if not (key.isdecimal() and len(key) < 10 and int(key) < vocab_size):
+                raise Refusal(f"logit_bias: {key[:80]!r} is not a token id below {vocab_size}")
+            bias[int(key)] = value
+        presence, frequency = self.presence_penalty or 0.0, self.frequency_penalty or 0.0
+        return Penalties(presence, frequency, self.repetition_penalty or 1.0, bias)
 
 
 class Description(NamedTuple):
@@ -73,26 +90,25 @@ class Service(Protocol):
         """Resume an `ask`. Return whether it was open."""
 
 
-def unknown_fields(names: Iterable[str]) -> list[str]:
-    """Warnings for them."""
-    unknown = [name for name in names if name not in RunRequest.__struct_fields__]
-    return [f"the field {name[:80]!r} is unknown, and was ignored" for name in unknown[:16]]
-
-
-def run_spec(stacks: Stacks, run_id: str, body: RunRequest, admin: bool) -> RunSpec:
+def run_spec(stacks: Stacks, run_id: str, body: RunRequest, caller: Caller) -> RunSpec:
     """With no controller, this also moves the argument to `body.prompt`, as AICI has it."""
     named = body.controllers is not None or body.model in stacks.presets
     if body.controller_arg is None if body.controller is not None else not named:
         raise Refusal("give controller and controller_arg, neither of them null, or controllers")
+    if body.controller == "none" and (text := as_text(body.controller_arg)):
+        if body.prompt or body.messages is not None:
+            other = "prompt" if body.prompt else "messages"
+            raise Refusal(f"for none, controller_arg is the prompt; give it or {other}, not both")
+        body.prompt, body.controller_arg = text, ""
     fields = {name: value for name in FIELDS if (value := getattr(body, name)) is not None}
     preset = stacks.preset_for(body.model)
-    resolved = stacks.resolve(parse(fields), preset, admin=admin)
+    resolved = stacks.resolve(parse(fields), preset, caller)
     if preset and body.logprobs is not None:
         raise Refusal(f"under the preset {preset}, only the OpenAI endpoints give logprobs")
     if body.model == preset:
         body.model = None
-    if body.controller == "none" and isinstance(body.controller_arg, str) and body.messages is None:
-        body.prompt = body.controller_arg
+    if body.tools and body.messages is None:
+        raise Refusal("tools go into the chat template, so they need messages")
     if body.messages is not None and body.prompt:
         raise Refusal("give prompt or messages, not both")
     options = ReplyOptions(

@@ -25,6 +25,7 @@ class RunStream:
     def __init__(self, transcript: Transcript, outputs: AsyncGenerator[Any, None]) -> None:
         """`outputs` is the carrier's. Closing it makes vLLM abort the run."""
         self.transcript = transcript
+        self.status = 200  # of the run, once it has ended
         self._reports: deque[bytes] = deque()
         self._backlog_bytes = 0
         self._overflowed = False
@@ -65,21 +66,31 @@ class RunStream:
             encoded = self._reports.popleft()
             self._backlog_bytes -= len(encoded)
             report = _decode(encoded)
-            for event in self.transcript.add(report):
+            for event in self._with_status(self.transcript.add(report), report.status):
                 yield event
             if report.done:
                 return
             await asyncio.sleep(0)  # a long backlog must not hold up other requests
-        for event in self.transcript.cut_short(*self._why_cut_short()):
+        reason, error, status = self._why_cut_short()
+        for event in self._with_status(self.transcript.cut_short(reason, error), status):
             yield event
 
-    def _why_cut_short(self) -> tuple[FinishReason, str]:
+    def _with_status(
+        self, events: list[wire.RunDelta | wire.AskEvent], status: int
+    ) -> list[wire.RunDelta | wire.AskEvent]:
+        deltas = [event for event in events if isinstance(event, wire.RunDelta)]
+        if deltas:
+            deltas[-1].status = status
+        self.status = status
+        return events
+
+    def _why_cut_short(self) -> tuple[FinishReason, str, int]:
         if self._overflowed:
-            return "fail", f"the client fell {MAX_BACKLOG_BYTES} bytes of events behind"
+            return "fail", f"the client fell {MAX_BACKLOG_BYTES} bytes of events behind", 400
         if not self._carrier.cancelled() and (error := self._carrier.result()):
             logger.error("A run ended early: %r", error)
-            return "fail", "the engine has failed or is shutting down; see the server's log"
-        return "abort", "the server aborted the run"
+            return "fail", "the engine has failed or is shutting down; see the server's log", 500
+        return "abort", "the server aborted the run", 500
 
     @staticmethod
     async def _drain(outputs: AsyncGenerator[Any, None]) -> Exception | None:

@@ -1,6 +1,7 @@
-"""What a run asks to have done in the sandbox."""
+"""What a run asks to have done in the sandbox, and in the log."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from vllm_aici import protocol as p
 from vllm_aici.core.sequence import Sequence
@@ -28,4 +29,19 @@ class TimeAsk:
     ask_id: int
 
 
-Action = Tell | Split | End | TimeAsk
+@dataclass(slots=True)
+class Restart:
+    """Give this sequence a guest for the run's `spec`, which has changed."""
+
+    sequence: Sequence
+
+
+@dataclass(slots=True)
+class TellOperator:
+    """Log what a preset's entries keep from the client."""
+
+    verb: Literal["prints", "warns", "failed"]
+    text: str
+
+
+Action = Tell | Split | End | TimeAsk | Restart | TellOperator

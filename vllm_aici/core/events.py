@@ -38,6 +38,10 @@ class RunSpec(Value, frozen=True):
     stack: Stack = Stack()  # `program` is the outermost entry
     media_end: int = 0  # the prompt's tokens up to here stand for images or sound, or lead to them
     top_logprobs: int | None = None  # track every token, with its entropy and this many others
+    request_id: str = ""  # for the server's log
+    labels: list[str] = field(default_factory=list)  # of the entries in metrics, or "" for none
+    # Writes the plain reply. If it is given, a preset that fails is left out, and the run goes on.
+    fallback: Program | None = None
 
 
 class Usage(Struct, gc=False):
@@ -109,3 +113,4 @@ class Report(Value, frozen=True):
     usage: Usage  # since the start
     done: bool = False
     outcome: Outcome = Outcome()  # once done
+    status: int = 200  # once done: 400 if it failed by the client's fault, or else 500

@@ -1,22 +1,24 @@
 """Connects runs to their guests: admits runs, carries messages and times asks."""
 
-import functools
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
 from vllm_aici.config import flag
-from vllm_aici.core.actions import End, Split, Tell, TimeAsk
+from vllm_aici.core.actions import End, Restart, Split, Tell, TellOperator, TimeAsk
 from vllm_aici.core.context import Context
 from vllm_aici.core.run import Run
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.errors import Refusal
 from vllm_aici.host.backend import Birth
-from vllm_aici.protocol import Exit, Forked, GuestMessage, Start, Warn
+from vllm_aici.protocol import Forked, Sample, Start
 from vllm_aici.sandbox.base import Guest, Pool
 
 logger = logging.getLogger(__name__)
+
+MAX_WARNINGS_KEPT = 256
 
 
 class Supervisor:
@@ -33,7 +35,8 @@ class Supervisor:
         self._owners: dict[Guest, tuple[Run, Sequence]] = {}
         self._timers: dict[Sequence, threading.Timer] = {}
         self._expired: deque[tuple[Run, int]] = deque()
-        self._log_once = functools.lru_cache(256)(_log)
+        self._held_since: dict[Run, float] = {}  # the runs of presets that hold text back
+        self._warned: deque[tuple[str, str]] = deque(maxlen=MAX_WARNINGS_KEPT)
 
     def submit(self, run: Run) -> None:
         limit = self.context.config.max_sequences
@@ -63,21 +66,26 @@ class Supervisor:
     def admit(self) -> None:
         while self.can_admit:
             run = self.queue.popleft()
-            first = run.sequences[0]
-            if (program := run.spec.program) is not None:
-                spec = run.spec
-                start = Start(program, spec.arg, run.prompt, run.request, spec.chat, spec.stack)
-                guest = self.pool.spawn(start)
-                self._adopt(guest, run, first)
-            self.births.append(Birth(run, None, [first], first.context))
+            self._start(run, run.sequences[0])
             run.start()
             self.act(run)
 
+    def _start(self, run: Run, sequence: Sequence) -> None:
+        if (program := run.spec.program) is not None:
+            spec, prompt = run.spec, sequence.tokens(0, len(sequence))
+            start = Start(program, spec.arg, prompt, run.request, spec.chat, spec.stack)
+            self._adopt(self.pool.spawn(start), run, sequence)
+        self.births.append(Birth(run, None, [sequence], sequence.context))
+
     def abort(self, run: Run, error: str = "") -> None:
+        """Every run comes by here at last, and so its counts reach the metrics."""
         if run in self.queue:
             self.queue.remove(run)
-        run.stop("fail" if error else "abort", error)
+        run.abort(error)
         self.act(run)
+        self._time_hold(run, False)
+        self.context.counts.update({s.encode(): n for s, n in run.tally.counts.items()})
+        run.tally.counts.clear()
 
     def answer(self, run: Run, ask_id: int, json: bytes | None) -> bool:
         # A timer may fire just before its run ends, and nobody expects a report from it then.
@@ -91,14 +99,15 @@ class Supervisor:
         for guest, message in self.pool.poll(timeout_s):
             if owner := self._owners.get(guest):
                 run, sequence = owner
-                if run.spec.stack.preset:
-                    self._tell_operator(run, message)
+                if run.spec.stack.private and type(message) is Sample:
+                    holds = message.hold is not None and message.hold < len(sequence)
+                    self._time_hold(run, holds or len(run.live) > 1)
                 try:
                     run.on_message(sequence, message)
                 except Exception:
                     # Our bug, but a controller reached it, and that must not stop the engine.
                     logger.exception("Failed to handle a controller's %s", type(message).__name__)
-                    run.stop("fail", "internal error; see the server's log")
+                    run.abort("internal error; see the server's log")
                 self.act(run)
 
     def act(self, run: Run) -> None:
@@ -132,18 +141,35 @@ class Supervisor:
                         ended.kill()
                 case TimeAsk(sequence, ask_id):
                     self._time_ask(run, sequence, ask_id)
+                case Restart(sequence):
+                    if sequence.finish_reason is None:
+                        self._start(run, sequence)
+                case TellOperator(verb, text):
+                    self._tell_operator(run, verb, text)
 
     def close(self) -> None:
         for timer in self._timers.values():
             timer.cancel()
         self.pool.close()
 
-    def _tell_operator(self, run: Run, message: GuestMessage) -> None:
-        """What a preset's entries keep from the client. Most warnings come again in every run."""
-        if type(message) is Warn and message.private:
-            self._log_once(run.spec.stack.preset, "warns", message.text)
-        elif type(message) is Exit and message.private_error and not run.error:
-            _log(run.spec.stack.preset, "failed", message.private_error)
+    def _time_hold(self, run: Run, holds: bool) -> None:
+        if holds:
+            self._held_since.setdefault(run, time.monotonic())
+        elif (since := self._held_since.pop(run, None)) is not None:
+            run.tally.add("held_micros", round((time.monotonic() - since) * 1e6))
+
+    def _tell_operator(self, run: Run, verb: str, text: str) -> None:
+        preset = run.spec.stack.preset
+        if verb == "warns":  # most warnings come again in every run
+            if (preset, text) in self._warned:
+                return
+            self._warned.append((preset, text))
+        # The text and the id may be a client's, so no line of them can pass for the log's own.
+        lines = text.removesuffix("\n").split("\n")
+        body = "\n  ".join(line if line.isprintable() else repr(line) for line in lines)
+        level = logging.INFO if verb == "prints" else logging.WARNING
+        request_id = (run.spec.run_id or run.spec.request_id)[:200]
+        logger.log(level, "The preset %s %s in request %r:\n  %s", preset, verb, request_id, body)
 
     def _adopt(self, guest: Guest, run: Run, sequence: Sequence) -> None:
         self._guests[sequence] = guest
@@ -155,7 +181,7 @@ class Supervisor:
         try:
             timer.start()
         except RuntimeError:
-            run.fail(sequence, "the server is out of threads, and cannot wait for an answer")
+            run.fail(sequence, "the server is out of threads, and cannot wait for an answer", 500)
             self._carry_out(run)
         else:
             self._timers[sequence] = timer
@@ -167,9 +193,3 @@ class Supervisor:
     def _cancel_timer(self, sequence: Sequence) -> None:
         if timer := self._timers.pop(sequence, None):
             timer.cancel()
-
-
-def _log(preset: str, verb: str, text: str) -> None:
-    """The text may quote a client, so no line of it can pass for the log's own."""
-    lines = (line if line.isprintable() else repr(line) for line in text.split("\n"))
-    logger.warning("The preset %s %s:\n  %s", preset, verb, "\n  ".join(lines))

@@ -1,12 +1,14 @@
 """Unpacks and parses an upload. It runs in a jail."""
 
+import encodings.utf_8_sig  # noqa: F401 (nothing can be imported once the jail has closed)
 import io
 import zipfile
 
 import msgspec
 
 from vllm_aici.protocol import Program
-from vllm_aici.registry.sources import TooLarge, decode_text, read_program
+from vllm_aici.registry.sources import TooLarge, read_program
+from vllm_aici.text import check_keys
 
 
 def check_upload(request: bytes) -> bytes:
@@ -34,7 +36,7 @@ def _check_syntax(program: Program) -> None:
 
 def _check_python(source: bytes, name: str) -> None:
     try:
-        compile(decode_text(source, name), name, "exec", dont_inherit=True)
+        compile(source.decode(), name, "exec", dont_inherit=True)
     except SyntaxError as error:
         raise ValueError(f"{name}, line {error.lineno}: SyntaxError: {error.msg}") from None
     except (MemoryError, RecursionError):
@@ -48,5 +50,6 @@ def _check_steps(program: Program) -> None:
         raise ValueError(f"{program.filename}: {error}") from None
     except RecursionError:
         raise ValueError(f"{program.filename} is nested too deeply") from None
+    check_keys(program.source.decode())
     if not isinstance(document, dict) or not isinstance(document.get("steps"), list):
         raise ValueError(f'{program.filename} is not a DeclCtrl program: it has no list of "steps"')

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import re
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -23,6 +23,8 @@ _INTERPRETERS = {
     "jsvm": _JAVASCRIPT,
     "declctrl": Program("declctrl", "controller.json"),
 }
+# AICI's scripts write no dash between the hour and the minute.
+_DATED = re.compile(r"-\d{4}-\d\d-\d\d-\d\d-?\d\d(-\d+)?$")
 _GITHUB_NAME = re.compile(r"gh:microsoft/aici/(pyctrl|jsctrl|declctrl)(-latest|/latest|/v[\d.]+)?")
 
 
@@ -45,14 +47,23 @@ def check_tag(name: str) -> None:
         raise Refusal(f"bad tag name {name!r}: it looks like a module id")
 
 
-def release_tags(name: str, taken: Container[str] = ()) -> list[str]:
+def release_tags(name: str, is_taken: Callable[[str], bool] = lambda tag: False) -> list[str]:
     """Two tags that follow a controller, and a dated one that stays with this version of it.
 
-    `taken` holds the tags of other modules. A second release in one minute gets a number.
+    `is_taken` tells the tags of other modules. A second release in one minute gets a number.
     """
     dated = f"{name}-{time.strftime('%Y-%m-%d-%H-%M', time.gmtime())}"
     candidates = itertools.chain([dated], (f"{dated}-{n}" for n in itertools.count(2)))
-    return [name, f"{name}-latest", next(tag for tag in candidates if tag not in taken)]
+    return [name, f"{name}-latest", next(itertools.filterfalse(is_taken, candidates))]
+
+
+def is_dated(tag: str) -> bool:
+    return _DATED.search(tag) is not None
+
+
+def family_of(tag: str) -> str:
+    """The first of the tags that a release would set together with this one."""
+    return _DATED.sub("", tag) if is_dated(tag) else tag.removesuffix("-latest")
 
 
 def without_github(name: str) -> str:

@@ -4,7 +4,6 @@ That form is UTF-8 without a BOM, or an uncompressed zip of such files with `mai
 at its top. Bad input raises `ValueError`.
 """
 
-import codecs
 import io
 import zipfile
 import zlib
@@ -13,6 +12,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from vllm_aici.config import MAX_PROGRAM_BYTES, MIB
 from vllm_aici.protocol import Language, Program
+from vllm_aici.text import decode_text
 
 MAX_ARCHIVE_BYTES = 16 * MIB  # expanded; each run gets its own copy
 MAX_ARCHIVE_FILES = 4096
@@ -31,20 +31,8 @@ class TooLarge(ValueError):
     pass
 
 
-def decode_text(data: bytes, name: str) -> str:
-    """Decode UTF-8, or the UTF-16 that Notepad and PowerShell write."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding, data = "utf-8", data.removeprefix(codecs.BOM_UTF8)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"{name} is not valid {encoding.upper()} at line {line}; save it as UTF-8"
-        ) from None
-    if "\0" in text:
+def decode_source(data: bytes, name: str) -> str:
+    if "\0" in (text := decode_text(data, name)):
         raise ValueError(f"{name} is not text: it has a NUL byte; save it as UTF-8")
     return text
 
@@ -64,7 +52,7 @@ def read_program(data: bytes, filename: str) -> Program:
             f"{filename or 'the upload'} is not Wasm or a zip, and has no filename that ends in "
             ".py, .js or .json"
         )
-    source = decode_text(data, path.name).encode()
+    source = decode_source(data, path.name).encode()
     if len(source) > MAX_PROGRAM_BYTES:
         raise TooLarge(f"{path.name} is larger than {MAX_PROGRAM_BYTES // MIB} MiB")
     return Program(language, path.name, source)
@@ -149,7 +137,7 @@ def _archive(files: dict[str, bytes]) -> Program:
         raise ValueError("a zip needs exactly one of main.py and main.js at its top")
     for name, data in files.items():
         if PurePosixPath(name).suffix in LANGUAGES:
-            files[name] = decode_text(data, name).encode()
+            files[name] = decode_source(data, name).encode()
     return Program(languages[0], "controller.zip", _zip(files))
 
 

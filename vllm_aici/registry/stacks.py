@@ -1,7 +1,8 @@
 """From a request's `controller` or `controllers`, and the operator's presets, to a stack.
 
-The entries of a stack share a process, and can read each other. So inside a preset stand only
-controllers that the operator vouches for: those built in, installed, or tagged with the admin key.
+The entries of a stack share a process, and can read each other. So a stored module stands beside
+another owner's code only if its own owner allows that. And inside a preset stand only controllers
+that the operator vouches for: those built in, installed, or tagged with the admin key.
 """
 
 import itertools
@@ -15,7 +16,9 @@ from msgspec.structs import replace
 from vllm_aici.config import MAX_PROGRAM_BYTES, MAX_STACK_ENTRIES, MIB, flag
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import Entry, Program, ReplyOptions, Stack
+from vllm_aici.registry.access import ADMIN, ANONYMOUS, Caller
 from vllm_aici.registry.registry import Registry, as_text
+from vllm_aici.text import check_keys, decode_text
 
 FIELDS = "controller", "controller_arg", "controller_input", "controllers"
 # Stands in for `none` where a request has options that only a controller can carry out.
@@ -55,7 +58,8 @@ def parse(fields: Mapping[str, Any]) -> list[Item]:
 def _items(value: Any) -> list[Item]:
     try:
         if isinstance(value, str):
-            return msgspec.json.decode(value.removeprefix("\ufeff"), type=list[Item])
+            check_keys(text := decode_text(value))
+            return msgspec.json.decode(text, type=list[Item])
         return msgspec.convert(value, list[Item])
     except (ValueError, RecursionError) as error:
         shape = '[{"name": ..., "arg": ...}, ...]'
@@ -112,7 +116,7 @@ class Stacks:
         return model if model in self.presets else self.default
 
     def resolve(
-        self, items: Sequence[Item], preset: str = "", *, admin: bool | None = False
+        self, items: Sequence[Item], preset: str = "", caller: Caller = ANONYMOUS
     ) -> Resolved:
         """The preset's entries, and inside them the request's own."""
         private = self.presets[preset] if preset else []
@@ -120,19 +124,39 @@ class Stacks:
         entries = list(private)
         for position, item in enumerate(items):
             text = "" if item.input is None else as_text(item.input)
-            program, arg = self._registry.resolve(item.name, as_text(item.arg), text, admin=admin)
+            program, arg = self._registry.resolve(item.name, as_text(item.arg), text, caller)
             if program is None:
                 if position + 1 < len(items):
                     raise _must_be_last("none", items[position + 1].name)
+                if arg:
+                    raise Refusal("none takes no argument here; the request has the prompt")
                 break
-            if preset and not (admin or self._registry.is_vouched_for(item.name)):
+            if preset and not (caller.is_admin or self._registry.is_vouched_for(item.name)):
                 raise Refusal(
                     f"{item.name} cannot run inside the preset {preset}, which takes only "
                     "controllers that are built in, or that the operator installed or tagged",
                     403,
                 )
             entries.append(Entry(replace(program, name=item.name), arg))
+        if not caller.is_admin:
+            self._check_stackable([entry.program for entry in entries[len(private) :]], caller)
         return Resolved(entries, preset, len(private))
+
+    def _check_stackable(self, programs: list[Program], caller: Caller) -> None:
+        """The library reads nobody's code, and whoever owns a module knows it already."""
+        programs = [program for program in programs if not program.builtin]
+        if len(programs) < 2:
+            return
+        inline = {caller.owner: True}
+        owned = [(p.name, self._registry.owners(p) if p.path else inline) for p in programs]
+        for (name, owners), (other, others) in itertools.permutations(owned, 2):
+            if not (any(owners.values()) or owners.keys() & {caller.owner, *others}):
+                raise Refusal(
+                    f"{name} cannot share a stack with {other}, which has another owner and could "
+                    f"read its code. Its owner can allow that with `aici upload --stackable`, or "
+                    f"the operator with {flag('stackable_controllers')}",
+                    403,
+                )
 
     def _read_presets(self, path: str) -> dict[str, list[Entry]]:
         presets, where = {}, path
@@ -140,7 +164,7 @@ class Stacks:
             text = Path(path).expanduser().read_text(encoding="utf-8-sig")
             for name, stack in msgspec.json.decode(text, type=dict[str, list[Any]]).items():
                 where = f"{path}: {name!r}"
-                entries = self.resolve(_items(stack), admin=True).entries
+                entries = self.resolve(_items(stack), caller=ADMIN).entries
                 if not name.strip() or not entries:
                     raise Refusal("a preset needs a name, and at least one controller")
                 presets[name] = [_loaded(entry) for entry in entries]

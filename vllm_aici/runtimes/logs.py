@@ -23,8 +23,12 @@ class LoggingChannel:
         self._channel = channel
         self._printed: list[str] = []
         self._chars = 0
+        self._private = False  # whether a preset's entry printed those
 
-    def log(self, text: str) -> None:
+    def log(self, text: str, private: bool = False) -> None:
+        if private != self._private:
+            self._send_logs(final=True)
+            self._private = private
         self._printed.append(text)
         self._chars += len(text)
         if self._chars >= BUFFER_CHARS:
@@ -51,7 +55,7 @@ class LoggingChannel:
             text = text[:last_line]
         text = encodable(text)
         for start in range(0, len(text), NOTICE_CHARS):
-            self._channel.send(protocol.Log(text[start : start + NOTICE_CHARS]))
+            self._channel.send(protocol.Log(text[start : start + NOTICE_CHARS], self._private))
 
 
 class LogStream(io.TextIOBase):
@@ -69,6 +73,5 @@ class LogStream(io.TextIOBase):
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        if not self._link.private:
-            self._channel.log(text)
+        self._channel.log(text, self._link.private)
         return len(text)

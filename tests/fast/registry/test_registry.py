@@ -15,10 +15,12 @@ from fastapi.responses import JSONResponse
 from fastapi.testclient import TestClient
 
 from tests.uploads import PYTHON, contents, wasm, zipped
+from vllm_aici.api.auth import KeyMiddleware
 from vllm_aici.api.modules import router
-from vllm_aici.config import MAX_PROGRAM_BYTES, Config
+from vllm_aici.config import MAX_PROGRAM_BYTES, Config, key_digest
 from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry
+from vllm_aici.registry.access import ADMIN
 
 
 @pytest.fixture(autouse=True)
@@ -156,13 +158,13 @@ def test_bad_input_leaves_the_store_as_it_was(store):
 def test_admin_key_and_tagged_only(store):
     registry = open_registry(store, admin_key="digest", tagged_only=True)
     refused(403, "--aici-tagged-only", registry.upload, PYTHON, "x.py")
-    module_id, _ = registry.upload(PYTHON, "x.py", admin=True)
+    module_id, _ = registry.upload(PYTHON, "x.py", caller=ADMIN)
     refused(403, "--aici-admin-key", registry.tag, module_id, ["mine"])
-    registry.tag(module_id, ["mine"], admin=True)
-    assert registry.resolve("mine", "") == registry.resolve(module_id, "", admin=True)
+    registry.tag(module_id, ["mine"], caller=ADMIN)
+    assert registry.resolve("mine", "") == registry.resolve(module_id, "", caller=ADMIN)
     refused(403, "by its id", registry.resolve, module_id, "")
     refused(403, "inline", registry.resolve, "pyctrl", "x")
-    assert registry.resolve("pyctrl", "x", admin=True)[0].source == b"x"
+    assert registry.resolve("pyctrl", "x", caller=ADMIN)[0].source == b"x"
     assert registry.resolve("heal", "")[0].language == "python"
 
 
@@ -231,12 +233,12 @@ def test_a_format_1_store_opens(store):
     assert code(registry, "hello") == PYTHON
 
 
-@pytest.mark.parametrize(("name", "cause"), [("format", "format '2'"), ("scratch/a", "no module")])
+@pytest.mark.parametrize(("name", "cause"), [("format", "format '3'"), ("scratch/a", "no module")])
 def test_other_folders_are_left_alone(store, name, cause):
     (store / name).parent.mkdir(parents=True)
-    (store / name).write_text("2\n")
+    (store / name).write_text("3\n")
     refused(500, cause, open_registry(store).upload, PYTHON, "x.py")
-    assert (store / name).read_text() == "2\n"
+    assert (store / name).read_text() == "3\n"
 
 
 def test_routes(store):
@@ -244,12 +246,7 @@ def test_routes(store):
     app.include_router(router(open_registry(store, admin_key="digest")))
     app.add_exception_handler(Refusal, lambda _, e: JSONResponse({"message": str(e)}, e.status))
 
-    @app.middleware("http")
-    async def authenticate(request, call_next):
-        request.state.aici_admin = "admin" in request.headers
-        return await call_next(request)
-
-    with TestClient(app) as client:
+    with TestClient(KeyMiddleware(app, key_digest("secret"), [])) as client:
         upload = client.post("/v1/controllers?filename=x.py", content=PYTHON).json()
         assert upload.keys() == {"module_id", "wasm_size", "compiled_size", "time"}
         assert upload["wasm_size"] == len(PYTHON)
@@ -257,7 +254,7 @@ def test_routes(store):
 
         url, body = "/v1/controllers/tags", {"module_id": upload["module_id"], "tags": ["mine"]}
         assert client.post(url, json=body).status_code == 403
-        (tag,) = client.post(url, json=body, headers={"admin": "1"}).json()["tags"]
+        (tag,) = client.post(url, json=body, headers={"api-key": "secret"}).json()["tags"]
         assert " ".join(tag) == "tag module_id updated_at updated_by wasm_size compiled_size"
         assert client.get(url).json()["tags"][0] == tag
         assert "$.tags" in client.post(url, json=body | {"tags": "mine"}).json()["message"]
@@ -274,11 +271,6 @@ def test_routes(store):
 )
 def test_a_program_that_is_too_large_is_413(store, data, filename):
     refused(413, "MiB", open_registry(store).upload, data, filename)
-
-
-def test_routes_that_ignore_the_admin_key_say_that_they_take_tags_only(store):
-    registry = open_registry(store, tagged_only=True)
-    refused(403, "these routes take tags only", lambda: registry.resolve("pyctrl", "x", admin=None))
 
 
 def test_each_release_in_one_minute_keeps_a_dated_tag(store, tmp_path, monkeypatch):

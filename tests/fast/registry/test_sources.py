@@ -11,10 +11,10 @@ from vllm_aici.registry.sources import MAX_ARCHIVE_BYTES, read_path, read_progra
 FILES = {"main.py": b"import lib.words\n", "lib/words.py": "word = 'café'\n".encode()}
 
 
-@pytest.mark.parametrize("bom", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("bom", ["utf-8", "utf-8-sig"])
 def test_source_becomes_utf8(bom):
     text = "word = 'café'\r\n"
-    data = ("\ufeff" * bom.startswith("utf-16") + text).encode(bom)
+    data = text.encode(bom)
     program = read_program(data, "C:\\Users\\me\\Hello.PY")
     assert (program.language, program.filename) == ("python", "Hello.PY")
     assert program.source == text.encode()
@@ -29,9 +29,9 @@ def test_source_becomes_utf8(bom):
         {f"./{name}": data for name, data in FILES.items()},
         {f"top/{n}": d for n, d in FILES.items()}
         | {"__MACOSX/top/._main.py": b"\0\5", ".DS_Store": b"\0", "top/__pycache__/m.pyc": b"\0"},
-        {name: data.decode().encode("utf-16") for name, data in FILES.items()},
+        {name: data.decode().encode("utf-8-sig") for name, data in FILES.items()},
     ],
-    ids=["plain", "top folder", "backslashes", "dots", "macOS", "UTF-16"],
+    ids=["plain", "top folder", "backslashes", "dots", "macOS", "marked"],
 )
 def test_zips_as_people_make_them(files):
     program = read_program(zipped(files), "")
@@ -46,6 +46,7 @@ def test_zips_as_people_make_them(files):
         (b"x = 1", "", "no filename"),
         (b"\x7fELF\2\1\1\0", "x.wasm", "not Wasm"),  # as compiled modules start
         ("a = 1\nb = 'é'".encode("cp1252"), "x.py", "UTF-8 at line 2"),
+        ("a = 1".encode("utf-16"), "x.py", "x.py is not valid UTF-8 at line 1; save it as UTF-8"),
         ("a = 1".encode("utf-16-le"), "x.py", "NUL"),
         (zipped({}), "", "main.py"),
         (zipped({"main.py": "", "main.js": ""}), "", "exactly one"),

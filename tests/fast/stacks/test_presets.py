@@ -9,6 +9,7 @@ from pyaici import testing
 from vllm_aici.config import Config, key_digest
 from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry
+from vllm_aici.registry.access import ADMIN
 from vllm_aici.registry.stacks import Item, Resolved, Stacks, parse
 
 BAN = {"name": "ban-phrases", "arg": {"phrases": ["x"]}}
@@ -63,9 +64,9 @@ def test_only_what_the_operator_vouches_for_runs_inside_a_preset(load):
     stacks, registry = load({"a": [BAN]}, admin_key=key_digest("k"))
     stacks.check_presets()
     module_id, _ = registry.upload(SOURCE, "m.py")
-    registry.tag(module_id, ["blessed"], admin=True)
+    registry.tag(module_id, ["blessed"], caller=ADMIN)
     python = next(tag.module_id for tag in registry.tags() if tag.tag == "pyctrl")
-    registry.tag(python, ["interpreter"], admin=True)
+    registry.tag(python, ["interpreter"], caller=ADMIN)
     for name in "heal", "blessed":
         resolved = stacks.resolve([Item(name)], "a")
         assert ([e.program.name for e in resolved.entries], resolved.private) == (
@@ -109,7 +110,7 @@ def run_as_preset(monkeypatch):
     "entry, logged",
     [
         ({"name": FAILING, "arg": "hidden\n\x1b[2J"}, "ValueError: hidden\n  '\\x1b[2J'"),
-        ({"name": "ban-phrases", "arg": {"hidden": 1}}, "failed:\n  ban-phrases: "),
+        ({"name": "ban-phrases", "arg": {"hidden": 1}}, "':\n  ban-phrases: "),
     ],
 )
 def test_a_preset_s_error_is_logged_and_kept_from_the_client(run_as_preset, caplog, entry, logged):
@@ -119,10 +120,10 @@ def test_a_preset_s_error_is_logged_and_kept_from_the_client(run_as_preset, capl
 
 
 def test_a_preset_s_warning_is_logged_once_and_kept_from_the_client(run_as_preset, caplog):
-    run = run_as_preset({"name": "dry", "arg": {"breakers": ["no such token"] * 2}})
-    assert not run.warnings and "no such token" not in run.forks[0].logs
+    run = run_as_preset({"name": SOURCE.decode() + "aici.warn('hush')\n" * 2})
+    assert not run.warnings and "hush" not in run.forks[0].logs
     (message,) = caplog.messages
-    assert message.startswith("The preset p warns:\n  dry: the breaker 'no such token' has no")
+    assert message == "The preset p warns in request 'run-local':\n  main.py: hush"
 
 
 def test_a_preset_that_forks_is_reported_as_one_fork(run_as_preset):

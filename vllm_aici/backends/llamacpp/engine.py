@@ -27,7 +27,6 @@ logger = logging.getLogger(__name__)
 # Called in the engine's thread whenever its run has changed. It returns true to end the run.
 Listener = Callable[[Run], bool]
 T = TypeVar("T")
-# The errors of a run that are no fault of its own.
 FAILED = "the engine failed; see the server's log"
 STOPPING = "the server is shutting down"
 

@@ -10,13 +10,14 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import replace
 
+from vllm_aici.api.auth import current_caller
 from vllm_aici.api.bodies import read_json
 from vllm_aici.api.exchange import aici_field
 from vllm_aici.api.run import MAX_BODY_BYTES
 from vllm_aici.api.sse import EventResponse, while_connected
 from vllm_aici.backends.llamacpp import requests
 from vllm_aici.backends.llamacpp.choices import Choice, Delta
-from vllm_aici.backends.llamacpp.engine import FAILED, STOPPING, Listener
+from vllm_aici.backends.llamacpp.engine import Listener
 from vllm_aici.backends.llamacpp.requests import OpenAIRequest
 from vllm_aici.backends.llamacpp.service import LlamaService
 from vllm_aici.core.events import RunSpec
@@ -36,7 +37,7 @@ def router(service: LlamaService, stacks: Stacks) -> APIRouter:
             body, prompts = requests.parse(fields, chat)
             model = body.model if body.model in stacks.presets else service.model(body)
             reply = _Reply(service, body, model or "")
-            await reply.start(_spec(service, stacks, body, request.state.aici_admin), prompts)
+            await reply.start(_spec(stacks, body), prompts)
             if body.stream:
                 return EventResponse(reply.chunks(), reply.abort)
             whole = await while_connected(request, reply.whole(), reply.abort)
@@ -58,19 +59,18 @@ def router(service: LlamaService, stacks: Stacks) -> APIRouter:
     return routes
 
 
-def _spec(service: LlamaService, stacks: Stacks, body: OpenAIRequest, admin: bool) -> RunSpec:
-    resolved = stacks.resolve(parse(body.vllm_xargs), stacks.preset_for(body.model), admin=admin)
-    # `Choice` sees to the stops. A controller is told of them only so that its `rest()` returns.
+def _spec(stacks: Stacks, body: OpenAIRequest) -> RunSpec:
+    preset = stacks.preset_for(body.model)
+    resolved = stacks.resolve(parse(body.vllm_xargs), preset, current_caller.get())
+    # `Choice` sees to the stops, so they alone need no controller.
     stops = body.stops if resolved.entries else []
     ignore_eos = bool(body.ignore_eos)
     options = ReplyOptions(
         reply_format(body.response_format), stops, body.stop_token_ids, ignore_eos
     )
     program, arg, stack = resolved.arranged(options)
-    penalties = body.penalties(service.engine.context.vocabulary.size)
-    return RunSpec(
-        program, arg, reply=True, ignore_eos=ignore_eos, stack=stack, penalties=penalties
-    )
+    stack = replace(stack, options=replace(options, stop=body.stops))
+    return RunSpec(program, arg, reply=True, ignore_eos=ignore_eos, stack=stack)
 
 
 def _error(refusal: Refusal) -> dict[str, Any]:
@@ -86,6 +86,7 @@ class _Reply:
         self._body = body
         self._chat = body.messages is not None
         self._deltas = asyncio.Queue[Delta]()
+        self._prompts: dict[int, list[int]] = {}  # by choice
         self._num_choices = self._prompt_tokens = self._completion_tokens = 0
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -108,10 +109,9 @@ class _Reply:
             self._prompt_tokens += len(tokens)
             for i in range(body.n):
                 own = replace(body, seed=None if body.seed is None else body.seed + i)
-                choice = Choice(
-                    len(listeners), body.stops, body.stop_token_ids, bool(body.stream), post
-                )
-                listeners[self._service.make_run(spec, own, tokens)] = choice
+                run = self._service.make_run(spec, own, tokens)
+                self._prompts[len(listeners)] = tokens
+                listeners[run] = Choice(len(listeners), run, bool(body.stream), post)
         self._num_choices = len(listeners)
         self.abort = await self._service.submit(listeners)
 
@@ -119,7 +119,8 @@ class _Reply:
         deltas = sorted([delta async for delta in self._read()], key=lambda delta: delta.choice)
         choices = [self._choice(delta, "message") for delta in deltas]
         kind = "chat.completion" if self._chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
+        head = {**self._head, "object": kind, **self._chat_prompt()}
+        return {**head, "choices": choices, "usage": self._usage()}
 
     async def chunks(self) -> AsyncIterator[dict[str, Any]]:
         head = {
@@ -129,7 +130,7 @@ class _Reply:
         for index in range(self._num_choices if self._chat else 0):
             opening = self._choice(Delta(index, ""), "delta")
             opening["delta"]["role"] = "assistant"
-            yield {**head, "choices": [opening]}
+            yield {**head, **self._chat_prompt(), "choices": [opening]}
         try:
             async for delta in self._read():
                 yield {**head, "choices": [self._choice(delta, "delta")]}
@@ -153,9 +154,9 @@ class _Reply:
         while left:
             delta = await self._deltas.get()
             if delta.error:
-                raise Refusal(delta.error, 503 if delta.error in (FAILED, STOPPING) else 400)
+                raise Refusal(delta.error, delta.status)
             left -= delta.finish_reason is not None
-            self._completion_tokens += delta.num_tokens
+            self._completion_tokens += len(delta.tokens)
             yield delta
 
     def _choice(self, delta: Delta, key: str) -> dict[str, Any]:
@@ -168,9 +169,15 @@ class _Reply:
             choice[key] = {**role, "content": delta.text}
         if delta.outcome:
             choice["aici"] = aici_field(delta.outcome)
-            if (json := delta.outcome.result) and delta.stop is None:
-                choice["stop_reason"] = f'{{"result": {json.decode(errors="replace")}}}'
+        if self._body.return_token_ids:
+            choice["token_ids"] = list(delta.tokens)
+            if not self._chat:  # in its first chunk alone
+                choice["prompt_token_ids"] = self._prompts.pop(delta.choice, None)
         return choice
+
+    def _chat_prompt(self) -> dict[str, list[int]]:
+        is_asked = self._chat and self._body.return_token_ids
+        return {"prompt_token_ids": self._prompts[0]} if is_asked else {}
 
     def _usage(self) -> dict[str, int]:
         prompt, completion = self._prompt_tokens, self._completion_tokens

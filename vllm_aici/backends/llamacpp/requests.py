@@ -6,24 +6,50 @@ import msgspec
 from msgspec import Meta, field
 
 from vllm_aici.api.service import RunRequest
-from vllm_aici.core.events import Penalties
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import Token
 from vllm_aici.registry.stacks import FIELDS
 
 MAX_CHOICES = 128
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 # These ask for nothing. Client libraries send them as a matter of course.
-_LABELS = "user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"
-_DEFAULTS = {
-    "best_of": 1,
-    "echo": False,
-    "logprobs": False,
-    "store": False,
-    "tool_choice": "none",
-    "tools": [],
+_LABELS = (
+    "metadata",
+    "parallel_tool_calls",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "session_id",
+)
+# So do these fields, at these values. The rest of what they could ask is not offered here.
+_NO_OPS: dict[str, tuple[Any, ...]] = {
+    "bad_words": ([],),
+    "best_of": (1,),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "include_reasoning": (True,),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1, 1.0),
+    "logprobs": (False,),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "return_tokens_as_token_ids": (False,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_logprobs": (0,),
+    "use_beam_search": (False,),
 }
+_CHAT_NO_OPS = {**_NO_OPS, "add_generation_prompt": (True,), "add_special_tokens": (False,)}
+_COMPLETION_NO_OPS = {**_NO_OPS, "add_special_tokens": (True,)}
 
 
 class StreamOptions(msgspec.Struct):
@@ -33,26 +59,13 @@ class StreamOptions(msgspec.Struct):
 class OpenAIRequest(RunRequest):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
-    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = field(default_factory=dict)
+    return_token_ids: bool = False
     stop_token_ids: list[Token] = field(default_factory=list)
     stream_options: StreamOptions | None = None
     vllm_xargs: dict[str, Any] = field(default_factory=dict)
 
-    def penalties(self, vocab_size: int) -> Penalties | None:
-        for key in self.logit_bias:
-            if not (key.isdecimal() and len(key) < 10 and int(key) < vocab_size):
-                raise Refusal(f"logit_bias: {key[:80]!r} is not a token id below {vocab_size}")
-        bias = {int(key): value for key, value in self.logit_bias.items()}
-        asked = Penalties(
-            self.presence_penalty, self.frequency_penalty, self.repetition_penalty, bias
-        )
-        return None if asked == Penalties() else asked
 
-
-_KNOWN = set(OpenAIRequest.__struct_fields__) - {*FIELDS, "logprobs", "spell_tokens"}
+_KNOWN = set(OpenAIRequest.__struct_fields__) - {*FIELDS, "logprobs", "spell_tokens", "tools"}
 
 
 def parse(fields: dict[str, Any], chat: bool) -> tuple[OpenAIRequest, list[str | list[int] | None]]:
@@ -60,7 +73,7 @@ def parse(fields: dict[str, Any], chat: bool) -> tuple[OpenAIRequest, list[str |
     fields = {
         name: value
         for name, value in fields.items()
-        if value is not None and name not in _LABELS and not _is_default(name, value)
+        if value is not None and name not in _LABELS and not _is_no_op(name, value, chat)
     }
     for name in sorted(fields.keys() - (_KNOWN - {"prompt" if chat else "messages"})):
         if name in FIELDS:
@@ -70,6 +83,8 @@ def parse(fields: dict[str, Any], chat: bool) -> tuple[OpenAIRequest, list[str |
     if (needed := "messages" if chat else "prompt") not in fields:
         raise Refusal(f"the request has no {needed}")
     prompts = [None] if chat else _prompts(fields.pop("prompt"))
+    if fields.get("stop") == "":
+        del fields["stop"]
     try:
         # OpenAI's own defaults.
         defaults = {"temperature": 1.0} if chat else {"temperature": 1.0, "max_tokens": 16}
@@ -84,9 +99,10 @@ def parse(fields: dict[str, Any], chat: bool) -> tuple[OpenAIRequest, list[str |
     return body, list(prompts)
 
 
-def _is_default(name: str, value: Any) -> bool:
+def _is_no_op(name: str, value: Any, chat: bool) -> bool:
+    no_ops = (_CHAT_NO_OPS if chat else _COMPLETION_NO_OPS).get(name, ())
     # By type too: `logprobs: 0` asks for something, and equals False.
-    return type(value) is type(_DEFAULTS.get(name)) and value == _DEFAULTS[name]
+    return any(type(value) is type(no_op) and value == no_op for no_op in no_ops)
 
 
 def _prompts(value: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import prometheus_client
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
+from msgspec.structs import replace
 
 from vllm_aici.api.app import add_routes
 from vllm_aici.api.auth import KeyMiddleware, require_key
@@ -21,7 +22,7 @@ from vllm_aici.backends.llamacpp import openai
 from vllm_aici.backends.llamacpp.engine import Engine
 from vllm_aici.backends.llamacpp.options import LlamaOptions
 from vllm_aici.backends.llamacpp.service import LlamaService
-from vllm_aici.config import Config
+from vllm_aici.config import Config, default_store
 from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry
 from vllm_aici.registry.stacks import Stacks
@@ -34,6 +35,8 @@ def serve(
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # What can fail quickly comes before the model's loading.
     with socket.create_server((host, port), family=family) as listener:
+        port = listener.getsockname()[1]
+        config = replace(config, store=config.store or default_store(port))
         registry = Registry(config)
         registry.install_folder()
         stacks = Stacks(registry)
@@ -46,7 +49,7 @@ def serve(
                 timeout_graceful_shutdown=5,
             )
             shown = f"[{host}]" if family == socket.AF_INET6 else host
-            root = f"http://{shown}:{listener.getsockname()[1]}"
+            root = f"http://{shown}:{port}"
             print(
                 f"Serving {path.stem} at {root}/v1/, with the playground at {root}/aici",
                 file=sys.stderr,

@@ -14,7 +14,7 @@ from vllm_aici.api.service import Description, RunRequest, request_info
 from vllm_aici.api.stream import RunStream
 from vllm_aici.backends.llamacpp.engine import Engine, Listener
 from vllm_aici.controller.chat import render_chat
-from vllm_aici.core.events import RunSpec
+from vllm_aici.core.events import Penalties, RunSpec
 from vllm_aici.core.run import Run
 from vllm_aici.core.transcript import Transcript
 from vllm_aici.errors import Refusal
@@ -71,7 +71,9 @@ class LlamaService:
     def make_run(self, spec: RunSpec, body: RunRequest, prompt: list[int]) -> Run:
         request = request_info(body, max(1, len(prompt)), self._context.max_model_len, "--ctx-size")
         chat = ChatFormat(msgspec.json.encode(body.chat_template_kwargs or {}))
-        spec = replace(spec, priority=body.priority or 0, chat=chat)
+        asked = body.penalties(self._context.vocabulary.size)
+        penalties = None if asked == Penalties() else asked
+        spec = replace(spec, priority=body.priority or 0, chat=chat, penalties=penalties)
         return Run(self._context, spec, prompt, request)
 
     async def submit(self, listeners: dict[Run, Listener]) -> Callable[[], None]:
@@ -91,13 +93,15 @@ class LlamaService:
     async def tokenize(self, body: RunRequest) -> list[int]:
         vocabulary = self._context.vocabulary
         messages = None if body.messages is None else list(map(_as_plain_text, body.messages))
-        if len(body.prompt or "") + sum(map(_length, messages or ())) > self._max_prompt_chars:
+        parts = [*(messages or ()), *(body.tools or ())]
+        if len(body.prompt or "") + sum(map(_length, parts)) > self._max_prompt_chars:
             length = self._context.max_model_len
             raise Refusal(f"the prompt is longer than the model's context of {length} (--ctx-size)")
         if messages is None:
             render = partial(vocabulary.tokenize_prompt, body.prompt or "")
         else:
-            render = partial(render_chat, vocabulary, messages, kwargs=body.chat_template_kwargs)
+            tools, kwargs = body.tools or None, body.chat_template_kwargs
+            render = partial(render_chat, vocabulary, messages, tools, kwargs=kwargs)
         try:
             return await asyncio.to_thread(render)
         except ValueError as error:

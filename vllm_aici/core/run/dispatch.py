@@ -1,5 +1,6 @@
 """Takes each message of a guest, and each result of the engine, to where it belongs."""
 
+from array import array
 from collections.abc import Iterable
 
 from msgspec import structs
@@ -7,16 +8,19 @@ from msgspec import structs
 from vllm_aici import protocol as p
 from vllm_aici.config import MAX_LOG_BYTES, MIB, flag
 from vllm_aici.core import events
-from vllm_aici.core.actions import Split, TimeAsk
+from vllm_aici.core.actions import Restart, Split, TellOperator, TimeAsk
 from vllm_aici.core.beams import BeamSearch
 from vllm_aici.core.checks import check_json
 from vllm_aici.core.context import Context
-from vllm_aici.core.events import FinishReason, RunSpec
+from vllm_aici.core.events import FinishReason, Report, RunSpec
+from vllm_aici.core.reply import Reply
 from vllm_aici.core.run import edits
+from vllm_aici.core.run.retelling import Retelling
 from vllm_aici.core.run.state import RunState
 from vllm_aici.core.run.waits import wake
-from vllm_aici.core.sampling import check_change
+from vllm_aici.core.sampling import check_change, with_readouts
 from vllm_aici.core.sequence import Draw, Sequence
+from vllm_aici.core.tally import Tally
 from vllm_aici.errors import ControllerError
 from vllm_aici.logits.analysis import takes_drafts
 
@@ -26,6 +30,7 @@ FORKS_IN_ALL_PER_LIVE = 64
 MAX_GATHERED_BYTES = 16 * MIB
 MAX_ERROR_CHARS = 1 << 16
 MAX_WARNINGS = 32
+MAX_PRIVATE_LOG_CHARS = 1 << 14  # what one run of a preset may print to the server's log
 
 
 class Run(RunState):
@@ -35,7 +40,12 @@ class Run(RunState):
         super().__init__(context, spec, prompt, request)
         self._asks: dict[int, Sequence] = {}
         self._num_asks = 0
-        self._log_bytes = 0
+        self._log_bytes = self._private_log_chars = 0
+        self._peeked = False  # the latest `Sample` was private, so a backtrack is no rewind
+        self._retelling: Retelling | None = None
+        self._retold_steps: dict[int, p.Step] = {}
+        self.status = 400  # if there is an `error`: 500 if that is not the client's fault
+        self.tally = Tally(spec)
 
     def start(self) -> None:
         first = self.sequences[0]
@@ -43,9 +53,75 @@ class Run(RunState):
         if self.spec.program is None:
             self.on_message(first, p.Sample(lease=p.Lease(self.request.max_tokens)))
 
-    def fail(self, sequence: Sequence, error: str) -> None:
-        self.finish(sequence, "fail", error)
+    def report(self) -> Report:
+        report = super().report()
+        return structs.replace(report, status=self.status) if report.done and self.error else report
+
+    # Failures.
+
+    def fail(self, sequence: Sequence, error: str, status: int | None = None) -> None:
+        self.finish(sequence, "fail", error, status)
         wake(self)
+
+    def abort(self, error: str = "") -> None:
+        """End the run from outside. An error is the server's."""
+        if error and not (self.error or self.done):
+            self.error, self.status = error, 500
+        self.stop("fail" if error else "abort", error)
+
+    def finish(
+        self, sequence: Sequence, reason: FinishReason, error: str = "", status: int | None = None
+    ) -> None:
+        if error and not self.error and sequence.id in self.live:
+            stack = self.spec.stack
+            # Where all the code is a preset's and the request sets no limits, so is the fault.
+            is_all_preset = stack.private > len(stack.inner) and not self.restrictions
+            status = status or (500 if is_all_preset else 400)
+            if status == 500 and stack.private:
+                self.tally.add("preset_failures", name="plain" if self.spec.fallback else "fail")
+                self.actions.append(TellOperator("failed", error))
+                error = f"the preset {stack.preset} failed; the server's log says why"
+                if self.spec.fallback:
+                    self._go_on_without_preset(sequence, self.spec.fallback)
+                    return
+            self.status = status
+        super().finish(sequence, reason, error)
+
+    def _go_on_without_preset(self, failed: Sequence, plain: p.Program) -> None:
+        """Start the request's own entries anew, and retell them what may already be sent."""
+        spec, stack = self.spec, self.spec.stack
+        first, *inner = stack.inner[stack.private - 1 :] or [p.Entry(plain)]
+        stack = structs.replace(stack, inner=inner, private=0)
+        self.tally.drop_entries(spec.stack.private)
+        self.spec = structs.replace(spec, program=first.program, arg=first.arg, stack=stack)
+        sequence = Sequence(len(self.sequences), array("i"), 0, self.request.seed)
+        if failed.settled > failed.prompt_kept:
+            sequence.set_prompt(failed.tokens(0, failed.prompt_kept))
+            sequence.prompt_len = failed.prompt_len
+            self._retelling = Retelling(failed.tokens(0, failed.settled))
+        else:
+            sequence.set_prompt(self.prompt)
+            self.reply = Reply(self.prompt, self.context.vocabulary, stack.options)
+        sequence.sampling = with_readouts(sequence.sampling, spec.top_logprobs)
+        self._retold_steps = {at: s for at, s in failed.steps.items() if at < failed.settled}
+        self.add(sequence)
+        for old in self.sequences:
+            super().finish(old, "abort")
+            old.finish_reason = "abort"  # also if it had ended, or it would become the reply
+        self.sequences.append(sequence)
+        self._results.clear()
+        self.warnings[f"the preset {stack.preset} failed, and the reply went on without it"] = None
+        self.actions.append(Restart(sequence))
+
+    def _retell(self, retelling: Retelling, sequence: Sequence) -> None:
+        if len(self.live) > 1 or not retelling.advance(self, sequence):
+            preset = self.spec.stack.preset
+            error = f"the preset {preset} failed, and the reply cannot go on from what it wrote"
+            self.finish(sequence, "fail", error, 500)
+        elif retelling.is_complete:
+            sequence.settled = max(sequence.settled, retelling.agreed)
+            sequence.steps |= self._retold_steps
+            self._retelling = None
 
     # From a guest.
 
@@ -59,7 +135,11 @@ class Run(RunState):
                 raise ControllerError("the controller sent a message while it waited for a reply")
             if sequence.messages > MAX_MESSAGES_PER_STEP:
                 raise ControllerError(f"more than {MAX_MESSAGES_PER_STEP} calls in one step")
+            if self._retelling:
+                sequence.discard_draws()  # the engine may have drawn ahead
             self._handle(sequence, message)
+            if self._retelling and sequence.finish_reason is None:
+                self._retell(self._retelling, sequence)
         except ControllerError as error:
             self.finish(sequence, "fail", str(error))
         wake(self, stepped=self.usage.sampled_tokens > steps and sequence.call is not message)
@@ -67,14 +147,23 @@ class Run(RunState):
     def _handle(self, sequence: Sequence, message: p.GuestMessage) -> None:
         match message:
             case p.Sample():
+                self._peeked = message.private
                 edits.begin_sample(self, sequence, message)
             case p.Splice():
                 if not sequence.spliced:
                     self.count_step(sequence)
                 sequence.spliced = True
+                if message.backtrack and not (message.heal or self._peeked):
+                    self.tally.add("rewinds")
                 edits.apply_splice(self, sequence, message)
-            case p.Log(text):
+            case p.Log(text, private=False):
                 self._log(sequence, text)
+            case p.Log(text) if self.spec.stack.private:
+                if text := text[: MAX_PRIVATE_LOG_CHARS - self._private_log_chars]:
+                    self._private_log_chars += len(text)
+                    self.actions.append(TellOperator("prints", text))
+            case p.Counted(name, n, entry):
+                self.tally.add_event(entry, name, min(n, 1 << 31))
             case p.ReadVar(name):
                 self.tell(sequence, self.variables.read(name))
             case p.WriteVar():
@@ -114,6 +203,8 @@ class Run(RunState):
                 if text not in self.warnings and len(self.warnings) < MAX_WARNINGS:
                     self.warnings[text] = None
                     self._log(sequence, f"warning: {text}\n")
+            case p.Warn(text) if self.spec.stack.private:
+                self.actions.append(TellOperator("warns", text))
             case p.SetPrompt(tokens):
                 edits.set_prompt(self, sequence, tokens)
             case p.CancelOthers():
@@ -125,7 +216,11 @@ class Run(RunState):
                 self.context.counts["controller_micros"] += micros
                 self.context.counts["sandbox_kills"] += killed
                 reason: FinishReason = "fail" if error else "abort" if cancelled else "aici-stop"
-                self.finish(sequence, reason, error[-MAX_ERROR_CHARS:])
+                # A guest that can still speak says whether a preset's entry is to blame.
+                status = 500 if message.server_fault else None if killed else 400
+                if message.private_error and self.spec.stack.private:
+                    error, status = message.private_error, 500
+                self.finish(sequence, reason, error[-MAX_ERROR_CHARS:], status)
 
     def _fork(self, parent: Sequence, count: int, has_room: bool) -> None:
         config = self.context.config

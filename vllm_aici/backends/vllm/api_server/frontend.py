@@ -10,7 +10,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor
 
-from vllm_aici.api.auth import require_key
+from vllm_aici.api.auth import current_caller, require_key
 from vllm_aici.api.exchange import current_exchange
 from vllm_aici.backends.vllm.api_server import conversions, errors, outcomes, overload
 from vllm_aici.backends.vllm.api_server.errors import RunError, to_exception
@@ -81,7 +81,7 @@ class Frontend:
         process: Callable[[SamplingParams], EngineCoreRequest],
     ) -> EngineCoreRequest:
         extra = params.extra_args or {}
-        resolved = self.stacks.resolve(stacks.parse(extra), preset, admin=None)
+        resolved = self.stacks.resolve(stacks.parse(extra), preset, current_caller.get())
         params = copy.copy(params)  # they are the caller's
         params.extra_args = {key: value for key, value in extra.items() if key not in stacks.FIELDS}
         if not resolved.entries:

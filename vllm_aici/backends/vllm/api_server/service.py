@@ -108,9 +108,11 @@ class VllmService:
             else:
                 chat = ChatCompletionRequest(
                     messages=body.messages,
+                    tools=body.tools or None,
                     chat_template_kwargs=body.chat_template_kwargs,
                     cache_salt=body.cache_salt,
                 )
+                chat.tool_choice = None  # the tools are rendered, and no parser is needed
                 reply = await self._tokenization.online_renderer.render_chat(chat)
         except (pydantic.ValidationError, VLLMClientError, TemplateError, ValueError) as error:
             raise Refusal(f"bad prompt or messages: {error}") from None
@@ -127,12 +129,17 @@ class VllmService:
         max_model_len = self._engine.model_config.max_model_len
         asked = request_info(body, prompt_len, max_model_len, "--max-model-len")
         values = resolve(Sampling(), asked)
+        penalties = body.penalties(self._vocabulary.size)
         return SamplingParams(
             max_tokens=values.max_tokens,
             temperature=values.temperature,
             top_p=values.top_p,
             top_k=values.top_k,
             min_p=values.min_p,
+            presence_penalty=penalties.presence,
+            frequency_penalty=penalties.frequency,
+            repetition_penalty=penalties.repetition,
+            logit_bias=penalties.logit_bias or None,
             seed=values.seed,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
