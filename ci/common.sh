@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 cache=${VLLM_AICI_CACHE:-~/.cache/vllm-aici}
 [[ $cache == /* ]] || cache=$PWD/$cache
 venv=$cache/venv
-vllm_version=0.35.0
+vllm_version=0.36.0
 torch_cpu_index=https://download.pytorch.org/whl/cpu
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 gguf=$cache/${model#*/}.gguf

@@ -1,6 +1,6 @@
 # Targets: gpu, cpu, llama and client. Build from the top of the checkout, or with ci/images.
 ARG PYTHON_IMAGE=docker.io/library/python:3.11-slim-bookworm
-ARG VLLM_IMAGE=docker.io/vllm/vllm-openai:v0.35.0
+ARG VLLM_IMAGE=docker.io/vllm/vllm-openai:v0.36.0
 
 FROM ${PYTHON_IMAGE} AS wheel
 WORKDIR /src

@@ -3,13 +3,18 @@
 import argparse
 import importlib.metadata
 import logging
+import os
+import re
 from typing import Any
 
 from vllm_aici.config import Config, flag
 from vllm_aici.flags import add_flags, given_flags
 from vllm_aici.wrapping import wrap
 
-SUPPORTED_VLLM = "0.34", "0.35"
+# The two newest releases of vLLM.
+SUPPORTED_VLLM = "0.35", "0.36"
+# Set to 1, this lets the plugin start on any other version.
+UNTESTED_VARIABLE = "VLLM_AICI_ALLOW_UNTESTED_VLLM"
 
 
 def check_vllm_version() -> str:
@@ -17,11 +22,15 @@ def check_vllm_version() -> str:
         version = importlib.metadata.version("vllm")
     except importlib.metadata.PackageNotFoundError:
         version = "none"
-    if not version.startswith(tuple(f"{minor}." for minor in SUPPORTED_VLLM)):
+    # A development build is numbered after the last release, whose code it may be weeks ahead of.
+    release = re.fullmatch(r"(\d+\.\d+)(\.\d+)+(\.post\d+)?(\+.*)?", version)
+    is_tested = release and release[1] in SUPPORTED_VLLM
+    if not is_tested and (version == "none" or os.environ.get(UNTESTED_VARIABLE) != "1"):
         wanted = " or ".join(f"{minor}.x" for minor in SUPPORTED_VLLM)
         raise RuntimeError(
             f"vllm-aici needs vLLM {wanted}, whose internals it extends, and the version "
-            f"installed is {version}. Run: pip install 'vllm=={SUPPORTED_VLLM[-1]}.*'"
+            f"installed is {version}. Run: pip install 'vllm=={SUPPORTED_VLLM[-1]}.*'. To try a "
+            f"development build or another release, set {UNTESTED_VARIABLE}=1 and run aici verify"
         )
     return version
 

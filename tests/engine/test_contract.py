@@ -38,6 +38,7 @@ from vllm_aici.backends.vllm import compat, hooks
 from vllm_aici.backends.vllm.api_server import frontend
 from vllm_aici.backends.vllm.engine.carriers import TRUNCATION_KEY
 from vllm_aici.backends.vllm.support import check_modes, check_request
+from vllm_aici.plugin import UNTESTED_VARIABLE, check_vllm_version
 from vllm_aici.protocol import Sampling
 
 PACKAGE = Path(vllm_aici.__file__).parent
@@ -58,17 +59,8 @@ def read_internals():
 
 
 INTERNALS = read_internals()
-# `compat` does without them. Where nothing reads `_idle_step` or calls `should_schedule`,
-# setting the one and overriding the other do no harm.
-NEW_IN_0_35 = {
-    "_idle_step",
-    "manager_config",
-    "num_output_placeholder_steps",
-    "prefix_cacheable",
-    "should_schedule",
-    "validate_prompt_logprobs",
-}
-MISSING = NEW_IN_0_35 if compat.IS_0_34 else {"kv_cache_spec"}
+NEW_IN_0_36 = {"has_unmaterialized_hit", "packed_logprobs"}
+MISSING = NEW_IN_0_36 if compat.IS_0_35 else {"new_logprobs"}
 LISTED = {name for names in INTERNALS.values() for name in names}
 
 
@@ -166,16 +158,19 @@ def config():
     return engine_config()
 
 
-def test_another_version_is_refused_only_if_the_plugin_is_asked_for(config, monkeypatch):
+@pytest.mark.parametrize("other", ["0.34.0", "0.37.0", "0.36.1.dev7+gabc", "0.36.1rc1"])
+def test_another_version_is_refused_only_if_the_plugin_is_asked_for(config, monkeypatch, other):
     version = importlib.metadata.version
     monkeypatch.setattr(
-        importlib.metadata, "version", lambda name: "0.36.0" if name == "vllm" else version(name)
+        importlib.metadata, "version", lambda name: other if name == "vllm" else version(name)
     )
+    monkeypatch.delenv(UNTESTED_VARIABLE, raising=False)
     assert "aici" not in engine_config(plugin=False).additional_config
-    with pytest.raises(
-        RuntimeError, match=r"needs vLLM 0\.34\.x or 0\.35\.x.*installed is 0\.36\.0"
-    ):
+    with pytest.raises(RuntimeError, match=r"needs vLLM 0\.35\.x or 0\.36\.x") as refusal:
         engine_config()
+    assert other in str(refusal.value)
+    monkeypatch.setenv(UNTESTED_VARIABLE, "1")
+    assert check_vllm_version() == other
 
 
 @pytest.mark.parametrize(

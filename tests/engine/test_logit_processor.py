@@ -50,7 +50,8 @@ def test_each_row_sees_the_drafts_before_it(chunks, most_verified):
     processor = ProgramProcessor(None, states)
     changes = dict.fromkeys("abc", Instruction(sampling))
     processor.begin(StepInput([], None, list(changes), changes), batch)
-    processor.raw = raw = torch.rand(len(rows), SIZE, generator=torch.Generator().manual_seed(0))
+    raw = torch.rand(len(rows), SIZE, generator=torch.Generator().manual_seed(0))
+    processor.keep_raw(raw)
     logits = raw.clone()
     for first, end in chunks:
         span = slice(starts[first], starts[end])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from vllm_aici.backends.vllm.compat import IS_0_34
+from vllm_aici.backends.vllm.compat import IS_0_35
 
 ROOT = Path(__file__).parents[2]
 
@@ -61,7 +61,7 @@ def patched(tmp_path):
     shutil.rmtree(tmp_path / "vllm")
 
 
-@pytest.mark.skipif(IS_0_34, reason="the patch is for 0.35")
+@pytest.mark.skipif(IS_0_35, reason="the patch is for 0.36")
 def test_a_controller_runs_on_patched_vllm(patched):
     env = {
         **os.environ,

@@ -21,7 +21,6 @@ import pyaici
 from tests import conformance
 from tests.engine import tiny
 from tests.engine.serving import main_of
-from vllm_aici.backends.vllm.compat import IS_0_34
 from vllm_aici.backends.vllm.engine.timing import Backoff
 from vllm_aici.backends.vllm.worker import warmup
 from vllm_aici.protocol import allows
@@ -46,10 +45,6 @@ class Engine:
             "additional_config": {"aici": {"store": str(folder / "store")}},
             **mode.engine,
         }
-        if (
-            IS_0_34
-        ):  # it refuses the bias that makes drafts right here, though its runner applies it
-            SamplingParams._validate_spec_decode = lambda *args: None
         if mode.model == "qwen3-next":  # vLLM would look for kernels that `ci/setup` leaves out
             torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
         copy = warmup.copy_kv_cache_blocks_inplace

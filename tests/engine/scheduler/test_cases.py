@@ -8,7 +8,6 @@ from vllm.v1.core.sched.interface import PauseState
 from tests.engine.scripted.engine import Engine, Mode
 from tests.engine.scripted.guests import Branch, Grammar, Script, logprob, mask_of
 from vllm_aici import protocol as p
-from vllm_aici.backends.vllm.compat import IS_0_34
 from vllm_aici.backends.vllm.engine.pins import Pins
 
 SAMPLE = p.Sample(mask_of(range(8)))
@@ -149,9 +148,7 @@ def test_a_batch_of_foreseen_edits_skips_no_step(start):
     plain = engine.plain([9], 40)
     runs = [engine.run(Script(fields), PROMPT) for _ in range(2)]
     engine.turn_until(lambda: all(run.done for run in runs))
-    # vLLM 0.34's asynchronous loop cannot be asked to wait, so there each edit skips a step.
-    steps = 16 if IS_0_34 and engine.async_scheduling else 8
-    assert len(plain.tokens) <= steps + 2  # it takes part in every step
+    assert len(plain.tokens) <= 8 + 2  # it takes part in every step
     engine.finish()
 
 
@@ -160,11 +157,10 @@ def test_a_foreseen_edit_among_plain_requests_skips_no_step(start):
     plain = [engine.plain([9], 39) for _ in range(4)]
     run = engine.run(Script([p.Sample(edit_likely=True), p.Splice(0, [7, 7])] * 8), PROMPT)
     engine.turn_until(lambda: run.done)
-    assert len(plain[0].tokens) <= (16 if IS_0_34 and engine.async_scheduling else 8) + 2
+    assert len(plain[0].tokens) <= 8 + 2
     engine.finish()
 
 
-@pytest.mark.skipif(IS_0_34, reason="its asynchronous loop cannot be asked to wait")
 def test_waiting_for_the_edits_of_a_few_costs_the_others_little(start):
     engine = start(max_model_len=900, spare_blocks=900)
     if not engine.async_scheduling:

@@ -9,7 +9,6 @@ from tests.engine.scheduler.test_cases import PROMPT, reasons
 from tests.engine.scripted.engine import Engine, Mode
 from tests.engine.scripted.guests import Script, banning, program
 from vllm_aici import protocol as p
-from vllm_aici.backends.vllm.compat import IS_0_34
 from vllm_aici.backends.vllm.engine.decoding import budget
 from vllm_aici.backends.vllm.engine.decoding.followers import CANNOT_FIT
 
@@ -110,7 +109,6 @@ def test_rows_beyond_the_budget_take_turns(start):
     assert max(ends) - min(ends) < 6 * engine.mode.step_s
 
 
-@pytest.mark.skipif(IS_0_34, reason="no step of its loop outlasts a turn before it has sampled")
 def test_a_preemption_between_a_pass_and_its_sampling_loses_no_instruction():
     engine = Engine(Mode(in_flight=3))
     steps = [p.Sample(sampling=p.Sampling(bias=banning(2)), lease=p.Lease(6)), *[p.Sample()] * 8]

@@ -38,9 +38,10 @@ from tests.engine.scripted.guests import (
     next_state,
 )
 from tests.engine.scripted.offloading import ScriptedOffloading
+from tests.engine.scripted.recurrent import ScriptedStates
 from vllm_aici import protocol as p
 from vllm_aici import wire
-from vllm_aici.backends.vllm.compat import IS_0_34
+from vllm_aici.backends.vllm.compat import IS_0_35
 from vllm_aici.backends.vllm.engine import carriers, driver, timing
 from vllm_aici.backends.vllm.engine.scheduler import AiciScheduler
 from vllm_aici.backends.vllm.worker.messages import Instruction, ReadoutKey, StepInput
@@ -96,6 +97,9 @@ class Mode:
     token_budget: int = 64
     caching: bool = True
     layers: tuple = ("full",)  # a KV cache group for each; see `groups`
+    match_unit: int = 0  # `--prefix-match-unit`, for recurrent layers
+    checkpoints: bool = False  # their kernels can save a state in the middle of a chunk
+    cache: tuple = ()  # further fields of vLLM's `CacheConfig`, as pairs
     offloads: bool = False  # through vLLM's `OffloadingConnector`
     stages: int = 1  # of a pipeline
     policy: str = "fcfs"
@@ -126,7 +130,7 @@ class Mode:
         change(
             "scheduler_config",
             async_scheduling=self.in_flight > 1,
-            **({} if IS_0_34 else {"async_scheduling_depth": self.in_flight}),
+            async_scheduling_depth=self.in_flight,
             max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.token_budget,
             max_num_scheduled_tokens=None,
@@ -142,34 +146,52 @@ class Mode:
             + len(self.layers) * -(-self.max_model_len // self.block_size)
             + self.spare_blocks,
             enable_prefix_caching=self.caching,
+            **dict(self.cache),
         )
         return config
+
+    @property
+    def hash_block_size(self):
+        return self.match_unit or self.block_size
 
     @functools.cached_property
     def groups(self):
         """Each group's block size, its window, and the first position that a position reads."""
         size, chunk = self.block_size, 3 * self.block_size
+        whole = -(-self.max_model_len // size) * size
         sliding = {"sliding_window": WINDOW}, lambda at: at + 1 - WINDOW
         kinds = {
             "full": (size, {}, lambda at: 0),
             "sliding": (size, *sliding),
             "sliding-large": (2 * size, *sliding),
             "chunked": (size, {"attention_chunk_size": chunk}, lambda at: at - at % chunk),
+            "recurrent": (size if self.caching else whole, None, None),
         }
         return [kinds[layer] for layer in self.layers]
 
     def kv_cache_config(self, num_blocks):
+        def recurrent(name, size):
+            manager = managers.MambaManager.config(
+                enable_prefix_caching=self.caching,
+                num_speculative_blocks=self.drafts,
+                num_prefill_checkpoint_blocks=int(self.checkpoints),
+                prefill_checkpoint_alignment=1 if self.checkpoints else None,
+            )
+            spec = kv.MambaSpec(block_size=size, shapes=((1,),), dtypes=(torch.float32,))
+            return kv.KVCacheGroup.from_layers({name: kv.KVCacheLayerConfig(manager, spec)})
+
         def group(name, size, window):
+            if window is None:
+                return recurrent(name, size)
             kind = _LAYERS[next(iter(window), None)]
             page = {"block_size": size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
-            if IS_0_34:
-                return kv.KVCacheGroupSpec([name], getattr(kv, f"{kind}Spec")(**page, **window))
             manager = getattr(managers, f"{kind}Manager").config(**window)
             layer = kv.KVCacheLayerConfig(manager, kv.AttentionSpec(**page))
             return kv.KVCacheGroup.from_layers({name: layer})
 
         groups = [group(str(i), size, window) for i, (size, window, _) in enumerate(self.groups)]
-        return kv.KVCacheConfig(num_blocks, [], groups, prefix_cache_retention_interval=0)
+        interval = dict(self.cache).get("prefix_cache_retention_interval", 0)
+        return kv.KVCacheConfig(num_blocks, [], groups, prefix_cache_retention_interval=interval)
 
 
 @dataclass
@@ -183,6 +205,7 @@ class _Row:
     instruction: Instruction | None = None
     states: tuple = ()
     has_sampled: bool = False
+    had_drafts: bool = False  # in its last pass
 
 
 class ScriptedExecutor:
@@ -195,6 +218,7 @@ class ScriptedExecutor:
         self._clock = clock
         self._slots = {}
         self.offloading = ScriptedOffloading(self._slots, 2 * mode.block_size)
+        self._recurrent = ScriptedStates(self._slots, mode.groups)
         self._transfers = None
         self._rows = {}
         self._batch = {}  # the drafts of each request in the last pass
@@ -211,17 +235,22 @@ class ScriptedExecutor:
         self._update_rows(output)
         self._copy_blocks(output.kv_cache_block_copies or [])
         self._batch, reads = {}, []
+        for request_id in output.num_scheduled_tokens:
+            self._recurrent.check(self._rows[request_id])
+        checkpoints = getattr(output, "mamba_prefill_checkpoints", None)
+        self._recurrent.write_checkpoints(checkpoints or {}, self._rows)
         for request_id, count in output.num_scheduled_tokens.items():
             row = self._rows[request_id]
             drafts = self._drafts(row, output.scheduled_spec_decode_tokens.get(request_id, ()))
             tokens, end = bytes(row.tokens + drafts), row.computed + count
             assert end <= min(len(tokens), self._mode.max_model_len)
             for table, (size, _, first_read) in zip(row.blocks, self._mode.groups, strict=True):
-                for position in range(max(0, first_read(row.computed)), end):
+                for position in range(max(0, first_read(row.computed)), end) if first_read else ():
                     slot = table[position // size], position % size
                     if position >= row.computed:
                         self._slots[slot] = tokens[: position + 1]
                     reads.append((slot, tokens[: position + 1]))
+            self._recurrent.write(row, end, end > len(row.tokens))
             self._batch[request_id] = drafts if end >= len(row.tokens) else None
             row.computed = min(end, len(row.tokens))
         # A request may read a block that another one fills in the same pass.
@@ -278,6 +307,7 @@ class ScriptedExecutor:
             if row.tokens[-1] != draft:
                 break
         row.computed, row.has_sampled = len(row.tokens) - 1, True
+        self._recurrent.accept(row, len(prefix))
         tokens = row.tokens[len(prefix) :]
         readouts = []
         for index, token in enumerate(tokens):
@@ -381,9 +411,9 @@ class Engine(EngineCore):
             kv_cache_config=mode.kv_cache_config(config.cache_config.num_gpu_blocks),
             structured_output_manager=StructuredOutputManager(config),
             block_size=max(size for size, *_ in mode.groups),
-            hash_block_size=mode.block_size,
+            hash_block_size=mode.hash_block_size,
             include_finished_set=True,
-            **{"log_stats" if IS_0_34 else "collect_stats": True},
+            collect_stats=True,
         )
         # As n-gram speculation sets it, whose drafter has no KV of its own.
         self.scheduler.num_spec_tokens = mode.drafts
@@ -391,7 +421,8 @@ class Engine(EngineCore):
         self.pool = self.aici.supervisor.pool
 
         init_none_hash(sha256)
-        self._hasher = get_request_block_hasher(mode.block_size, sha256) if mode.caching else None
+        hasher = get_request_block_hasher(mode.hash_block_size, sha256)
+        self._hasher = hasher if mode.caching else None
         self.async_scheduling = mode.in_flight > 1
         self.batch_queue_size = config.max_concurrent_batches
         self.batch_queue = deque() if self.batch_queue_size > 1 else None
@@ -498,13 +529,15 @@ class Engine(EngineCore):
         if batch.scheduler_stats:
             self.stats.append((client_index, batch.scheduler_stats))
         self.finished_ids |= batch.finished_requests or set()
-        for output in batch.outputs:
+        for index, output in enumerate(batch.outputs):
             if output.request_id == carriers.METRICS_KEY:
                 _, self.gauges, _ = output.kv_transfer_params[carriers.METRICS_KEY]
             else:
-                self._deliver(self.clients[output.request_id], output)
+                packed = None if IS_0_35 else batch.packed_logprobs
+                rows = output.new_logprobs if IS_0_35 else packed and packed.slice_request(index)
+                self._deliver(self.clients[output.request_id], output, rows)
 
-    def _deliver(self, client, output):
+    def _deliver(self, client, output, rows):
         assert client.last is None, "an output after the last"
         if output.finished:
             client.last, client.ended_at = output, self.clock.now
@@ -514,8 +547,8 @@ class Engine(EngineCore):
                 client.tokens.append(token)
         elif client.transcript is None:
             client.tokens += output.new_token_ids
-            if output.new_logprobs:
-                client.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+            if rows:
+                client.logprobs += rows.logprobs[:, 0].tolist()
         elif output.kv_transfer_params:
             _, report = output.kv_transfer_params[carriers.REPORT_KEY]
             events = client.transcript.add(msgspec.msgpack.decode(report, type=Report))

@@ -1,51 +1,61 @@
-"""Everything that differs between the vLLM versions that the plugin supports."""
+"""Everything that differs between the two vLLM releases that the plugin supports."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from vllm import __version_tuple__
-from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import SamplingParams
-from vllm.utils.math_utils import cdiv
-from vllm.v1.request import Request
+import msgspec
+import numpy as np
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.outputs import LogprobsLists
 
-if TYPE_CHECKING:
-    from vllm.config import LoRAConfig
-
-IS_0_34 = __version_tuple__[:2] == (0, 34)
+IS_0_35 = "new_logprobs" in EngineCoreOutput.__struct_fields__
 
 
-class _StepCountingRequest(Request):
-    """0.34 counts a request's tokens in flight, and not its steps."""
+class _ScoredOutput(EngineCoreOutput):
+    """0.35 has this field. 0.36 keeps the log probabilities of a whole batch in one array."""
 
-    @property
-    def num_output_placeholder_steps(self) -> int:
-        # Followers take no drafts. Elsewhere a wrong count can only waste a step.
-        sequence = self.sequence
-        may_draft = sequence and (sequence.leased or sequence.reads_drafts)
-        may_draft = may_draft and not sequence.sampling.followers
-        drafts = self.max_drafts if may_draft else 0
-        return cdiv(self.num_output_placeholders - len(self.foreseen), 1 + drafts)
-
-    @num_output_placeholder_steps.setter
-    def num_output_placeholder_steps(self, steps: int) -> None:
-        pass
+    new_logprobs: LogprobsLists | None = None
 
 
-SegmentBase: Any = _StepCountingRequest if IS_0_34 else Request
+def with_logprobs(output: EngineCoreOutput, rows: LogprobsLists) -> EngineCoreOutput:
+    """A copy of `output` with a row for each of its tokens. Send it with `append_outputs`."""
+    return _ScoredOutput(**{**msgspec.structs.asdict(output), "new_logprobs": rows})
 
 
-def is_prefix_cacheable(group: Any) -> bool:
-    """`group` is the manager of one KV cache group."""
-    if IS_0_34:
-        return group.kv_cache_spec.prefix_cacheable
-    return group.prefix_cacheable(group.manager_config)
+def append_outputs(batch: EngineCoreOutputs, outputs: list[EngineCoreOutput]) -> None:
+    """Add outputs to a batch, whose log probabilities vLLM finds by each output's position."""
+    scored = [output for output in outputs if isinstance(output, _ScoredOutput)]
+    if not IS_0_35 and (scored or batch.packed_logprobs is not None):
+        theirs = batch.packed_logprobs
+        parts = [] if theirs is None else [theirs]
+        starts = [0] * len(batch.outputs) if theirs is None else theirs.cu_num_generated_tokens
+        end = sum(len(part.logprobs) for part in parts)
+        for output in outputs:
+            starts.append(end)
+            if isinstance(output, _ScoredOutput):
+                parts.append(output.new_logprobs)
+                end += len(parts[-1].logprobs)
+                output.new_logprobs = None
+        batch.packed_logprobs = LogprobsLists(
+            _stack([part.logprob_token_ids for part in parts]),
+            _stack([part.logprobs for part in parts]),
+            np.concatenate([part.sampled_token_ranks for part in parts]),
+            starts,
+        )
+    batch.outputs += outputs
 
 
-def lora_allows_prompt_logprobs(lora: "LoRAConfig") -> bool:
-    if IS_0_34:  # it has no such check, and by default lets an adapter change every module
-        return "lm_head" not in " ".join(lora.target_modules or ["lm_head"])
-    try:
-        lora.validate_prompt_logprobs(SamplingParams(prompt_logprobs=0))
-    except VLLMValidationError:
-        return False
-    return True
+def _stack(tables: list[np.ndarray]) -> np.ndarray:
+    """Narrow tables are padded. A request reads only as many columns as it asked for."""
+    width = max(table.shape[1] for table in tables)
+    return np.concatenate([np.pad(t, ((0, 0), (0, width - t.shape[1]))) for t in tables])
+
+
+def awaits_this_step(manager: Any, hit: Any, num_tokens: int) -> bool:
+    """Whether vLLM puts off a prefix cache hit because the coming pass has yet to compute it."""
+    if not IS_0_35:
+        return manager.coordinator.has_unmaterialized_hit(hit.blocks, num_tokens)
+    groups = zip(manager.coordinator.single_type_managers, hit.blocks, strict=True)
+    return any(
+        table and table[-1].block_hash in getattr(group, "cached_blocks_this_step", ())
+        for group, table in groups
+    )

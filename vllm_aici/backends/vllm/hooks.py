@@ -164,10 +164,12 @@ def _step_in_wave(core: Any, step: Any) -> bool:
 def _install_sampler_hook(worker: Any) -> None:
     from vllm_aici.backends.vllm.worker.placeholders import PlaceholderHook
     from vllm_aici.backends.vllm.worker.sampler_hook import SamplerHook
+    from vllm_aici.backends.vllm.worker.scored_rows import narrow_to_scored_rows
     from vllm_aici.backends.vllm.worker.warmup import warm_up
 
     # Only the last stage of a pipeline has logits, and a sampler.
     if (runner := worker.model_runner).is_last_pp_rank:
         xp = SamplerHook(runner).processor.xp
         PlaceholderHook(runner, xp.load)
+        narrow_to_scored_rows(runner.prompt_logprobs_worker, xp.load)
         warm_up(runner, xp)

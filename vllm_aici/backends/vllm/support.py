@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vllm.exceptions import VLLMValidationError
-
-from vllm_aici.backends.vllm.compat import lora_allows_prompt_logprobs
+from vllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -64,7 +63,10 @@ def why_no_scores(config: "VllmConfig") -> str:
         return "score cannot work with a --logprobs-mode of logits"
     if config.cache_config.kv_sharing_fast_prefill:
         return "score cannot work with --kv-sharing-fast-prefill"
-    if config.lora_config and not lora_allows_prompt_logprobs(config.lora_config):
+    try:
+        if config.lora_config:
+            config.lora_config.validate_prompt_logprobs(SamplingParams(prompt_logprobs=0))
+    except VLLMValidationError:
         return "score cannot work with LoRA adapters on lm_head"
     return ""
 

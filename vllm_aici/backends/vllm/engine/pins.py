@@ -24,7 +24,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_aici.backends.vllm.compat import is_prefix_cacheable
+from vllm_aici.backends.vllm.compat import awaits_this_step
 from vllm_aici.backends.vllm.engine.trails import Trails
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Pins:
         self.enabled = (
             manager.enable_caching
             and kinds <= POSITIONAL
-            and all(map(is_prefix_cacheable, groups))
+            and all(group.prefix_cacheable(group.manager_config) for group in groups)
             # A drafter's KV at one position depends on the token after it.
             and not scheduler.num_lookahead_tokens
             and not scheduler.num_hash_lookahead_tokens
@@ -159,6 +159,9 @@ class Pins:
         if own and own.tables and request.status != RequestStatus.RUNNING:
             allocate = partial(self._allocate_successor, own)
         while (blocks := allocate(request, *args, **kwargs)) is None:
+            hit = kwargs.get("new_computed_blocks")
+            if hit and awaits_this_step(self._manager, hit, kwargs["num_new_computed_tokens"]):
+                break  # memory is not what it lacks
             if victim := next((pin for pin in self._held if pin is not own), None):
                 self._drop(victim)
             elif not (self.trails and self.trails.drop_one()):

@@ -14,6 +14,7 @@ from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutp
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_aici.backends.vllm.compat import append_outputs
 from vllm_aici.backends.vllm.engine.carriers import is_carrier
 from vllm_aici.backends.vllm.engine.decoding.instructions import rows_by_request
 from vllm_aici.backends.vllm.engine.driver import Driver
@@ -245,7 +246,9 @@ class AiciScheduler(Scheduler):
             # vLLM pads a one-token request with drafts, and asserts that no cap cuts them.
             decode = 1 + self.num_spec_tokens
             spare = self.max_num_scheduled_tokens - (len(self.running) - prefills) * decode
-            share = max(decode, spare // (prefills + 1))
+            # Where it aligns chunks, a cap at or below the alignment would let none advance.
+            least = max(decode, getattr(self, "prefill_chunk_alignment", 0) + 1)
+            share = max(least, spare // (prefills + 1))
             config.long_prefill_token_threshold = min(share, saved[0] or share)
             self.adaptive_long_prefill_threshold = False
         try:
@@ -266,8 +269,7 @@ class AiciScheduler(Scheduler):
 def _sort_by_client(
     taken: list[tuple[int, EngineCoreOutput]], by_client: dict[int, EngineCoreOutputs]
 ) -> dict[int, EngineCoreOutputs]:
-    for client_index, output in taken:
-        if client_index not in by_client:
-            by_client[client_index] = EngineCoreOutputs()
-        by_client[client_index].outputs.append(output)
+    for client_index in {index for index, _ in taken}:
+        batch = by_client.setdefault(client_index, EngineCoreOutputs())
+        append_outputs(batch, [output for index, output in taken if index == client_index])
     return by_client

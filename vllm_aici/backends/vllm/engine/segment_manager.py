@@ -23,7 +23,7 @@ class SegmentManager:
     def submit(self, state: SequenceState, segment: Segment) -> None:
         segment.continues_run = state.started or state.run.usage.steps > 0
         segment.sequence, state.started = state.sequence, True
-        segment.max_drafts, segment.keeps_trail = self._scheduler.num_spec_tokens, True
+        segment.keeps_trail = True
         self.by_segment[segment.request_id] = state
         self._scheduler.add_request(segment)
 

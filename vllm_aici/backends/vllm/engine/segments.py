@@ -14,7 +14,6 @@ import numpy as np
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
-from vllm_aici.backends.vllm.compat import SegmentBase
 from vllm_aici.backends.vllm.engine.pins import Pin
 from vllm_aici.core.sampling import resolve
 from vllm_aici.core.sequence import Sequence
@@ -30,11 +29,10 @@ SEGMENT_CLIENT = -2
 _ARRIVAL_GAP_S = 1e-6
 
 
-class Segment(SegmentBase):
+class Segment(Request):
     options: dict[str, Any]  # what its `sampling_params` were made of
     pin: Pin | None = None  # until the segment is first scheduled
     sequence: Sequence | None = None  # once it is submitted
-    max_drafts = 0  # in a step
     keeps_trail = False  # for its sequence, until another request needs the memory
     num_shared: int = 0  # tokens that it has in common with the pin
     num_seen: int = 0  # of those, how many the model has read before
@@ -134,6 +132,7 @@ class SegmentFactory:
             ignore_eos=True,
             detokenize=False,
             skip_reading_prefix_cache=bool(carrier.sampling_params.skip_reading_prefix_cache),
+            extra_args=_extra_args(carrier),
             **sampling,
         )
         self._arrivals[carrier] = self._arrivals.get(carrier, carrier.arrival_time) + _ARRIVAL_GAP_S
@@ -172,6 +171,12 @@ class SegmentFactory:
 def num_prompt_tokens(sequence: Sequence) -> int:
     """The rest goes in as output tokens, so that presence and frequency penalties count it."""
     return max(1, sequence.pad + sequence.prompt_kept)
+
+
+def _extra_args(carrier: Request) -> dict[str, Any] | None:
+    """What the request has for other plugins, such as their logits processors."""
+    given = carrier.sampling_params.extra_args.items()
+    return {k: v for k, v in given if not k.startswith(("aici", "kv_transfer_params"))} or None
 
 
 def _media(carrier: Request, tokens: "array[int]") -> list[Any]:

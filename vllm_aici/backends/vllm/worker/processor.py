@@ -59,7 +59,8 @@ class ProgramProcessor(LogitsProcessor):
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         device = req_states.device
         self.xp = TorchArrays(device, partial(async_tensor_h2d, device=device))
-        self.raw: Any = None  # the step's logits before any mask
+        self._raw: Any = None  # those of the step's logits that are read before any mask
+        self._raw_rows: Any = None  # for each row of the step, its place in `_raw`
         self._vocab_size = req_states.vocab_size
         # The GPU runner keeps its tensor in a wrapper.
         self._tokens = getattr(req_states.all_token_ids, "gpu", req_states.all_token_ids)
@@ -89,6 +90,24 @@ class ProgramProcessor(LogitsProcessor):
     @property
     def reads_raw(self) -> bool:
         return any(request.reads_raw for request in self._instructed.values())
+
+    def keep_raw(self, logits: torch.Tensor) -> None:
+        """Copy only the rows that will be read, since the budget has counted no others."""
+        bounds = self._input_batch.cu_num_logits_np
+        counts: dict[int, int] = {}  # of rows, by place in the batch
+        for request in self._instructed.values():
+            if request.reads_raw:
+                place = self._places[request.id]
+                counts[place] = bounds[place + 1] - bounds[place] if request.takes_drafts else 1
+                for follower in request.instruction.followers:
+                    counts.setdefault(self._places.get(follower, place), 1)
+        places = self.xp.load(np.repeat(list(counts), list(counts.values())))
+        offsets = self.xp.load(np.concatenate([np.arange(count) for count in counts.values()]))
+        starts = self._input_batch.cu_num_logits.long()
+        rows = torch.minimum(starts[places] + offsets, starts[places + 1] - 1)
+        self._raw = logits.index_select(0, rows)
+        self._raw_rows = rows.new_zeros(len(logits))
+        self._raw_rows[rows] = torch.arange(len(rows), device=rows.device)
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
         if not self._instructed:
@@ -123,7 +142,7 @@ class ProgramProcessor(LogitsProcessor):
                 self._states[group.slots, : group.num_states] = states
             for places in group.followers:
                 sampled[places, 0] = tokens
-        self.raw, self._input_batch, self._instructed, self._earlier = None, None, {}, {}
+        self._raw, self._input_batch, self._instructed, self._earlier = None, None, {}, {}
         return results
 
     def _instruct(self, changes: dict[int, tuple[str, Instruction]]) -> None:
@@ -151,10 +170,10 @@ class ProgramProcessor(LogitsProcessor):
 
         inputs = Inputs(length=ctx.pos[rows].long()[:, None] + 1)
         if group.requests[0].reads_raw:
-            inputs.raw = self.raw[in_step].float()
+            inputs.raw = self._read_raw(in_step)
         if group.num_states:
             inputs.states = self._states[group.slots, : group.num_states]
-        inputs.followers = [self.raw[starts[places]].float() for places in group.followers]
+        inputs.followers = [self._read_raw(starts[places]) for places in group.followers]
         if batch.reads_context:
             lengths = self._input_batch.seq_lens_cpu_upper_bound.numpy()
             width = max(batch.window, int(lengths[places].max()))
@@ -169,6 +188,9 @@ class ProgramProcessor(LogitsProcessor):
             others = self.xp.arange(result.shape[1]) != result.argmax(1, keepdim=True)
             result = result.masked_fill(others & group.greedy, -math.inf)
         logits.index_copy_(0, rows, result)
+
+    def _read_raw(self, rows: torch.Tensor) -> torch.Tensor:
+        return self._raw[self._raw_rows[rows]].float()
 
     def _follower_places(self, group: _Group, index: int) -> torch.Tensor:
         """A leader stands in for a follower that missed the step. The engine drops that draw."""

@@ -44,8 +44,7 @@ class SamplerHook:
         self, logits: torch.Tensor, input_batch: Any, req_ids: list[str], bitmask: Any
     ) -> None:
         if self.processor.reads_raw:
-            # vLLM masks in place, and hands processors a copy.
-            self.processor.raw = logits.clone() if req_ids else logits
+            self.processor.keep_raw(logits)  # vLLM masks them in place
         self._mask(logits, input_batch, req_ids, bitmask)
 
     def take_readouts(self, *args: Any, **kwargs: Any) -> dict[Any, torch.Tensor]:

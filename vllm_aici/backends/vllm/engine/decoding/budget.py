@@ -11,6 +11,7 @@ from vllm.v1.request import RequestStatus
 from vllm_aici.backends.vllm.engine.decision import Phase
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.logits.analysis import row_cost, takes_drafts
+from vllm_aici.logits.batch import reads_raw
 from vllm_aici.protocol import Sampling
 
 if TYPE_CHECKING:
@@ -74,6 +75,8 @@ class Budget:
             return known
         rows = 1 + self._scheduler.num_spec_tokens * takes_drafts(sampling)
         fixed, per_token = row_cost(sampling, state.run.context.vocabulary.size)
+        if reads_raw(sampling):  # the worker keeps a copy of its logits, and of its followers'
+            fixed += 4 * state.run.context.vocabulary.size * (1 + len(sampling.followers))
         formulas = tuple(program.formula for program in sampling.programs)
         operations = 16 + sum(len(formula.nodes) for formula in formulas)
         shape = hash((formulas, sampling.top))
