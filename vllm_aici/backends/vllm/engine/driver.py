@@ -17,6 +17,7 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 
+from vllm_aici.backends.vllm.engine.arrivals import Arrivals
 from vllm_aici.backends.vllm.engine.carriers import Carrier, MetricsFeed
 from vllm_aici.backends.vllm.engine.decision import Phase
 from vllm_aici.backends.vllm.engine.decoding.followers import Miss
@@ -67,6 +68,7 @@ class Driver:
         self.host = Host(self.supervisor, self)
         self.sequences = SequenceManager(scheduler, self.host.deliver)
         self._forced = ForcedLogprobs(scheduler, self.sequences.factory)
+        self._arrivals = Arrivals(scheduler, self.sequences.factory, self.sequences.pins)
         self.carriers: dict[str, Carrier] = {}
         self._by_run: dict[Run, Carrier] = {}
         self._scheduler = scheduler
@@ -87,6 +89,14 @@ class Driver:
         carrier = Carrier.of(request, self.context)
         self.carriers[request.request_id] = self._by_run[carrier.run] = carrier
         self.supervisor.changed[carrier.run] = None
+        if not self._arrivals.expect(request):
+            self._submit(carrier)
+
+    def submit_arrivals(self) -> None:
+        for request in self._arrivals.poll():
+            self._submit(self.carriers[request.request_id])
+
+    def _submit(self, carrier: Carrier) -> None:
         if carrier.refusal is None:
             try:
                 self.host.submit(carrier.run)
@@ -111,6 +121,7 @@ class Driver:
 
     def _remove(self, carrier: Carrier) -> None:
         self._forced.cancel(carrier)
+        self._arrivals.cancel(carrier.request)
         self.host.remove(carrier.run, refused=carrier.refusal is not None)
         del self._by_run[carrier.run], self.carriers[carrier.request.request_id]
         self._run_ended = True
@@ -121,7 +132,10 @@ class Driver:
     # The host's `Backend`.
 
     def add(self, birth: Birth) -> None:
-        self.sequences.add(birth, self._by_run[birth.run].request, self._clock.step_s)
+        request = self._by_run[birth.run].request
+        self.sequences.add(birth, request, self._clock.step_s)
+        if birth.parent is None:
+            self.sequences.by_sequence[birth.children[0]].pin = self._arrivals.take(request)
         # A start is worth a wait where the device has work meanwhile, or a step takes long.
         if birth.parent is None and (self._careful or not self._synchronous):
             self.sequences.by_sequence[birth.children[0]].awaited = True

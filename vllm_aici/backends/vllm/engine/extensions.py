@@ -15,7 +15,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.token_buffer import TokenBuffer
 
 from vllm_aici import protocol as p
-from vllm_aici.backends.vllm.engine.pins import POSITIONAL
+from vllm_aici.backends.vllm.engine.pins import POSITIONAL, resumes_anywhere
 from vllm_aici.backends.vllm.engine.segments import Segment, num_prompt_tokens
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.worker.messages import Reload
@@ -32,9 +32,7 @@ class Extensions:
         self._scheduler = scheduler
         manager, config = scheduler.kv_cache_manager, scheduler.vllm_config
         kinds = {type(group) for group in manager.coordinator.single_type_managers}
-        # A connector keeps its own record of a request's tokens, and ReplaySSM of its state.
-        has_records = scheduler.connector is not None or config.cache_config.use_replayssm
-        self._enabled = kinds <= {*POSITIONAL, MambaManager} and not has_records
+        self._enabled = kinds <= {*POSITIONAL, MambaManager} and resumes_anywhere(scheduler)
         self._caches_states = MambaManager in kinds and manager.enable_caching
         # An earlier stage of a pipeline learns of a token some steps later.
         self._has_stages = config.parallel_config.pipeline_parallel_size > 1

@@ -26,6 +26,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_aici.backends.vllm.compat import awaits_this_step
 from vllm_aici.backends.vllm.engine.trails import Trails
+from vllm_aici.backends.vllm.transfer import follows_every_request
 
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks
@@ -35,6 +36,16 @@ if TYPE_CHECKING:
 # Each position has a slot of its own in these. Other caches overwrite or merge old positions.
 _WINDOWED = {SlidingWindowManager, ChunkedLocalAttentionManager}
 POSITIONAL = {FullAttentionManager, *_WINDOWED}
+
+
+def resumes_anywhere(scheduler: "Scheduler") -> bool:
+    """Whether a request can be given more text at whatever position it has reached."""
+    config = scheduler.vllm_config
+    return not (
+        follows_every_request(config)
+        or config.cache_config.use_replayssm  # it keeps part of a state outside the blocks
+        or getattr(scheduler, "prefill_chunk_alignment", 1) > 1
+    )
 
 
 @dataclass(eq=False)

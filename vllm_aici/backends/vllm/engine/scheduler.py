@@ -77,6 +77,7 @@ class AiciScheduler(Scheduler):
             output = super().schedule(throttle_prefills)
         else:
             if not self._frozen:
+                self.aici.submit_arrivals()
                 self.aici.host.prepare(admit=self.pause_state == PauseState.UNPAUSED)
                 self._send_last_outputs()
             if self.pause_state == PauseState.PAUSED_NEW:

@@ -46,6 +46,7 @@ class Segment(Request):
     seed: int | None = None  # its sequence's, when it was made
     needs_reload = False  # it has tokens that the runner lacks
     foreseen: list[int] = []  # noqa: RUF012 - forced text, to follow its draw in flight
+    draft: list[int] = []  # noqa: RUF012 - a controller's, which a step in flight is checking
     has_foreseen = False  # it ends in such text, which its sequence may not have
 
 
@@ -97,6 +98,14 @@ class SegmentFactory:
             segment.sampling = Sampling(track=True, top=top_k)
         return segment
 
+    def receiver(self, carrier: Request) -> Segment:
+        """A segment that a connector fills with the prompt, from the server that computed it."""
+        prompt, given = array("i", carrier.prompt_token_ids), carrier.sampling_params.extra_args
+        asked = {"kv_transfer_params": given["kv_transfer_params"]}
+        segment = self._make(carrier, prompt, len(prompt), None, temperature=0.0, extra_args=asked)
+        segment.continues_run = False
+        return segment
+
     def follower(self, carrier: Request, context: "array[int]", pin: Pin | None) -> Segment:
         if carrier.mm_features:
             # Its prompt is another one, so the request's images have no place in it.
@@ -132,8 +141,7 @@ class SegmentFactory:
             ignore_eos=True,
             detokenize=False,
             skip_reading_prefix_cache=bool(carrier.sampling_params.skip_reading_prefix_cache),
-            extra_args=_extra_args(carrier),
-            **sampling,
+            **{"extra_args": _extra_args(carrier), **sampling},
         )
         self._arrivals[carrier] = self._arrivals.get(carrier, carrier.arrival_time) + _ARRIVAL_GAP_S
         source = pin or Pin(carrier)

@@ -1,0 +1,85 @@
+"""What a KV connector means for controllers, above all where prefill and decode are separate.
+
+There a router sends each request twice. The prefill server computes the prompt as a plain request,
+and its reply says where the blocks are. The decode server fetches them, and runs the controller.
+"""
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+from vllm.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# These store blocks by their content, as the prefix cache does, and follow every request to do so.
+_OFFLOADERS = {
+    "FlexKVConnectorV1",
+    "HF3FSKVConnector",
+    "LMCacheConnectorV1",
+    "LMCacheMPConnector",
+    "MooncakeStoreConnector",
+    "OffloadingConnector",
+    "SimpleCPUOffloadConnector",
+    "UMBPStoreConnector",
+}
+# These move one request's prompt between servers, and ignore any request that does not ask them to.
+_MOVERS = {
+    "MooncakeConnector",
+    "MooncakePullConnector",
+    "NixlConnector",
+    "NixlPullConnector",
+    "NixlPushConnector",
+}
+
+
+def unsupported_connectors(config: "VllmConfig") -> list[str]:
+    return [
+        f"the KV connector {name} as {role}"
+        for name, role in _connectors(config)
+        if not (name in _MOVERS or (name in _OFFLOADERS and role == "kv_both"))
+    ]
+
+
+def follows_every_request(config: "VllmConfig") -> bool:
+    """Whether a connector keeps its own record of each request's tokens and blocks."""
+    return any(name not in _MOVERS for name, _ in _connectors(config))
+
+
+def is_prefill_leg(params: SamplingParams, config: "VllmConfig") -> bool:
+    return _asks("do_remote_decode", params, config)
+
+
+def is_decode_leg(params: SamplingParams, config: "VllmConfig") -> bool:
+    return _asks("do_remote_prefill", params, config)
+
+
+def as_prefill_leg(params: SamplingParams, token: int) -> SamplingParams:
+    """A plain request that computes the prompt, and writes nothing but `token`.
+
+    No controller sees its reply, so a free token would let a client read the model past a preset.
+    """
+    return SamplingParams(
+        max_tokens=1,
+        temperature=0.0,
+        ignore_eos=True,
+        allowed_token_ids=[token],
+        output_kind=params.output_kind,
+        extra_args={"kv_transfer_params": copy.copy(params.extra_args["kv_transfer_params"])},
+    )
+
+
+def _asks(key: str, params: SamplingParams, config: "VllmConfig") -> bool:
+    asked: Any = (params.extra_args or {}).get("kv_transfer_params")
+    is_asked = isinstance(asked, dict) and bool(asked.get(key))
+    return is_asked and any(name in _MOVERS for name, _ in _connectors(config))
+
+
+def _connectors(config: "VllmConfig") -> list[tuple[str, str]]:
+    """The name and the role of each."""
+    if (transfer := config.kv_transfer_config) is None:
+        return []
+    if transfer.kv_connector != "MultiConnector":
+        return [(transfer.kv_connector, transfer.kv_role)]
+    children = transfer.kv_connector_extra_config.get("connectors", ())
+    return [(child.get("kv_connector"), child.get("kv_role")) for child in children]
