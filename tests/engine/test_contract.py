@@ -25,7 +25,7 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
 from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
 from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import RepetitionDetectionParams, SamplingParams
+from vllm.sampling_params import SamplingParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -256,8 +256,6 @@ def test_a_mode_is_refused_by_name(config, part, values, name):
     ("params", "fields", "name"),
     [
         ({"logprob_token_ids": [1]}, {}, "logprob_token_ids"),
-        ({"prompt_logprobs": 0}, {}, "prompt_logprobs"),
-        ({"repetition_detection": RepetitionDetectionParams()}, {}, "repetition_detection"),
         ({"extra_args": {"kv_transfer_params": {"a": 1}}}, {}, "kv_transfer_params"),
         ({}, {"prompt_embeds": object()}, "prompt embeddings"),
         ({}, {"mm_features": [SimpleNamespace(data={"address": 0})]}, "images .* shm"),

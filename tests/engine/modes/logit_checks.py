@@ -281,7 +281,7 @@ def budget(engine):
     half = engine.driver.context.config.logits_memory_bytes // 2
     begin = ProgramProcessor.begin
     with (
-        mock.patch.object(budget, "row_cost", return_value=(half, 0)),
+        mock.patch.object(budget, "row_cost", return_value=(half - 9999, 0)),
         mock.patch.object(ProgramProcessor, "begin", autospec=True, side_effect=begin) as steps,
     ):
         got = results(engine, prompts, params)

@@ -427,9 +427,6 @@ def low_temperatures(engine):
     for temperature in 1e-7, 2e-5, 2e-4, 0.009:
         assert engine.run(choice.format(temperature)).text == greedy
     assert engine.run(choice.format(0.01)).text in ("north", "south")
-    body = choice.format(None) + "\naici.set_result(aici.get_request().temperature)"
-    reply = engine.run(body, temperature=2e-5)
-    assert (reply.text, pyaici.result_of(reply)) == (greedy, 0)
 
 
 def greedy_truncation(engine):

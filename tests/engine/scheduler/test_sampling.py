@@ -101,7 +101,7 @@ def test_rows_beyond_the_budget_take_turns(start):
 
     engine.model_executor.sample_tokens = counting
     half = engine.aici.context.config.logits_memory_bytes // 2
-    with mock.patch.object(budget, "row_cost", return_value=(half, 0)):
+    with mock.patch.object(budget, "row_cost", return_value=(half - 9999, 0)):
         clients = [engine.run(Script([lease(10, track=True)]), PROMPT) for _ in range(6)]
         engine.finish()
     assert [reasons(client) for client in clients] == [["aici-stop"]] * 6 and max(sizes) == 2

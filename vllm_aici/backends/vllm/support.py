@@ -75,9 +75,7 @@ def check_request(request: "EngineCoreRequest") -> None:
     params = request.sampling_params
     features = {
         "logprob_token_ids": params.logprob_token_ids,
-        "prompt_logprobs": params.prompt_logprobs is not None,
         "prompt_logprob_token_ids": params.prompt_logprob_token_ids is not None,
-        "repetition_detection": params.repetition_detection,
         "trace_decode_token_ids": params.trace_decode_token_ids,
         "kv_transfer_params": params.extra_args.get("kv_transfer_params"),
         "prompt embeddings": request.prompt_embeds is not None,
