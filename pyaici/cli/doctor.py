@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from pyaici.client import Client
 from pyaici.errors import AiciError, APIError, ControllerFailed, TransportError
-from vllm_aici.config import flag
+from vllm_aici.config import Config, flag
 
 _TIMEOUT_S = 120  # a server's first sampling step may compile code
 
@@ -23,6 +23,9 @@ async def main():
 
 aici.start(main())
 """
+
+# A server may allow no forks, so only the trial on this machine has one.
+_FORKING_PROGRAM = _PROGRAM.replace("main():", "main():\n    await aici.fork(2)")
 
 _LAYER_FIXES = {
     "landlock": "It is a second wall behind seccomp. It needs Linux 5.13 with landlock among the "
@@ -101,7 +104,8 @@ def _check_sandbox(serves: bool) -> Iterator[Finding]:
         return
     from vllm_aici.sandbox.linux import jail, memory
 
-    for layer, problem in jail.probe().items():
+    problems = jail.probe()
+    for layer, problem in problems.items():
         if not problem:
             yield Finding("ok", f"sandbox: {layer}")
         else:
@@ -112,6 +116,25 @@ def _check_sandbox(serves: bool) -> Iterator[Finding]:
             )
     for weaker in memory.weaker_limits():
         yield Finding("warn", f"sandbox: {weaker}", "Limit the container's memory as well.")
+    if not any(problems.get(layer) for layer in jail.REQUIRED):
+        yield _try_sandbox("FAIL" if serves else "warn")
+
+
+def _try_sandbox(level: Literal["warn", "FAIL"]) -> Finding:
+    """Start the sandboxes as a server does, and give them a run and a job like an upload's."""
+    from pyaici import testing
+    from vllm_aici.sandbox.host.job import run_job
+
+    try:
+        forks = testing.run(_FORKING_PROGRAM, script="2 + 2 = 4", max_tokens=20).forks
+        run_job("builtins:bytes", b"", Config(), timeout_s=_TIMEOUT_S, memory_mb=64)
+        problem = next((fork.error for fork in forks if fork.error), "")
+    except Exception as error:  # whatever would keep a server from starting
+        problem = f"{type(error).__name__}: {error}"
+    if not problem:
+        return Finding("ok", "sandbox: a trial run")
+    fix = "No controller can run with this Python. Try another build, and please report this."
+    return Finding(level, f"sandbox: a trial run failed: {problem}", fix)
 
 
 def _check_server(url: str | None) -> Iterator[Finding]:

@@ -1,4 +1,5 @@
 import argparse
+import fcntl
 import http.server
 import json
 import socket
@@ -7,6 +8,7 @@ from importlib import metadata
 
 import pytest
 
+from pyaici import testing
 from pyaici.cli import doctor
 from vllm_aici.sandbox.linux import jail
 
@@ -107,3 +109,11 @@ def test_a_missing_jail_fails_only_a_machine_that_serves(check, monkeypatch):
 def test_llama_cpp_alone_is_enough_to_serve(check):
     status, output = check("--no-server", llama="0.3.38")
     assert status == 0 and "ok    llama-cpp-python 0.3.38" in output and "vLLM" not in output
+
+
+def test_the_sandboxes_are_tried_as_a_server_starts_them(check, monkeypatch):
+    assert "ok    sandbox: a trial run" in check("--no-server")[1]
+    monkeypatch.setattr(testing, "_open", {})  # or it would use the pool that is running
+    monkeypatch.delattr(fcntl, "fcntl")
+    code, output = check("--no-server", llama="0.3.38")
+    assert code == 1 and "FAIL  sandbox: a trial run failed" in output and "fcntl" in output
