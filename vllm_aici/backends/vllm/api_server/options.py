@@ -51,8 +51,9 @@ def reply_options(params: SamplingParams, reply_format: Format | None, config: A
             raise Refusal(f"beside a controller, logprobs may list {MAX_TOP_LOGPROBS} tokens")
         if config.model_config.logprobs_mode != "raw_logprobs":
             raise Refusal("beside a controller, logprobs need --logprobs-mode raw_logprobs")
-        if cause := why_no_scores(config):
-            raise Refusal(f"beside a controller, logprobs rest on score, and {cause}")
+    lists_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
+    if lists_logprobs and (cause := why_no_scores(config)):
+        raise Refusal(f"beside a controller, logprobs rest on score, and {cause}")
     return ReplyOptions(
         reply_format,
         params.stop,

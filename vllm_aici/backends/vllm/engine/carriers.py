@@ -16,6 +16,7 @@ from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, FinishReason
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 from vllm.v1.request import Request
 
+from vllm_aici.backends.vllm.compat import with_logprobs
 from vllm_aici.backends.vllm.engine.segments import media_end
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import RunSpec, Spliced
@@ -123,7 +124,7 @@ class Carrier:
         try:
             tokens, steps, ending = self._outlet.take()
         except ControllerError as error:
-            return [self._error(str(error))]
+            return [self._error(str(error), self.run.status)]
         if not (tokens or ending):
             return []
         params = self.request.sampling_params
@@ -142,9 +143,9 @@ class Carrier:
                 outputs = [self._output(tokens), self._output([], *why)]
             else:
                 outputs = [self._output(tokens, *why)]
-        first, ours = outputs[0], dict[str, Any]()
         if steps:
-            first.new_logprobs = _as_rows(steps, params.logprobs)
+            outputs[0] = with_logprobs(outputs[0], _as_rows(steps, params.logprobs))
+        first, ours = outputs[0], dict[str, Any]()
         first.new_prompt_logprobs_tensors, self._prompt_logprobs = self._prompt_logprobs, None
         if self._outlet.exempt > exempt:
             ours[EXEMPT_KEY] = self._outlet.exempt
@@ -153,7 +154,7 @@ class Carrier:
         first.kv_transfer_params = ours or None
         return outputs
 
-    def _error(self, message: str, status: int = 400) -> EngineCoreOutput:
+    def _error(self, message: str, status: int) -> EngineCoreOutput:
         output = self._output([], FinishReason.ERROR, message)
         output.error = RequestError(f"{ERROR_CODE}{status}", message)
         return output
