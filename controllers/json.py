@@ -3,9 +3,10 @@
     {"schema": {"type": "object", "properties": {"tags": {"type": "array"}}},
      "checks": {"/tags/*": "(?!misc$)[a-z]+"}}
 
-All of JSON Schema is enforced. `checks` adds rules of your own: it maps a field's path, with `*`
-for any item of an array, to a Python regex. A string there must match it in full, and so must the
-JSON text of a number, a boolean or null. The result is `{"value": ..., "retries": {path: count}}`.
+All of JSON Schema is enforced. `checks` adds rules of your own: it maps a field's JSON Pointer,
+with `*` for any item of an array, to a Python regex. A string there must match it in full, and so
+must the JSON text of a number, a boolean or null.
+The result is `{"value": ..., "retries": {path: count}}`.
 """
 
 import re
@@ -29,8 +30,9 @@ class Arg(Struct, forbid_unknown_fields=True):
         int, Meta(ge=0, description="For each field in `checks`; after that the run fails")
     ] = 4
     retry_temperature: Annotated[
-        float, Meta(ge=0, le=2, description="For a value that is written again")
-    ] = 1.0
+        Annotated[float, Meta(ge=0, le=2)] | None,
+        Meta(description="For a value that is written again, in place of the request's"),
+    ] = None
     whitespace: Annotated[
         Literal["flexible", "spaced", "compact"],
         Meta(description="The model's own; an optional space after commas and colons; or none"),
@@ -52,12 +54,16 @@ class Arg(Struct, forbid_unknown_fields=True):
                 raise ValueError(f"the schema has no field {path} to check")
 
 
+def escaped(key: str) -> str:
+    return key.replace("~", "~0").replace("/", "~1")
+
+
 def may_hold(schema: Any, path: str) -> bool:
     """Catch a misspelt path, which would check nothing. What is not plainly wrong passes."""
     if not path or not isinstance(schema, dict) or schema.keys() & OPEN_ENDED:
         return True
     if isinstance(schema.get("properties"), dict) and not schema.get("additionalProperties"):
-        fields = {f"/{key}": value for key, value in schema["properties"].items()}
+        fields = {f"/{escaped(key)}": value for key, value in schema["properties"].items()}
     elif schema.get("type") == "array":
         fields = {"/*": schema.get("items")}
     else:

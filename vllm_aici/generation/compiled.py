@@ -22,7 +22,7 @@ LIMITS = LLParserLimits(
 
 # llguidance puts this byte, which UTF-8 never uses, in front of a special token's spelling.
 MARKER = b"\xff"
-_MAX_KEPT_CHARS = 1 << 15  # of a grammar's source
+_MAX_KEPT_CHARS = 1 << 17  # of a grammar's source
 
 
 class _Tokens:
@@ -104,7 +104,7 @@ class _Room(NamedTuple):
     masks: int  # that one compilation serves
 
 
-_SHARED, _PRIVATE = _Room(64, 1024, 50_000), _Room(8, 64, 2000)
+_SHARED, _PRIVATE = _Room(64, 2048, 50_000), _Room(8, 128, 2000)
 
 
 def _room() -> _Room:

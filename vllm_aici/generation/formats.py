@@ -4,18 +4,23 @@ import json
 from typing import Any, Literal
 
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
 
 from vllm_aici.generation.checks import Check
-from vllm_aici.generation.constraints import Constraint, JsonConstraint, MatcherConstraint
-from vllm_aici.generation.grammars import structural_tags
+from vllm_aici.generation.constraints import (
+    Constraint,
+    JsonConstraint,
+    MatcherConstraint,
+    RegexConstraint,
+)
+from vllm_aici.generation.grammars import gbnf, structural_tags
 from vllm_aici.generation.matcher import regex_terminal
 from vllm_aici.generation.schema import compile_schema
+from vllm_aici.generation.schema.compiler import SPACE, STYLES, Style
 from vllm_aici.generation.schema.embedded import EmbeddedCheck
 from vllm_aici.vocabulary import Vocabulary
 
 # To write a reply; to judge one that a controller wrote; or to match the masks of vLLM's `guidance`
-# back end, where forced text has one spelling in tokens and a schema's grammar is llguidance's.
+# back end, where forced text has one spelling in tokens and objects are open.
 Purpose = Literal["write", "judge", "match"]
 
 _LAYOUTS: dict[str, dict[str, Any]] = {
@@ -23,20 +28,6 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
     "compact": {"whitespace_flexible": False},
     "spaced": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"},
 }
-
-
-class _CheckedJson(MatcherConstraint):
-    """llguidance's own grammar for a schema, which lets a few invalid values through."""
-
-    def __init__(
-        self, vocabulary: Vocabulary, source: str, plain: dict[str, Any], prefix: bytes, exact: bool
-    ) -> None:
-        super().__init__(vocabulary, "json", {"json_schema": plain}, prefix, True, exact)
-        self._compiled = compile_schema(source, "flexible")
-        self.warnings = self._compiled.warnings
-
-    def _make_checks(self) -> list[Check]:
-        return [self._compiled.check()]
 
 
 class _Tagged(MatcherConstraint):
@@ -86,13 +77,12 @@ def format_constraint(
     spacing = whitespace if isinstance(whitespace, str) else layout
     match kind:
         case "json":
-            has_pattern = isinstance(whitespace, str)
-            plain = (exact or has_pattern) and _for_llguidance(json.loads(source), spacing)
-            if not plain:
-                if has_pattern:
-                    raise RuntimeError("this whitespace_pattern cannot be used with this schema")
-                return JsonConstraint(vocabulary, source, layout, purpose != "write", prefix=prefix)
-            return _CheckedJson(vocabulary, source, plain, prefix, exact)
+            style = _style(whitespace if purpose != "judge" else True, exact)
+            return JsonConstraint(
+                vocabulary, source, style, purpose != "write", prefix=prefix, canonical=exact
+            )
+        case "regex" if not exact:
+            return RegexConstraint(vocabulary, source, prefix=prefix)
         case "regex":
             grammar = f"start: {regex_terminal(source)}"
         case "choice":
@@ -102,11 +92,16 @@ def format_constraint(
         case "structural_tag":
             return _Tagged(vocabulary, source, layout, spacing, prefix, exact)
         case _:
-            try:
-                grammar = any_to_lark(source)
-            except Exception as error:  # its GBNF parser raises nothing narrower
-                raise RuntimeError(f"bad grammar: {error}") from None
+            grammar = gbnf.any_to_lark(source)
     return MatcherConstraint(vocabulary, kind, grammar, prefix, True, exact)
+
+
+def _style(whitespace: bool | str, is_terse: bool) -> Style:
+    if isinstance(whitespace, str):
+        space = f"({regex_terminal(whitespace)}* & {SPACE})"
+        return Style(space, space, space, is_terse)
+    style = STYLES["flexible" if whitespace else "compact"]
+    return style._replace(is_terse=True) if is_terse else style
 
 
 def _for_llguidance(schema: Any, spacing: str) -> dict[str, Any] | None:

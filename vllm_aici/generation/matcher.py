@@ -5,8 +5,8 @@ import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
@@ -105,33 +105,65 @@ class Matcher:
         self._eligible = _eligible(vocabulary, str(grammar)) if is_users else vocabulary.text_mask
         self._named = self._eligible is not vocabulary.text_mask
         self._source = _source(grammar, prefix, is_users, canonical)
+        self._outline = outliner and outliner()
+        self._tokens: list[int] = []
+        self._length = 0  # of those tokens, in bytes
+        self.text = bytearray()  # what has been consumed after the prefix
+        self.stretch: Stretch | None = None  # of the latest `allowed`
+        self._due: list[int] = []  # the forced tokens that are still to come, last first
+        self._after_due: State | None = None
         self._start()
+        self._known: State | None = self._grammar.first
         self._check("bad")
 
     def _start(self) -> None:
         self._grammar, self._matcher = grammars.start(
             self._vocabulary, self._source, self._eligible
         )
-        self._outline = self._outliner and self._outliner()
-        self._spelled = bytearray()
-        self._known: State | None = self._grammar.first
-        self.stretch: Stretch | None = None  # of the latest `allowed`
-        self._due: list[int] = []  # the forced tokens that are still to come, last first
-        self._after_due: State | None = None
 
-    def restart(self, tokens: list[int]) -> None:
-        """Begin again and consume `tokens`. llguidance cannot roll every grammar back."""
-        self._start()
-        if tokens:
-            self._matcher.consume_tokens(tokens)
-            self._spelled += self._vocabulary.detokenize(tokens)
-            self._known = None
+    def rollback(self, count: int) -> None:
+        """Take back the last `count` tokens."""
+        if not count:
+            return
+        self._take_back(count)
+        if self._is_users or not self._matcher.rollback(count):
+            self._start_again()
+        if not hasattr(self._outline, "rewind"):
+            self._outline = self._outliner and self._outliner()
+        self._known = self.stretch = self._after_due = None
+        self._due = []
         self._check()
 
-    @property
-    def text(self) -> bytes:
-        """What has been consumed after the prefix."""
-        return bytes(self._spelled[self._prefix_length :])
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """Look ahead: whatever is consumed inside is taken back at the end."""
+        count, real, outline = len(self._tokens), self._matcher, self._outline
+        state = self._known, self.stretch, self._due[:], self._after_due
+        if self._is_users:
+            self._matcher = real.deep_copy()
+        if not hasattr(outline, "rewind"):
+            self._outline = copy.copy(outline)
+        try:
+            yield
+        finally:
+            self._matcher, self._outline = real, outline
+            self._known, self.stretch, self._due, self._after_due = state
+            self._take_back(count := len(self._tokens) - count)
+            if not self._is_users and (real.is_error() or not real.rollback(count)):
+                self._start_again()
+
+    def _take_back(self, count: int) -> None:
+        """From all but llguidance's matcher."""
+        self._length -= sum(len(self._vocabulary.tokens[self._tokens.pop()]) for _ in range(count))
+        del self.text[max(0, self._length - self._prefix_length) :]
+        if rewind := getattr(self._outline, "rewind", None):
+            rewind(len(self.text))
+
+    def _start_again(self) -> None:
+        """llguidance cannot roll back from an error, nor a user's grammar that has `stop=`."""
+        self._start()
+        if self._tokens:
+            self._matcher.consume_tokens(self._tokens)
 
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
@@ -150,19 +182,17 @@ class Matcher:
 
     def after(self, tokens: list[int]) -> Allowed:
         """What `allowed` would be after `tokens`."""
-        if not tokens:
+        with self.trying():
+            for token in tokens:
+                self.consume(token)
             return self.allowed()
-        probe = self._matcher.deep_copy()
-        probe.consume_tokens(tokens)
-        allowed = self._grammar.allowed_by(probe)
-        self._check(matcher=probe)
-        return allowed
 
     def probe(self) -> "Matcher":
-        """A copy to try tokens on."""
+        """A copy to try tokens on. It has no text, and cannot roll back."""
         probe = copy.copy(self)
         probe._matcher, probe._outline = self._matcher.deep_copy(), None
-        probe._spelled, probe._due = self._spelled[:], self._due[:]
+        probe._tokens, probe.text, probe._due = [], bytearray(), self._due[:]
+        probe._is_users = True
         return probe
 
     def accepts(self, token: int) -> bool:
@@ -185,7 +215,10 @@ class Matcher:
                 self._known, self._after_due = self._after_due, None
         elif not (self.stretch and self.stretch.outlasts(token)):
             self._known = self.stretch = None
-        self._spelled += self._vocabulary.tokens[token]
+        spelled = self._vocabulary.tokens[token]
+        self.text += spelled[max(0, self._prefix_length - self._length) :]
+        self._length += len(spelled)
+        self._tokens.append(token)
         self._matcher.consume_token(token)
         self._check()
 
@@ -215,7 +248,7 @@ class Matcher:
 
     def _state(self) -> State:
         if self._known is None:
-            has_begun = len(self._spelled) >= self._prefix_length
+            has_begun = self._length >= self._prefix_length
             outline = self._outline(self.text) if self._outline and has_begun else None
             self._known = grammars.state(self._grammar, outline.key) if outline else State()
             self.stretch = outline.stretch if outline else None
@@ -232,11 +265,11 @@ class Matcher:
             if token in vocabulary.eos_ids:
                 sequels[Sequel(is_last=True)] += 1
             elif not any(other != text and other.startswith(text) for other in texts.values()):
-                probe = self.probe()
-                probe.consume(token)
-                for each in (forced := probe.forced_tokens()):
-                    probe.consume(each)
-                sequels[Sequel(tuple(forced), probe.must_end())] += 1
+                with self.trying():
+                    self.consume(token)
+                    for each in (forced := self.forced_tokens()):
+                        self.consume(each)
+                    sequels[Sequel(tuple(forced), self.must_end())] += 1
         return next((s for s, n in sequels.items() if 2 * n > sequels.total()), NO_SEQUEL)
 
     def _find_forced(self) -> tuple[list[int], Allowed | None]:
@@ -260,8 +293,8 @@ class Matcher:
             rest = rest[len(text) :]
         return tokens, None
 
-    def _check(self, lead: str = "cannot go on with the", matcher: LLMatcher | None = None) -> None:
-        matcher = matcher or self._matcher
+    def _check(self, lead: str = "cannot go on with the") -> None:
+        matcher = self._matcher
         if not matcher.is_error():
             return
         self._grammar.masks = sys.maxsize  # a lexer that has passed a limit stays broken

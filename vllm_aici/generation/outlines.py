@@ -4,9 +4,9 @@ llguidance does not say which state it is in, so we work that out where we can. 
 outline share a mask, and tokens that leave the outline as it is need no round trip.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from vllm_aici.protocol import allows
 from vllm_aici.vocabulary import Vocabulary
@@ -31,8 +31,9 @@ class Outline(NamedTuple):
     stretch: Stretch | None = None
 
 
-#: Each text goes on from the last. The answer is `None` where it cannot tell.
-Outliner = Callable[[bytes], Outline | None]
+class Outliner(Protocol):
+    def __call__(self, text: bytes) -> Outline | None:
+        """Each text goes on from the last. The answer is `None` where it cannot tell."""
 
 
 @cache

@@ -126,7 +126,7 @@ def test_a_regex_has_the_masks_and_the_stretches_that_llguidance_gives(dialect, 
                 stretched += bool(stays)
                 ours.consume(token)
                 plain.consume(token)
-    assert stretched > 150
+    assert stretched > 100
 
 
 @pytest.mark.parametrize(

@@ -154,10 +154,10 @@ def test_keywords(schema, good, bad):
         assert not matches(masks_alone, dumps(value)), value
 
 
-def test_nullable_belongs_to_openapi():
+def test_nullable_holds_in_every_draft():
     schema = STRING | {"enum": ["a"], "nullable": True}
     assert passes(constraint(schema), "null")
-    assert not passes(constraint(schema | {"$schema": DRAFT_7}), "null")
+    assert passes(constraint(schema | {"$schema": DRAFT_7}), "null")
 
 
 def test_old_drafts_ignore_what_stands_beside_a_reference():
@@ -336,7 +336,7 @@ def test_retries_run_out_with_the_path_and_the_keyword():
 
 
 def test_the_finished_document_is_validated_whatever_the_grammar_allowed():
-    (check,) = constraint(record(a=INTEGER)).checks()
+    check = constraint(record(a=INTEGER)).checks()[-1]
     with pytest.raises(RuntimeError, match="finished JSON is not valid: /a fails 'type'"):
         check.inspect(b'{"a": null}', final=True)
 

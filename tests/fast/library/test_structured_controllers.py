@@ -53,7 +53,7 @@ def test_json_retries_only_the_field_that_fails():
     result = run("json", arg, saying(bad, good))
     assert result.reply == good
     assert result.result == {"value": json.loads(good), "retries": {"/pets/*": 1}}
-    assert sum(fork.backtrack for step in result.trace for fork in step.forks) == len('"none"')
+    assert sum(fork.backtrack for step in result.trace for fork in step.forks) == len(', "none"')
 
 
 def test_json_goes_back_for_the_schema_too():
@@ -91,7 +91,7 @@ def test_json_refuses_a_check_that_could_never_apply(path):
 def test_json_takes_a_check_that_only_a_reference_or_an_open_object_explains():
     fields = {"a/b": {"$ref": "#/$defs/any"}, "c": {"type": "object"}}
     schema = {"type": "object", "properties": fields, "$defs": {"any": {}}}
-    result = run("json", {"schema": schema, "checks": {"/a/b/x": ".*", "/c/y": ".*"}}, "{}")
+    result = run("json", {"schema": schema, "checks": {"/a~1b/x": ".*", "/c/y": ".*"}}, "{}")
     assert result.reply == "{}"
 
 

@@ -44,18 +44,13 @@ def accepts(kind, source, text):
 @pytest.mark.parametrize(
     "kind, source, whitespace",
     [
-        ("json", json.dumps(SCHEMA), True),
-        ("json", json.dumps(SCHEMA), False),
         ("regex", r"name\w{1,3}/é", True),
         ("choice", '["name", "nap", "é\\n"]', True),
         ("grammar", 'root ::= "name" ("+" [0-9])+', True),
     ],
 )
 def test_exact_masks_are_those_of_llguidance_alone(kind, source, whitespace):
-    if kind == "json":
-        grammar = LLMatcher.grammar_from_json_schema(source, {"whitespace_flexible": whitespace})
-    else:
-        grammar = grammar_from(kind, source)
+    grammar = grammar_from(kind, source)
     for seed in range(10):
         choose = random.Random(seed).choice
         theirs = LLMatcher(token_trie(VOCABULARY), grammar)

@@ -3,7 +3,8 @@
 import enum
 import math
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
 from typing import Annotated, Literal
 
 import pydantic
@@ -56,6 +57,10 @@ class Order(pydantic.BaseModel):
     [
         (int, "12", 12),
         (Size, '"large"', Size.LARGE),
+        (pydantic.NaiveDatetime, '"2026-02-28T09:30:00"', datetime(2026, 2, 28, 9, 30)),
+        (datetime, '"2026-02-28T09:30:00"', datetime(2026, 2, 28, 9, 30)),
+        (datetime, '"2026-02-28T09:30:00Z"', datetime(2026, 2, 28, 9, 30, tzinfo=UTC)),
+        (time, '"09:30:00"', time(9, 30)),
         (Literal["a", "b"], '"b"', "b"),
         (tuple[bool, float], "[true, 1.5]", (True, 1.5)),
         (dict[str, list[int]], '{"é": [1]}', {"é": [1]}),
@@ -159,6 +164,52 @@ def test_a_value_that_is_cut_short_raises():
 
     with pytest.raises(pyaici.ControllerFailed, match="max_tokens=3"):
         write.test(script='"abcdef"')
+
+
+def test_a_number_that_may_go_on_is_not_taken_for_whole():
+    @pyaici.program
+    async def write() -> int:
+        return await aici.gen(int, max_tokens=3)
+
+    assert write.test(script="123") == 123
+    with pytest.raises(pyaici.ControllerFailed, match="cut off by max_tokens=3"):
+        write.test(script="12345")
+
+
+def test_a_decimal_keeps_its_digits():
+    class Line(pydantic.BaseModel):
+        price: Decimal | None
+        rates: dict[str, list[Decimal]]
+        weight: float
+
+    @pyaici.program
+    async def write() -> list[str]:
+        line, alone = await aici.gen(Line), await aici.gen(Decimal)
+        return list(map(repr, [line.price, *line.rates["a"], line.weight, alone]))
+
+    long = "0.1234567890123456789012"
+    script = f'{{"price": 12.50, "rates": {{"a": [{long}, "1.0"]}}, "weight": 1.50}}3.10'
+    assert write.test(script=script) == [
+        *("Decimal('12.50')", f"Decimal('{long}')", "Decimal('1.0')", "1.5", "Decimal('3.10')")
+    ]
+
+
+def test_a_validator_still_holds_late_in_a_long_value():
+    @pyaici.program
+    async def write() -> list[Account]:
+        return await aici.gen(list[Account])
+
+    opening = "[" + (account("x" * 900) + ", ") * 5
+    texts = [f"{opening}{account(name)}, {account('z')}]" for name in ("admin", "eve")]
+    written = write.test(script=choosing(dict(zip(texts, (5, 1), strict=True))), max_tokens=6000)
+    assert [each.name for each in written[5:]] == ["eve", "z"]
+
+
+def test_a_check_names_a_key_as_a_json_pointer_does():
+    arg = {"schema": {"properties": {"a/b": {"type": "string"}}}, "checks": {"/a~1b": ".."}}
+    script = choosing({'{"a/b": "1"}': 5, '{"a/b": "1x"}': 1})
+    result = testing.run("json", arg=arg, script=script).result
+    assert result == {"value": {"a/b": "1x"}, "retries": {"/a~1b": 1}}
 
 
 def test_a_fields_probability_leaves_out_its_punctuation():

@@ -8,6 +8,7 @@ llguidance's limits, and appending a token that is not allowed. Every EOS id of 
 as EOS, and appending one changes nothing.
 """
 
+from vllm_aici.generation import regexes
 from vllm_aici.generation.compiled import token_trie
 from vllm_aici.generation.constraints.base import ChooseConstraint, Constraint, allowed_by
 from vllm_aici.generation.constraints.lexer import DynamicLexer
@@ -53,4 +54,5 @@ def preload(vocabulary: Vocabulary) -> None:
     token_trie(vocabulary)
     token_trie(BYTES)
     enders(vocabulary)
+    regexes.preload()
     vocabulary.tokens_containing(b" ")

@@ -12,6 +12,8 @@ class Constraint:
     """Any text, or EOS. `prefix` holds the healing bytes that are still to come."""
 
     can_roll_back = True
+    # A JSON array of skeletons of the text, to draft from. An empty array still asks for drafts.
+    examples = b""
 
     def __init__(self, vocabulary: Vocabulary, *, prefix: bytes = b"") -> None:
         self.vocabulary = vocabulary
@@ -61,8 +63,10 @@ class Constraint:
     def rollback(self, count: int) -> None:
         """Forget the last `count` tokens, not counting an EOS."""
         del self.appended[len(self.appended) - count :]
-        self.prefix = self._first_prefix[len(self.vocabulary.detokenize(self.appended)) :]
-        self._restart(self.appended)
+        # Each token that the prefix allows spells at least one byte of it.
+        opening = self.vocabulary.detokenize(self.appended[: len(self._first_prefix)])
+        self.prefix = self._first_prefix[len(opening) :]
+        self._retreat(count)
 
     def _fits(self, token: int) -> bool:
         text = self.vocabulary.tokens[token]
@@ -71,8 +75,8 @@ class Constraint:
     def _advance(self, token: int) -> None:
         pass
 
-    def _restart(self, tokens: list[int]) -> None:
-        """Begin again, and advance by `tokens`."""
+    def _retreat(self, count: int) -> None:
+        """Undo `count` advances. `appended` is already cut."""
 
 
 class ChooseConstraint(Constraint):
@@ -93,7 +97,8 @@ class ChooseConstraint(Constraint):
     ) -> None:
         super().__init__(vocabulary, prefix=prefix)
         texts = check_options(options)
-        self.options = [vocabulary.tokenize(prefix + text, special=special) for text in texts]
+        tokenize = vocabulary.tokenize if special else vocabulary.tokenize_text
+        self.options = [tokenize(prefix + text) for text in texts]
         if not self.options:
             self.options = [[*vocabulary.tokenize(prefix), vocabulary.eos_ids[0]]]
         self._all_options = self.options
@@ -143,9 +148,9 @@ class ChooseConstraint(Constraint):
         self.options = [o for o in self.options if o[self.ptr : self.ptr + 1] == [token]]
         self.ptr += 1
 
-    def _restart(self, tokens: list[int]) -> None:
-        self.options = [o for o in self._all_options if o[: len(tokens)] == tokens]
-        self.ptr = len(tokens)
+    def _retreat(self, count: int) -> None:
+        self.ptr = len(self.appended)
+        self.options = [o for o in self._all_options if o[: self.ptr] == self.appended]
 
 
 def allowed_by(constraint: Constraint, vocabulary: Vocabulary) -> TokenSet:

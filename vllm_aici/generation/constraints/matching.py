@@ -1,11 +1,11 @@
 """The constraints that llguidance matches."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
+from vllm_aici.generation import quotes
 from vllm_aici.generation.checks import Check, Resumed
 from vllm_aici.generation.constraints.base import Constraint, allowed_by, check_options, check_text
 from vllm_aici.generation.grammars import dead_ends, gbnf, sql, yacc
@@ -13,16 +13,15 @@ from vllm_aici.generation.matcher import (
     BYTE_MODE,
     Matcher,
     escape,
-    regex_terminal,
-    run_terminal,
 )
-from vllm_aici.generation.outlines import Outliner
 from vllm_aici.generation.regexes import compile_regex
 from vllm_aici.generation.regexes.outline import RegexOutliner, lone_regex
-from vllm_aici.generation.schema import compile_schema
+from vllm_aici.generation.schema import compile_schema, decoys
+from vllm_aici.generation.schema.compiler import Style
 from vllm_aici.generation.schema.fields import FieldCheck
 from vllm_aici.generation.schema.outline import JsonOutliner
 from vllm_aici.generation.tokenset import TokenSet
+from vllm_aici.text import decode_text
 from vllm_aici.vocabulary import Vocabulary
 
 
@@ -30,6 +29,7 @@ class MatcherConstraint(Constraint):
     """The base of the constraints that work on bytes, and so admit any tokenization."""
 
     warnings: Sequence[str] = ()
+    _own_checks: list[Check] | None = None  # none are left once a generation runs them
 
     def __init__(
         self,
@@ -39,17 +39,16 @@ class MatcherConstraint(Constraint):
         prefix: bytes,
         is_users: bool = False,
         canonical: bool = False,
-        outliner: Callable[[], Outliner] | None = None,
     ) -> None:
         super().__init__(vocabulary, prefix=prefix)
+        outliner = None
         if isinstance(grammar, str) and not canonical and (pattern := lone_regex(grammar)):
             outliner = partial(RegexOutliner, vocabulary, pattern)
         self._matcher = Matcher(vocabulary, what, grammar, prefix, is_users, canonical, outliner)
-        self._own_checks: list[Check] | None = None  # none are left once a generation runs them
 
     def checks(self) -> list[Check]:
         self._own_checks = []
-        before = self._matcher.text
+        before = bytes(self._matcher.text)
         return [Resumed(check, before) if before else check for check in self._make_checks()]
 
     def append_token(self, token: int) -> None:
@@ -79,8 +78,8 @@ class MatcherConstraint(Constraint):
     def _advance(self, token: int) -> None:
         self._matcher.consume(token)
 
-    def _restart(self, tokens: list[int]) -> None:
-        self._matcher.restart(tokens)
+    def _retreat(self, count: int) -> None:
+        self._matcher.rollback(count)
         self._own_checks = None if self._own_checks else self._own_checks
 
     def _make_checks(self) -> list[Check]:
@@ -111,22 +110,13 @@ class OneOfConstraint(MatcherConstraint):
         super().__init__(vocabulary, "options", f"{BYTE_MODE}start: /(?:{pattern})/", prefix)
 
 
-# For each unit of quotation: what stands between two units, and what a quote may not end in.
-_SPLITS = {
-    "word": (r"( +)", " "),
-    "char": (r"", ""),
-    "sentence": (
-        r"((?<=[.!?])\s+|(?<=[.!?][\"')”’])\s+|(?<=[。！？])\s*|\s*\n\s*|^\s+|\s+$)",
-        " \t\r\n",
-    ),
-}
-
-
 class SubStrConstraint(MatcherConstraint):
     """One or more consecutive units of `template`, then `stop_at`, which is part of the output.
 
-    `split` is the unit: "word" (only spaces separate words), "char" or "sentence".
+    `split` is the unit: "word" (whitespace separates words), "char" or "sentence".
     """
+
+    examples = b"[]"
 
     def __init__(
         self,
@@ -137,18 +127,7 @@ class SubStrConstraint(MatcherConstraint):
         *,
         prefix: bytes = b"",
     ) -> None:
-        if split not in _SPLITS:
-            raise RuntimeError(f"bad substring split {split!r}: use one of {', '.join(_SPLITS)}")
-        separator, blanks = _SPLITS[split]
-        if not check_text("a substring's source", template).strip(blanks):
-            raise RuntimeError("bad substring: the source has nothing to quote")
-        chunks = [chunk for chunk in re.split(separator, template) if chunk]
-        edge = f"[^{escape(blanks)}]" if blanks else "."
-        grammar = (
-            f"{BYTE_MODE}start: QUOTE\n"
-            f"QUOTE: (RUN & /(?s:{edge}(.*{edge})?)/) {regex_terminal(escape(stop_at))}\n"
-            f"RUN: {run_terminal(chunks)}"
-        )
+        grammar = quotes.grammar(check_text("a substring's source", template), stop_at, split)
         super().__init__(vocabulary, "substring", grammar, prefix)
 
 
@@ -164,9 +143,7 @@ class LarkConstraint(MatcherConstraint):
     """A sentence of a grammar in llguidance's dialect of Lark, which may name special tokens."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, *, prefix: bytes = b"") -> None:
-        lark = dead_ends.mend(
-            check_text("a grammar", grammar).removeprefix("\ufeff"), "Lark grammar"
-        )
+        lark = dead_ends.mend(decode_text(check_text("a grammar", grammar)), "Lark grammar")
         super().__init__(vocabulary, "Lark grammar", lark, prefix, is_users=True)
 
     def captures(self) -> list[tuple[str, bytes]]:
@@ -178,7 +155,7 @@ class GbnfConstraint(MatcherConstraint):
     """A sentence of a grammar in llama.cpp's notation."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, *, prefix: bytes = b"") -> None:
-        lark = dead_ends.mend(gbnf.to_lark(check_text("a grammar", grammar)), "GBNF grammar")
+        lark = gbnf.to_lark(check_text("a grammar", grammar))
         super().__init__(vocabulary, "GBNF grammar", lark, prefix)
 
 
@@ -206,25 +183,42 @@ class JsonConstraint(MatcherConstraint):
         self,
         vocabulary: Vocabulary,
         schema: Mapping[str, Any] | bool | str,
-        whitespace: str = "flexible",
+        whitespace: str | Style = "flexible",
         extra_keys: bool = False,
         patterns: Mapping[str, str] | None = None,
         max_retries: int = 4,
         *,
         prefix: bytes = b"",
+        canonical: bool = False,
     ) -> None:
+        Constraint.__init__(self, vocabulary, prefix=prefix)
         self._compiled = compile_schema(schema, whitespace, extra_keys)
+        self._canonical = canonical
         self._patterns = patterns
         self._max_retries = max_retries
+        self._has_decoys = False
         self.warnings = self._compiled.warnings
+        self.examples = self._compiled.examples
         self.retries: Counter[str] = Counter()
-        outliner = partial(JsonOutliner, vocabulary, self._compiled.root)
-        super().__init__(vocabulary, "JSON Schema", self._compiled.lark, prefix, outliner=outliner)
+
+    @cached_property
+    def _matcher(self) -> Matcher:  # type: ignore[override]
+        """It is made at its first use, because only a generation can take a decoy back."""
+        vocabulary, compiled = self.vocabulary, self._compiled
+        is_generating = self._own_checks == [] and self.can_roll_back and not self._canonical
+        self._has_decoys = is_generating and decoys.are_possible(vocabulary)
+        lark = compiled.lark_with_decoys if self._has_decoys else compiled.lark
+        outliner = partial(JsonOutliner, vocabulary, compiled.root)
+        return Matcher(
+            vocabulary, "JSON Schema", lark, self.prefix, False, self._canonical, outliner
+        )
 
     def _make_checks(self) -> list[Check]:
-        if not self._patterns:
-            return [self._compiled.check()]
-        return [self._compiled.check(), FieldCheck(self._patterns, self._max_retries, self.retries)]
+        checks: list[Check] = [decoys.DecoyCheck()] if self._has_decoys else []
+        checks.append(self._compiled.check())
+        if self._patterns:
+            checks.append(FieldCheck(self._patterns, self._max_retries, self.retries))
+        return checks
 
 
 def _keeps(constraint: Constraint, *methods: str) -> bool:

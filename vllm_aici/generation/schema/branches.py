@@ -34,7 +34,7 @@ Branch = list[dict[str, Any]]
 
 
 class Implied(dict[str, Schema]):
-    """`properties` that were made here, and so say nothing about the order of keys."""
+    """`properties` that were made here, and so neither order an object's keys nor close it."""
 
 
 class Branches(NamedTuple):
@@ -123,7 +123,10 @@ class Expander:
         if "not" in schema and not excluded(schema):
             yield self._expand(self._opposite(schema["not"]))
         if "if" in schema and schema.keys() & {"then", "else"}:
-            then = self.expand([schema["if"], schema.get("then", True)])
+            test = schema["if"]
+            if isinstance(test, dict) and "properties" in test:
+                test = test | {"properties": Implied(test["properties"])}
+            then = self.expand([test, schema.get("then", True)])
             yield _either([then, self.expand([self._not(schema["if"]), schema.get("else", True)])])
         needs = [
             (k, {"required": names}) for k, names in schema.get("dependentRequired", {}).items()
@@ -216,7 +219,11 @@ class Expander:
                 ]
             elif keyword == "properties":
                 ways += [
-                    {"type": ["object"], "required": [name], "properties": {name: self._not(part)}}
+                    {
+                        "type": ["object"],
+                        "required": [name],
+                        "properties": Implied({name: self._not(part)}),
+                    }
                     for name, part in value.items()
                 ]
             elif keyword == "allOf":
@@ -276,6 +283,10 @@ def _either(parts: list[Branches]) -> Branches:
 
 def _both(a: Branches, b: Branches, limit: int) -> Branches:
     if len(a.options) * len(b.options) > max(limit, len(a.options), len(b.options)):
-        return Branches(a.options, False)
+        # `b` is left to the check, but the keys that it names must still be there to write.
+        parts = (schema for branch in b.options for schema in branch)
+        names = (name for s in parts for name in (*s.get("properties", ()), *s.get("required", ())))
+        keys = [{"properties": named}] if (named := Implied.fromkeys(names, True)) else []
+        return Branches([branch + keys for branch in a.options], False)
     joined = (list({id(s): s for s in x + y}.values()) for x in a.options for y in b.options)
     return Branches([branch for branch in joined if types_of(branch)], a.is_exact and b.is_exact)

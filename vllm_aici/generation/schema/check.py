@@ -13,36 +13,49 @@ from vllm_aici.generation.schema.shapes import Shape
 
 MAX_RETRIES_AT_A_PLACE = 32
 MAX_RETRIES = 256
+# After this many failures at one place the model is stuck. Each layout of a repeat is one failure.
+_STUCK_ON_REPEATS, _STUCK_ON_OTHERS = 6, 2
 
 # More members or items can mend these, so only the closing bracket is at fault.
 _TOO_FEW = {"required", "contains", "minContains", "minProperties", "minItems"}
 
 
 def fault_in(
-    value: Value, text: bytes, reason: str, earlier: int, start: int | None = None
+    value: Value, text: bytes, reason: str, is_stuck: bool, start: int | None = None
 ) -> Fault:
-    """Write `value` again, or what follows `start`. It has failed `earlier` times before.
+    """Write `value` again, or what follows `start`.
 
-    The first fault rules out that text alone, and so loses no valid value. A model that fails
-    again is stuck on one idea, and is made to begin in another way.
+    A fault rules out that text alone, and so loses no valid value. It reaches back to the comma
+    before an item or a key, so that the model may leave that out instead. A model that `is_stuck`
+    on one idea is made to begin the value in another way.
     """
     start = value.start if start is None else start
-    is_delimited = text[value.end - 1] in b'"]}'
-    inside = start + (text[start] in b'"[{')
-    return Fault(inside if earlier else start, value.end + (not is_delimited), reason, earlier > 0)
+    # A number may be the beginning of a valid one.
+    end = value.end + (value.is_bare and text[value.start] not in b"tfn")
+    if is_stuck:
+        return Fault(start + (text[start] in b'"[{'), end, reason, avoid=True)
+    if value.previous is None or start != value.start:
+        return Fault(start, end, reason)
+    # The value before it must stay as it is. A model that indents puts whitespace before a bracket.
+    closer, indent = (
+        b"}" if value.is_key else b"]",
+        bytes(text[value.holder + 1 : value.holder + 2]),
+    )
+    return Fault(value.previous, end, reason, ways=(b",", closer, *[indent] * indent.isspace()))
 
 
 class SchemaCheck:
     """A `Check`. Whatever else it does, it validates the whole document at the end."""
 
     def __init__(
-        self, root: Shape, validator: jsonschema_rs.Validator, has_free_keys: bool
+        self, root: Shape, validator: jsonschema_rs.Validator, keys_may_repeat: bool
     ) -> None:
         self._root = root
         self._validator = validator
-        self._scanner = Scanner() if root.is_checked or has_free_keys else None
+        self._scanner = Scanner() if root.is_checked or keys_may_repeat else None
         self._length = 0
-        self._seen: dict[tuple[Path, Any], int] = {}  # where each key or unique item first stood
+        # The keys and the unique items, each with its `known_at`, in the order of the text.
+        self._seen: dict[tuple[Path, Any], int] = {}
         self._retries: Counter[int] = Counter()  # by offset
 
     @property
@@ -56,14 +69,13 @@ class SchemaCheck:
             if shape is None or not shape.is_checked:
                 break
             if shape.is_loose:
-                return container.start
+                return container.previous or container.start
             if not container.is_object and _has_unique_items(shape):
                 return _last_end(container)
         if scanner.open and scanner.open[-1].wants_key:
             return _last_end(scanner.open[-1])
         shape = self._shape_at(scanner.next_path()) if self._root.is_checked else None
-        # A value that has not begun holds the token that ends at it, which may have left no way on.
-        return min(scanner.position, self._length) if shape and shape.is_loose else self._length
+        return held_from(scanner) if shape and shape.is_loose else self._length
 
     def inspect(self, text: bytes, final: bool) -> Fault | None:
         self._length = len(text)
@@ -79,7 +91,8 @@ class SchemaCheck:
 
     def rewind(self, length: int) -> None:
         self._length = length
-        self._seen = {entry: start for entry, start in self._seen.items() if start < length}
+        while self._seen and next(reversed(self._seen.values())) > length:
+            self._seen.popitem()
         if self._scanner:
             self._scanner.rewind(length)
 
@@ -103,8 +116,10 @@ class SchemaCheck:
             reason = f"{value.pointer} fails 'uniqueItems': it repeats an earlier item"
         else:
             return None
-        first = self._seen.setdefault((holder, identity), value.end - 1)
-        return self._fault(value, text, reason) if first < value.start else None
+        first = self._seen.setdefault((holder, identity), value.known_at)
+        return (
+            self._fault(value, text, reason, _STUCK_ON_REPEATS) if first < value.known_at else None
+        )
 
     def _invalid(self, value: Value, text: bytes) -> Fault | None:
         if value.is_key or not (shape := self._shape_at(value.path)) or not shape.is_loose:
@@ -115,14 +130,23 @@ class SchemaCheck:
         error = next(shape.validator.iter_errors(instance))
         culprit = next(part for part in values(own) if _is_at(part, error))
         start = culprit.end - 1 if error.kind.name in _TOO_FEW else culprit.start
-        return self._fault(value, text, _describe(error, value.path), value.start + start)
+        return self._fault(
+            value, text, _describe(error, value.path), _STUCK_ON_OTHERS, value.start + start
+        )
 
-    def _fault(self, value: Value, text: bytes, reason: str, start: int | None = None) -> Fault:
-        earlier = self._retries[value.start]
+    def _fault(
+        self, value: Value, text: bytes, reason: str, patience: int, start: int | None = None
+    ) -> Fault:
+        earlier = self._retries[place := value.previous or value.start]
         if earlier == MAX_RETRIES_AT_A_PLACE or self._retries.total() == MAX_RETRIES:
             raise RuntimeError(f"no valid JSON after {self._retries.total()} retries: {reason}")
-        self._retries[value.start] += 1
-        return fault_in(value, text, reason, earlier, start)
+        self._retries[place] += 1
+        return fault_in(value, text, reason, earlier >= patience, start)
+
+
+def held_from(scanner: Scanner) -> int:
+    """Where a fault in the next value may start. In an array, that is before its comma."""
+    return scanner.last_end if scanner.open and not scanner.open[-1].is_object else scanner.position
 
 
 def _has_unique_items(shape: Shape | None) -> bool:

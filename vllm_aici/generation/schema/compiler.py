@@ -5,11 +5,13 @@ say, where we want the nearest grammar, and because it lets some invalid numbers
 """
 
 import json
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_aici.generation.regexes.terminals import Terminal, has_match
-from vllm_aici.generation.schema import numbers, scalars, strings
+from vllm_aici.generation.schema import decoys, members, numbers, scalars, strings
 from vllm_aici.generation.schema.branches import (
     Branch,
     Expander,
@@ -20,49 +22,71 @@ from vllm_aici.generation.schema.branches import (
     types_of,
 )
 from vllm_aici.generation.schema.dialects import Document, Schema, bad_schema
-from vllm_aici.generation.schema.lists import Lists
+from vllm_aici.generation.schema.escapes import spell_char
+from vllm_aici.generation.schema.members import Member, Members
 from vllm_aici.generation.schema.rules import Alternative, Repeated, Rules
 from vllm_aici.generation.schema.scanner import pointer
 from vllm_aici.generation.schema.shapes import Parts, Shape, mark_checks
 
 MAX_RULE_DEPTH = 2400  # llguidance runs out of stack at about 3,000
-# Counting the keys of an object takes a rule for each key and each count.
-_MAX_COUNTING_RULES = 2000
-# Keys that are named but not in `properties` have no order, if they are no more than this.
-_MAX_UNORDERED = 5
+# Of the characters in one `enum`. Past this, escapes for plain letters take too long to compile.
+_MAX_ESCAPABLE = 50_000
+# No library escapes these. Each other character is a piece of its own.
+_PIECES = re.compile(r"(?s)([\w .-]+)|(.)", re.ASCII)
 
 # A model that may not write what it wants often writes blank space instead, so a run of it is
 # bounded. Only the indentation of its last line may be long.
-_SPACE = r"(?:[ \t\r\n]{0,20}|[ \t\r\n]{0,19}\n(?: {1,160}|\t{1,40}))"
-# What may stand before `,`, `:`, `]` and `}`; after `,` and `:`; and after `[` and `{`.
-LAYOUTS = {"spaced": ("", " ?", ""), "flexible": (_SPACE,) * 3, "compact": ("",) * 3}
+SPACE = r"/[ \t\r\n]{0,20}|[ \t\r\n]{0,19}\n(?: {1,160}|\t{1,40})/"
+
+
+class Style(NamedTuple):
+    """Which of the spellings of a valid document may be written."""
+
+    before: str = ""  # a terminal for what may stand before `,`, `:`, `]` and `}`
+    after: str = ""  # after `,` and `:`
+    inside: str = ""  # after `[` and `{`
+    is_terse: bool = True  # plain letters of keys and enums have no escape, so they can be forced
+
+
+STYLES = {
+    "flexible": Style(SPACE, SPACE, SPACE, is_terse=False),
+    "spaced": Style(after="/ ?/"),
+    "compact": Style(),
+}
 
 
 class Compiler:
-    def __init__(self, document: Document, layout: str, extra_keys: bool) -> None:
+    def __init__(self, document: Document, style: Style, extra_keys: bool) -> None:
         self._extra_keys = extra_keys
         self._document = document
+        self._style = style
         self._expander = Expander(document)
-        self._rules = Rules()
+        self._rules = rules = Rules()
         self._shapes: dict[object, Shape] = {}
         self._waiting: list[tuple[Shape, list[Branch]]] = []
-        before, after, inside = LAYOUTS[layout]
-        self._comma, self._colon = (self._rules.leaf(f"/{before}{c}{after}/") for c in ",:")
-        self._open = {c: self._rules.leaf(f"/\\{c}{inside}/") for c in "[{"}
-        self._close = {c: self._rules.leaf(f"/{before}\\{c}/") for c in "]}"}
-        self._lists = Lists(self._rules, self._comma)
-        self.has_free_keys = False
+        self._with_decoys: dict[str, str] = {}  # the other definition of some terminals
+        self._comma, self._colon = (self._mark(style.before, c, style.after) for c in ",:")
+        self._open = {c: self._mark("", c, style.inside) for c in "[{"}
+        self._close = {c: self._mark(style.before, c, "") for c in "]}"}
+        self._decoy = rules.add([rules.leaf(decoys.KEY_TERMINAL), rules.leaf(decoys.END_TERMINAL)])
+        self.keys_may_repeat = False
 
         self.root = self._shape([document.root])
         for shape, branches in self._waiting:
             self._fill(shape, branches)
-        productive = self._rules.productive()
+        productive = rules.productive()
         if self.root.rule not in productive:
             raise bad_schema(self._why_unsatisfiable(productive))
-        if self._rules.is_deeper_than(MAX_RULE_DEPTH, self.root.rule):
+        if rules.is_deeper_than(MAX_RULE_DEPTH, self.root.rule):
             raise bad_schema(f"its grammar is deeper than the limit of {MAX_RULE_DEPTH} rules")
-        self.lark = self._rules.lark(self.root.rule, productive)
+        self.lark = rules.lark(self.root.rule, productive - {self._decoy}, {})
+        self.lark_with_decoys = rules.lark(self.root.rule, productive, self._with_decoys)
         mark_checks(self._shapes.values())
+
+    def _mark(self, before: str, char: str, after: str) -> str:
+        first, last = (space and self._rules.leaf(space) for space in (before, after))
+        parts = [name for name in (first, last) if name]
+        return self._rules.leaf(f'{first} "{char}" {last}'.strip(), parts=parts)
 
     def _shape(self, schemas: Sequence[Schema]) -> Shape:
         schemas = list({id(s): s for s in schemas if s is not True}.values())
@@ -76,25 +100,28 @@ class Compiler:
         return self._shapes[key]
 
     def _fill(self, shape: Shape, branches: list[Branch]) -> None:
-        texts: list[str] = []
-        is_alone = sum("integer" in types_of(branch) for branch in branches) == 1
+        scalar_values = []
+        kinds = Counter(kind for branch in branches for kind in types_of(branch))
         for branch in branches:
             listed = _listed(branch)
             if listed is None:
-                types = self._add_open_ended(shape, branch, is_alone)
+                types = self._add_open_ended(shape, branch, kinds)
                 listed = [None] * ("null" in types) + [True, False] * ("boolean" in types)
             for value in listed and scalars.fitting(self._document, branch, listed):
                 if isinstance(value, dict | list):
                     self._rules.extend(shape.rule, self._literal(value))
                     (shape.objects if isinstance(value, dict) else shape.arrays).append(Parts())
                 else:
-                    texts += scalars.spellings(value)
+                    scalar_values.append(value)
                     shape.lengths += [None] * isinstance(value, str)
-        if texts:
-            self._rules.extend(shape.rule, [self._texts(texts)])
+        if scalar_values:
+            self._rules.extend(shape.rule, [self._one_of(scalar_values)])
 
-    def _add_open_ended(self, shape: Shape, branch: Branch, is_alone: bool) -> set[str]:
-        """Add the strings, numbers, arrays and objects. Return all of the branch's types."""
+    def _add_open_ended(self, shape: Shape, branch: Branch, kinds: Counter[str]) -> set[str]:
+        """Add the strings, numbers, arrays and objects. Return all of the branch's types.
+
+        `kinds` counts the shape's branches that have each type.
+        """
         types = types_of(branch)
         for unwanted in filter(None, map(excluded, branch)):
             if "pattern" in unwanted:
@@ -108,11 +135,11 @@ class Compiler:
             shape.lengths.append(bounds if string.lark == strings.of_length(*bounds) else None)
         if "integer" in types:
             allowed = numbers.range_of(branch, "number" not in types)
-            self._rules.extend(shape.rule, *self._number(shape, allowed, is_alone))
+            self._rules.extend(shape.rule, *self._number(shape, allowed, kinds["integer"] == 1))
         if "array" in types:
             self._rules.extend(shape.rule, *self._array(shape, branch))
         if "object" in types:
-            self._rules.extend(shape.rule, *self._object(shape, branch))
+            self._rules.extend(shape.rule, *self._object(shape, branch, kinds["object"] == 1))
         return types
 
     def _number(
@@ -129,13 +156,37 @@ class Compiler:
 
     def _string(self, shape: Shape, inside: Terminal, but: Sequence[str] = ()) -> str:
         shape.is_loose |= not inside.is_exact
-        whole = f'"\\"" ({inside.lark}) "\\""'
+        if not but:
+            return self._in_string(f'"\\"" ({inside.lark}) "\\""', inside.lark)
         # Only with the exceptions outermost can llguidance allow most tokens without trying each.
-        exceptions = " | ".join(json.dumps(strings.quoted(text)) for text in but)
-        return self._rules.leaf(f"({whole}) & ~({exceptions})" if but else whole)
+        exceptions = strings.one_of(but)
+        return self._rules.leaf(f'("\\"" ({inside.lark}) "\\"") & ~("\\"" {exceptions} "\\"")')
 
-    def _texts(self, texts: list[str]) -> str:
-        return self._rules.leaf(" | ".join(map(json.dumps, dict.fromkeys(texts))))
+    def _in_string(self, definition: str, characters: str) -> str:
+        """A terminal, of which the part `characters` may have decoys."""
+        name = self._rules.leaf(definition)
+        if name not in self._with_decoys:
+            self._with_decoys[name] = definition.replace(characters, decoys.in_string(characters))
+        return name
+
+    def _one_of(self, values: list[Any]) -> str:
+        """A terminal for the spellings of these scalars."""
+        texts = dict.fromkeys(value for value in values if isinstance(value, str))
+        is_terse = self._style.is_terse or sum(map(len, texts)) > _MAX_ESCAPABLE
+        pieces = [
+            _PIECES.findall(text) if is_terse else [("", char) for char in text] for text in texts
+        ]
+        names = {
+            char: self._in_string(f"/{spell_char(char)}/", spell_char(char))
+            for char in dict.fromkeys(char for text in pieces for _, char in text if char)
+        }
+        inside = (" ".join(names.get(char) or f'"{plain}"' for plain, char in t) for t in pieces)
+        options = [f'"\\"" {text} "\\""' for text in inside]
+        others = (value for value in values if not isinstance(value, str))
+        options += dict.fromkeys(
+            json.dumps(t) for value in others for t in scalars.spellings(value)
+        )
+        return self._rules.leaf(" | ".join(options), parts=list(names.values()))
 
     def _literal(self, value: Any) -> Alternative:
         if isinstance(value, dict):
@@ -144,12 +195,12 @@ class Compiler:
         elif isinstance(value, list):
             ends, items = "[]", list(map(self._literal, value))
         else:
-            return [self._texts(scalars.spellings(value))]
+            return [self._one_of([value])]
         inside = [symbol for item in items for symbol in (self._comma, *item)][1:]
         return [self._open[ends[0]], *inside, self._close[ends[1]]]
 
     def _key(self, key: str) -> Alternative:
-        return [self._texts([strings.quoted(key)]), self._colon]
+        return [self._one_of([key]), self._colon]
 
     # Arrays.
 
@@ -165,7 +216,9 @@ class Compiler:
         if most is not None and most < least:
             return
         named: dict[str | int, Shape] = dict(enumerate(items[:-1]))
-        shape.arrays.append(Parts(named, items[-1:], [0] * bool(least), are_unique))
+        shape.arrays.append(
+            Parts(named, items[-1:], [0] * bool(least), are_unique, max(length, least, 1), most)
+        )
         opener, closer, rest = self._open["["], self._close["]"], items[-1].rule
 
         if len(containers) == 1 and most is None and not length:
@@ -177,20 +230,30 @@ class Compiler:
                 yield [
                     opener,
                     first,
-                    self._lists.more(first, least - 1, least - 1),
-                    self._lists.more(rest),
+                    self._more(first, least - 1, least - 1),
+                    self._more(rest),
                     closer,
                 ]
                 return
         shape.is_loose |= bool(containers)
 
         if not least:
-            yield [opener, self._texts(["]"])]
-        tail = self._lists.run(rest, least - length, None if most is None else most - length)
+            yield [opener, self._mark("", "]", "")]
+        tail = self._run(rest, least - length, None if most is None else most - length)
         for n in reversed(range(length if most is None else min(length, most))):
             ending: list[Alternative] = [[items[n].rule]] if n + 1 >= least else []
             tail = self._rules.add(*ending, [items[n].rule, self._comma, tail])
         yield [opener, tail, closer]
+
+    def _more(self, item: str, least: int = 0, most: int | None = None) -> Repeated:
+        return Repeated(self._rules.add([self._comma, item]), least, most)
+
+    def _run(self, item: str, least: int, most: int | None) -> str:
+        """One or more of `item`, between commas."""
+        if most is not None and most < 1:
+            return self._rules.add()
+        more = self._more(item, max(0, least - 1), None if most is None else most - 1)
+        return self._rules.add([item, more])
 
     def _count_values(self, shape: Shape) -> int | None:
         """At most how many values `shape` has, if they are listed."""
@@ -201,10 +264,12 @@ class Compiler:
 
     # Objects.
 
-    def _object(self, shape: Shape, branch: Branch) -> Iterator[Alternative]:
+    def _object(self, shape: Shape, branch: Branch, is_alone: bool) -> Iterator[Alternative]:
+        """A decoy would take back a comma that another branch needs, so it must be alone."""
         required = dict.fromkeys(name for schema in branch for name in schema.get("required", ()))
         maps = [schema["properties"] for schema in branch if "properties" in schema]
         ordered = {name: None for names in maps if not isinstance(names, Implied) for name in names}
+        ordered |= dict.fromkeys([n for n in required if n not in ordered][members.MAX_UNORDERED :])
         names = list(ordered | required | {name: None for names in maps for name in names})
         name_rules = [schema["propertyNames"] for schema in branch if "propertyNames" in schema]
         if name_rules:
@@ -212,37 +277,32 @@ class Compiler:
         least, most = scalars.counts(branch, "Properties")
         if required.keys() - names or (most is not None and most < max(least, len(required))):
             return
-        parts = Parts(required=list(required))
+        parts = Parts(required=list(required), settled=max(least, 1), most=most)
         shape.objects.append(parts)
-        members = []
+        named = []
         for name in names:
             value = parts.named[name] = self._shape([*self._schemas_for(branch, name)])
-            members.append((self._rules.add([*self._key(name), value.rule]), name in required))
+            rule = self._rules.add([*self._key(name), value.rule])
+            named.append(Member(rule, name in required, name in ordered))
         free = self._rules.add()
         is_open = self._extra_keys or _invites_keys(branch) or least > len(names)
         for key, value in self._free_members(shape, branch, names, name_rules) if is_open else ():
             self._rules.extend(free, [self._string(shape, key, names), self._colon, value.rule])
             parts.others.append(value)
-            self.has_free_keys = True
+        unplaced = sum(not (member.is_required and member.is_ordered) for member in named)
+        self.keys_may_repeat |= bool(parts.others) or unplaced > members.MAX_MARKED
 
         if not least and not required:
-            yield [self._open["{"], self._texts(["}"])]
-        if least <= max(1, len(required)):
-            least = 0
-        if most is not None and most >= len(names) and not parts.others:
-            most = None
-        if len(names) * min(len(names), most or least) > _MAX_COUNTING_RULES:
+            yield [self._open["{"], self._mark("", "}", "")]
+        # From here on they count the members that are not required.
+        least = least - len(required) if least > max(1, len(required)) else 0
+        if most is not None:
+            most = most - len(required) if parts.others or most < len(names) else None
+        if max(least, most or 0) > members.MAX_COUNTED:
             least, most, shape.is_loose = 0, None, True
-        if least or most is not None:
-            inside = self._lists.counted(members, free, least, most)
-        else:
-            count = sum(name in ordered for name in names)
-            if 0 < len(names) - count <= _MAX_UNORDERED:
-                members[count:] = [self._lists.unordered(members[count:], free)]
-            elif parts.others or not members:
-                members.append((self._lists.run(free, 1, None), False))
-            inside, _ = self._lists.in_order(members)
-        yield [self._open["{"], inside, self._close["}"]]
+        marks = members.Marks(self._comma, self._close["}"])
+        inside = Members(marks, named, free, least, most, self._decoy if is_alone else None)
+        yield [self._open["{"], self._rules.add_members(inside)]
 
     def _schemas_for(self, branch: Branch, name: str) -> Iterator[Schema]:
         for schema in branch:

@@ -86,7 +86,6 @@ class Document:
         self._is_old = bool(re.search(r"draft-0[3-7]", declared))
         self._reads_id = not re.search(r"draft-0[67]|draft/20", declared)
         self._seems_old = not declared and isinstance(source, dict) and "definitions" in source
-        self._has_nullable = not _META_SCHEMA.match(declared)
 
         self._searches: dict[str, jsonschema_rs.Validator] = {}
         self._places: dict[str, _Place] = {}  # by path
@@ -186,7 +185,7 @@ class Document:
         for bound in ("minimum", "maximum"):
             if schema.get(exclusive := f"exclusive{bound.title()}") is True and bound in result:
                 result[exclusive] = result.pop(bound)
-        if self._has_nullable and schema.get("nullable") is True:
+        if schema.get("nullable") is True:
             return {"anyOf": [result, {"type": ["null"]}]}
         return result
 

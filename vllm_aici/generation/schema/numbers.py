@@ -1,5 +1,5 @@
 """Terminals for JSON numbers. Each number that one matches is finite and within its bounds, also
-after it has been rounded to a double.
+after it has been rounded to a double. Its digits are bounded, as a model may never tire of them.
 """
 
 import json
@@ -16,13 +16,17 @@ from vllm_aici import isolation
 # Multiples are listed where there are no more than this.
 _MAX_LISTED = 2000
 
+# Digits after the point, unless a bound or a step has more.
+MAX_PLACES = 40
+
 _WHOLE = "(?:0|[1-9][0-9]{0,199})"
-_FRACTION = r"(?:\.[0-9]+)?"
+_FRACTION = rf"(?:\.[0-9]{{1,{MAX_PLACES}}})?"
+_ZEROS = f"0{{0,{MAX_PLACES - 1}}}"
 _MANTISSA = f"[1-9]{_FRACTION}"
 _FINITE = (
     rf"/-?(?:{_WHOLE}{_FRACTION}(?:[eE](?:-[0-9]{{1,3}}|\+?0?[0-9]{{1,2}}))?"
     rf"|{_MANTISSA}[eE]\+?(?:[12][0-9][0-9]|30[0-7])"
-    r"|1(?:\.(?:[0-6][0-9]*|7|7976931348623157))?[eE]\+?308)/"
+    rf"|1(?:\.(?:[0-6][0-9]{{0,{MAX_PLACES - 1}}}|7|7976931348623157))?[eE]\+?308)/"
 )
 _LARGEST = Fraction(repr(sys.float_info.max))
 _ZERO = Fraction(0)
@@ -105,7 +109,7 @@ def remainder_rule(numbers: Range) -> str | None:
         schema |= {} if most is None else {"maximum": int(most)}
         return f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}"
 
-    return f"({_signed(numbers, unsigned)})" + ("" if is_integer else r" /\.0+/?")
+    return f"({_signed(numbers, unsigned)})" + ("" if is_integer else rf" /\.0{_ZEROS}/?")
 
 
 def _signed(numbers: Range, unsigned: Callable[[Fraction, Fraction | None], str]) -> str:
@@ -120,14 +124,15 @@ def _signed(numbers: Range, unsigned: Callable[[Fraction, Fraction | None], str]
 
 
 def _unsigned(low: Fraction, high: Fraction | None, step: Fraction | None, is_integer: bool) -> str:
+    places = max(MAX_PLACES, *(len(_digits(number or _ZERO)[1]) for number in (high, step)))
+    shape = f"/{_WHOLE}/" if is_integer else rf"/{_WHOLE}(?:\.[0-9]{{1,{places}}})?/"
     if step is None:
-        return " | ".join([_sized(low, high), *_scientific(low, high)])
+        return " | ".join([_sized(low, high, shape), *_scientific(low, high)])
     if (endings := _endings(step)) is None:
         if high is not None and (high - low) / step <= _MAX_LISTED:
             listed = (low + n * step for n in range((high - low) // step + 1))
             return f"/{'|'.join(_exactly(number, is_integer) for number in listed)}/"
         endings = _endings(Fraction(1, 10 ** len(_digits(step)[1])))
-    shape = f"/{_WHOLE}/" if is_integer else f"/{_WHOLE}{_FRACTION}/"
     return _sized(low, high, shape if is_integer and step == 1 else f"{shape} & /{endings}/")
 
 
@@ -148,7 +153,7 @@ def _endings(step: Fraction) -> str | None:
     return None
 
 
-def _sized(low: Fraction, high: Fraction | None, shape: str = f"/{_WHOLE}{_FRACTION}/") -> str:
+def _sized(low: Fraction, high: Fraction | None, shape: str) -> str:
     """The plain decimals of `shape` from `low` to `high`, which are not negative."""
     parts = [shape]
     if low:
@@ -206,8 +211,8 @@ def _exponents(mantissa: str, first: int, last: int) -> str:
 def _exactly(number: Fraction, is_integer: bool) -> str:
     whole, fraction = _digits(number)
     if fraction:
-        return re.escape(f"{whole}.{fraction}") + "0*"
-    return whole if is_integer else whole + r"(?:\.0+)?"
+        return re.escape(f"{whole}.{fraction}") + _ZEROS
+    return whole if is_integer else rf"{whole}(?:\.0{_ZEROS})?"
 
 
 def _digits(number: Fraction) -> tuple[str, str]:

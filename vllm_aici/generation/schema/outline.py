@@ -4,20 +4,20 @@ Replies under one schema differ in their values, and hardly in their outlines. S
 string, or after one, is computed for the first reply, and serves the rest.
 """
 
+import codecs
+import re
 import sys
 from collections.abc import Hashable
 from functools import cache
 
-import msgspec
-
 from vllm_aici.generation.outlines import Outline, Stretch, fragments
-from vllm_aici.generation.schema.scanner import Scanner
-from vllm_aici.generation.schema.shapes import Shape
+from vllm_aici.generation.schema.scanner import Container, Scanner
+from vllm_aici.generation.schema.shapes import Parts, Shape
 from vllm_aici.vocabulary import Vocabulary
 
-_MAX_SPELLED = 16  # bytes of an unfinished value. Longer ones seldom come again
-_SEPARATORS = b" \t\r\n,:"
-_decode = msgspec.json.Decoder(str).decode
+_MAX_SPELLED = 48  # bytes of an unfinished key or value. Longer ones seldom come again
+_MAX_KEYS = 64  # that are listed in one object's outline
+_CHARACTER_ESCAPE = re.compile(rb"\\(?:[^u]|u[dD][89abAB]..\\u....|u(?![dD][89abAB])....)")
 
 
 class JsonOutliner:
@@ -25,6 +25,8 @@ class JsonOutliner:
         self._vocabulary = vocabulary
         self._root = root
         self._scanner = Scanner()
+        self._counted = 0  # the offset up to which a string's characters have been counted
+        self._length = 0  # and their number
 
     def __call__(self, text: bytes) -> Outline | None:
         """`None` where an earlier value may have a say."""
@@ -35,37 +37,64 @@ class JsonOutliner:
         for container in scanner.open:
             if shape is None or (parts := shape.parts(container.is_object)) is None:
                 return None
-            if container.is_object:
-                places.append((container.key, *[child.path[-1] for child in container.children]))
-                shape = None if container.key is None else parts.named.get(container.key)
-            elif len(parts.others) == 1:
-                places.append(index := len(container.children))
-                shape = shape.child(index)
-            else:
+            if (place := self._place(container, parts)) is None:
                 return None
-        before, begun = text[: scanner.position], text[scanner.position :]
-        closed = before.rstrip(_SEPARATORS)
-        value = self._string(begun, shape) if shape and begun[:1] == b'"' else None
-        if value is None and len(begun) > _MAX_SPELLED:
+            places.append(place)
+            step = container.key if container.is_object else len(container.children)
+            shape = None if step is None else shape.child(step)
+        start, gap = scanner.position, bytes(text[scanner.last_end : scanner.position])
+        value = self._string(text, start, shape) if shape and text.startswith(b'"', start) else None
+        if value is None and len(text) - start > _MAX_SPELLED:
             return None
-        own, stretch = value or Outline(begun)
-        return Outline((*places, bool(closed), before[len(closed) :], own), stretch)
+        own, stretch = value or Outline(bytes(text[start:]))
+        # What stood before a value or a key has no say once that has begun.
+        gap = b"" if start < len(text) else gap
+        return Outline((*places, bool(scanner.last_end), gap, own), stretch)
 
-    def _string(self, begun: bytes, shape: Shape) -> Outline | None:
+    def rewind(self, length: int) -> None:
+        self._scanner.rewind(length)
+        if length < self._counted:
+            self._counted = 0
+
+    def _place(self, container: Container, parts: Parts) -> Hashable | None:
+        """All that the grammar knows of what `container` holds so far."""
+        count = len(container.children)
+        is_far = parts.most is None or parts.most - count > self._vocabulary.index.longest
+        if parts.settled is not None and is_far:
+            count = min(count, parts.settled + len(parts.required))
+        if not container.is_object:
+            return count if len(parts.others) == 1 else None
+        if parts.named and len(container.children) > _MAX_KEYS:
+            return None
+        written = (child.path[-1] for child in container.children) if parts.named else ()
+        is_free = container.key is not None and container.key not in parts.named
+        key = True if is_free and len(parts.others) == 1 else container.key
+        return count, key, *filter(parts.named.__contains__, written)
+
+    def _string(self, text: bytes, start: int, shape: Shape) -> Outline | None:
         """The characters of a string so far, if nothing else about them matters."""
         if len(shape.lengths) != 1 or shape.lengths[0] is None:
             return None
         least, most = shape.lengths[0]
-        try:
-            length = len(_decode(begun + b'"'))
-        except ValueError:  # it ends inside a character or an escape
-            return None
+        length, unfinished = self._count(text, start)
         bound = least if length < least else sys.maxsize if most is None else most
         # The mask changes once a token could reach the bound.
         tokens = (bound - length - 1) // self._vocabulary.index.longest
         if tokens <= 0:
-            return Outline(length)
-        return Outline(min(least, length), Stretch(tokens, enders(self._vocabulary)))
+            return Outline((length, unfinished))
+        stretch = None if unfinished else Stretch(tokens, enders(self._vocabulary))
+        return Outline((None, min(least, length), unfinished), stretch)
+
+    def _count(self, text: bytes, start: int) -> tuple[int, bytes]:
+        """The whole characters of the string at `start`, and the bytes that begin the next one."""
+        if self._counted <= start:
+            self._counted, self._length = start + 1, 0
+        rest = _CHARACTER_ESCAPE.sub(b"_", bytes(text[self._counted :]))
+        plain = rest.partition(b"\\")[0]
+        chars, size = codecs.utf_8_decode(plain)
+        self._length += len(chars)
+        self._counted = len(text) - (len(rest) - size)
+        return self._length, rest[size:]
 
 
 @cache

@@ -45,8 +45,8 @@ def fitting(document: Document, branch: Branch, values: list[Any]) -> list[Any]:
 
 
 def spellings(value: Any) -> list[str]:
-    """The JSON of a scalar. `2.0` may also be written `2`, as an integer must."""
-    texts = [json.dumps(value, ensure_ascii=False)]
+    """The JSON of a number, a boolean or null. `2.0` may also be written `2`."""
+    texts = [json.dumps(value)]
     if isinstance(value, float) and value.is_integer() and abs(value) < _LARGEST_EXACT:
         texts.append(str(int(value)))
     return texts

@@ -18,6 +18,9 @@ class Parts:
     others: list["Shape"] = field(default_factory=list)  # any other value has one of these
     required: list[str | int] = field(default_factory=list)
     are_unique: bool = False
+    # Once it has this many values, their number no longer bears on the grammar, until `most` nears.
+    settled: int | None = None
+    most: int | None = None
 
 
 @dataclass(eq=False)

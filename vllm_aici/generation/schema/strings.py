@@ -1,29 +1,32 @@
 """Terminals for JSON strings, without their quotation marks.
 
-A string has one spelling, that of `json.dumps` with `ensure_ascii=False`. So terminals can be
+A terminal matches every spelling of its strings, with whichever escapes. So terminals can be
 intersected and complemented like the strings themselves, and no key can pass for another.
 """
 
 import json
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import cache
 
-from vllm_aici.generation.matcher import run_terminal
+from vllm_aici.generation import quotes
+from vllm_aici.generation.matcher import MAX_PIECES, run_terminal
 from vllm_aici.generation.regexes import syntax
-from vllm_aici.generation.regexes.charsets import ANY, Chars
+from vllm_aici.generation.regexes.charsets import ANY
 from vllm_aici.generation.regexes.terminals import Terminal, terminal
+from vllm_aici.generation.schema.escapes import spell, spell_char
+from vllm_aici.generation.schema.numbers import MAX_PLACES
 
-_ESCAPED = '"\\' + "".join(map(chr, range(0x20)))
-_ESCAPED_SET = Chars.of(_ESCAPED)
 # A longer string is out of any model's reach, and llguidance counts in 32 bits.
 _LONGEST = 10**9
 
 _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
 _FOURTH = r"(0[48]|[2468][048]|[13579][26])"
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
-_DATE = rf"({_YEAR}-({_DAY})|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+DATE = rf"({_YEAR}-({_DAY})|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?([Zz]|[+-]{_CLOCK})"
+LOCAL_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,{MAX_PLACES}}})?"
+ZONE = f"([Zz]|[+-]{_CLOCK})"
+_TIME = LOCAL_TIME + ZONE
 _SPAN = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
@@ -57,9 +60,9 @@ def _reference(letters: str, scheme: str) -> str:
 
 # Everything that these match is valid.
 _EXACT_FORMATS = {
-    "date": _DATE,
+    "date": DATE,
     "time": _TIME,
-    "date-time": f"{_DATE}[Tt]{_TIME}",
+    "date-time": f"{DATE}[Tt]{_TIME}",
     "duration": rf"P(\d+W|{_SPAN}|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_SPAN})?)",
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
     "ipv4": _IPV4,
@@ -80,25 +83,6 @@ _ROUGH_FORMATS = {
 }
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-@lru_cache(maxsize=1024)
-def spell(chars: Chars) -> str:
-    """A regex for one of `chars`, as it is written in a JSON string."""
-    escapes = [quoted(char)[2:-1] for char in _ESCAPED if char in chars]
-    if not escapes:
-        return str(chars)
-    short = Chars.spanning((ord(escape), ord(escape)) for escape in escapes if len(escape) == 1)
-    options = [str(short)] if short.ranges else []
-    for lead in ("u000", "u001"):
-        if last := "".join(escape[-1] for escape in escapes if escape.startswith(lead)):
-            options.append(f"{lead}[{last}]")
-    plain = chars - _ESCAPED_SET
-    return f"(?:{f'{plain}|' if plain.ranges else ''}\\x5c(?:{'|'.join(options)}))"
-
-
 def of_length(least: int, most: int | None) -> str:
     bounded = most is not None and most < _LONGEST
     return f"/{spell(ANY)}{{{min(least, _LONGEST)},{most if bounded else ''}}}/"
@@ -111,14 +95,23 @@ def of_pattern(tree: syntax.Node) -> Terminal:
 @cache
 def of_format(name: str) -> Terminal:
     pattern = _EXACT_FORMATS.get(name) or _ROUGH_FORMATS.get(name, "(?s).*")
-    return Terminal(terminal(syntax.parse(pattern), spell).lark, name in _EXACT_FORMATS)
+    return Terminal(terminal(syntax.parse(f"(?a){pattern}"), spell).lark, name in _EXACT_FORMATS)
 
 
 def one_of(texts: Iterable[str]) -> str:
-    return f"({' | '.join(json.dumps(quoted(text)[1:-1]) for text in texts)})"
+    return f"/(?:{'|'.join(''.join(map(spell_char, text)) for text in texts)})/"
 
 
 def span_of(source: str) -> str:
-    """Any characters that stand together in `source`, and at least one."""
-    spellings = {char: quoted(char)[1:-1] for char in set(source)}
-    return f"({run_terminal([spellings[char] for char in source])} & {of_length(1, None)})"
+    """Any words and signs that stand together in `source`, and at least one.
+
+    llguidance takes one spelling of a source, so it is given one for each common style of escapes.
+    """
+    words = quotes.words(source)
+    runs: list[list[str]] = []
+    for is_ascii, slash in (False, "/"), (True, "/"), (True, r"\/"), (False, r"\/"):
+        spellings = {word: json.dumps(word, ensure_ascii=is_ascii)[1:-1] for word in set(words)}
+        run = [spellings[word].replace("/", slash) for word in words]
+        if not runs or (run not in runs and len(run) * (len(runs) + 1) <= MAX_PIECES):
+            runs.append(run)
+    return f"(({' | '.join(map(run_terminal, runs))}) & {of_length(1, None)})"

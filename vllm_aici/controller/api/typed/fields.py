@@ -1,8 +1,9 @@
 """The fields of the last structured generation, and how sure the model was of each."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 from msgspec import Struct
@@ -21,13 +22,15 @@ class Field(Struct, frozen=True):
 def last_fields() -> dict[str, Field]:
     """For the last JSON, each value by its JSON Pointer. For Lark, the named captures.
 
+    There are none if the last generation was of another kind.
+
     The log probability is the sum over the tokens that the model chose for the field's content.
     Tokens that were forced, or that only open or close it, do not count.
     """
     session = current()
     last, vocabulary = session.last_structured, session.vocabulary
     if last is None:
-        raise RuntimeError("last_fields needs a generation under JSON or a Lark grammar before it")
+        return {}
     text = vocabulary.detokenize(last.tokens)[len(last.lead) :]
     sizes = (len(vocabulary.token_bytes(token)) for token in last.tokens)
     starts = list(accumulate(sizes, initial=-len(last.lead)))
@@ -36,27 +39,29 @@ def last_fields() -> dict[str, Field]:
         shown = text[start:end].decode(errors="replace")
         if last.logprobs is None:
             return Field(shown, None, None)
-        logprob = math.fsum(
-            logprob
-            for index, logprob in last.logprobs.items()
-            if any(starts[index] < high and starts[index + 1] > low for low, high in contents)
-        )
+        tokens = {
+            index
+            for low, high in contents
+            for index in range(bisect_right(starts, low) - 1, bisect_left(starts, high))
+        }
+        logprob = math.fsum(last.logprobs.get(index, 0) for index in tokens)
         return Field(shown, logprob, math.exp(logprob))
 
     if last.source.kind != "json":
         return {name: field(*span, [span]) for name, span in _captures(last, vocabulary, text)}
-    found = values(text)
+    found = sorted(values(text), key=lambda value: value.start)
     # An empty string, array or object has nothing else to show that it was chosen.
     contents = [
         (v.start + quoted, v.end - quoted)
-        for v in found
-        if text[v.start] not in b"[{" or v.end - v.start == 2
+        for v, following in zip_longest(found, found[1:])
+        if following is None or following.start >= v.end
         for quoted in [text[v.start] == ord('"') and v.end - v.start > 2]
     ]
-    return {
-        v.pointer: field(v.start, v.end, [c for c in contents if v.start <= c[0] < v.end])
-        for v in sorted(found, key=lambda value: value.start)
-    }
+
+    def within(start: int, end: int) -> list[tuple[int, int]]:
+        return contents[bisect_left(contents, (start,)) : bisect_left(contents, (end,))]
+
+    return {v.pointer: field(v.start, v.end, within(v.start, v.end)) for v in found}
 
 
 def _captures(

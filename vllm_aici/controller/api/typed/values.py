@@ -1,6 +1,7 @@
 """`gen(Type)`: a value of any type that Pydantic can describe, written under one grammar."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -8,12 +9,14 @@ from msgspec import structs
 
 from vllm_aici.controller.api.decoding.sampling import overrides_of
 from vllm_aici.controller.api.thoughts import think
+from vllm_aici.controller.api.typed.schemas import schema_of, with_exact_decimals
 from vllm_aici.controller.api.variables import set_var
 from vllm_aici.controller.checks import check_count
 from vllm_aici.controller.generating import generate
 from vllm_aici.controller.session import ready
 from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.instruction import Generate, Source
+from vllm_aici.generation.schema.dialects import QUOTE
 from vllm_aici.generation.schema.scanner import Path, Scanner, Value, pointer
 
 if TYPE_CHECKING:
@@ -22,7 +25,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 #: In a typed program, the variable that says at which byte of fork 0's text the result begins.
 RESULT_OFFSET = "pyaici.result_offset"
-_QUOTE = "x-quote"
+# Past this many bytes, validators run only each time that the text has grown by a 64th.
+_ALWAYS_VALIDATED = 4096
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Quote:
     """In `Annotated[str, Quote()]`: a verbatim span of `gen`'s `source`."""
 
     def __get_pydantic_json_schema__(self, core_schema: Any, handler: Any) -> Any:
-        return {**handler(core_schema), _QUOTE: True}
+        return {**handler(core_schema), QUOTE: True}
 
 
 @overload
@@ -43,6 +47,7 @@ async def gen(
     *,
     max_tokens: int | None = None,
     max_retries: int = 8,
+    whitespace: str = "flexible",
     temperature: float | None = None,
     top_p: float | None = None,
     top_k: int | None = None,
@@ -61,44 +66,31 @@ async def gen(
         check_count("max_tokens", max_tokens)
     overrides = overrides_of(temperature=temperature, top_p=top_p, top_k=top_k)
     adapter = pydantic.TypeAdapter(kind)
-    schema = _for_generation(adapter.json_schema(), source)
+    schema = schema_of(adapter, source)
     validators = _Validators(adapter, check_count("max_retries", max_retries))
     await think()
     if kind == session.result_type and session.link.seq_id == 0:
         before = session.tokens[len(session.prompt) :] + session.healed
         set_var(RESULT_OFFSET, str(len(session.vocabulary.detokenize(before))))
-    instruction = Generate(Source("json", (schema,)), max_tokens=max_tokens)
+    # Only the token after a number tells whether it is whole.
+    limit = None if max_tokens is None else max_tokens + 1
+    instruction = Generate(Source("json", (schema, whitespace)), max_tokens=limit)
     sampling = structs.replace(session.sampling, **overrides, track=True)
-    session.last_stop = stop = generate(session, instruction, sampling, checks=[validators]).stop
-    if not (stop and stop.complete):
-        raise RuntimeError(f"the value was not finished within max_tokens={max_tokens}")
+    generation = generate(session, instruction, sampling, checks=[validators])
+    session.last_stop = stop = generation.stop
+    is_over = generation.output.count == limit and not (stop and stop.reason == "eos")
+    if is_over or not (stop and stop.complete):
+        raise RuntimeError(f"the value was cut off by max_tokens={max_tokens}")
+    text = bytes(generation.output.text)
+    if (exact := with_exact_decimals(text, schema)) != text:
+        with suppress(Exception):  # a validator may have been written for numbers alone
+            return adapter.validate_json(exact)
     return validators.value
 
 
 def summarize(error: "pydantic.ValidationError") -> str:
     details = error.errors(include_url=False)
     return "; ".join(f"{pointer(e['loc']) or 'the value'}: {e['msg']}" for e in details[:5])
-
-
-def _for_generation(schema: Any, source: str | None) -> Any:
-    """Fill in the quotes' source, and leave no room for keys that Pydantic would throw away."""
-    if not isinstance(schema, dict):
-        return schema
-    done = dict(schema)
-    for key, part in schema.items():
-        if key in ("properties", "patternProperties", "$defs"):
-            done[key] = {name: _for_generation(each, source) for name, each in part.items()}
-        elif key in ("anyOf", "oneOf", "allOf", "prefixItems"):
-            done[key] = [_for_generation(each, source) for each in part]
-        elif key in ("items", "additionalProperties", "propertyNames"):
-            done[key] = _for_generation(part, source)
-    if "properties" in done:
-        done.setdefault("additionalProperties", False)
-    if done.get(_QUOTE) is True:
-        if not source:
-            raise ValueError("a Quote() field needs text to quote: gen(..., source=text)")
-        done[_QUOTE] = source
-    return done
 
 
 class _Validators:
@@ -113,29 +105,34 @@ class _Validators:
         self._scanner = Scanner()
         self._closed: dict[Path, Value] = {}
         self._retries: Counter[Path] = Counter()
+        self._validated = 0  # the length of the text that last passed
 
     def inspect(self, text: bytes, final: bool) -> Fault | None:
         closed = [value for value in self._scanner.scan(text, final) if not value.is_key]
         self._closed.update((value.path, value) for value in closed)
-        if not (closed or final):
+        is_due = len(text) < _ALWAYS_VALIDATED or len(text) > self._validated * 65 // 64
+        if not (final or (closed and is_due)):
             return None
         end = len(text) if final else closed[-1].end
         around = [container for container in self._scanner.open if container.start < end]
         brackets = bytes(b"]}"[container.is_object] for container in reversed(around))
         try:
-            self.value = self._adapter.validate_json(text[:end] + brackets)
+            self.value = self._adapter.validate_json(bytes(text[:end]) + brackets)
         except Exception as error:
             if hasattr(error, "error_count"):
-                return self._fault(error.errors(include_url=False), text, final)  # type: ignore[attr-defined]
-            if not brackets:  # else a validator was not written for an unfinished value
+                if fault := self._fault(error.errors(include_url=False), text, final):  # type: ignore[attr-defined]
+                    return fault
+            elif not brackets:  # else a validator was not written for an unfinished value
                 raise
+        self._validated = end
         return None
 
     def rewind(self, length: int) -> None:
         self._scanner.rewind(length)
-        # A number is not closed until the byte after it.
-        kept = (v for v in self._closed.values() if v.end <= self._scanner.position)
-        self._closed = {value.path: value for value in kept}
+        while self._closed and next(reversed(self._closed.values())).known_at > length:
+            self._closed.popitem()
+        # What is written again is validated as soon as it closes.
+        self._validated = 0
 
     def _fault(self, errors: list[Any], text: bytes, final: bool) -> Fault | None:
         for error in errors:
@@ -153,7 +150,7 @@ class _Validators:
         self._retries[value.path] += 1
         # Another opening quote would only be another way to spell the same string.
         start = field.start + (text[field.start] in b'"[{')
-        return Fault(start, len(text) + final, reason, avoid=True)
+        return Fault(start, value.known_at, reason, avoid=True)
 
     def _path_of(self, place: Path, errors: list[Any]) -> Path:
         """The JSON path of an error's place, which also names the members of unions."""
