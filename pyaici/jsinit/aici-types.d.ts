@@ -5,14 +5,16 @@ type SeqId = number;
 type Buffer = Uint8Array;
 
 interface GenOptions {
-  /** A whole match, in Rust's syntax over bytes. The flags of a RegExp are ignored. */
+  /** A whole match. A RegExp means what it does here, flags included; a string is Python's. */
   regex?: string | RegExp;
   yacc?: string;
   lark?: string;
   /** A grammar in llama.cpp's notation. */
   gbnf?: string;
   /** For `json`. */
-  whitespace?: "spaced" | "flexible" | "compact";
+  whitespace?: "flexible" | "spaced" | "compact";
+  /** For `json`: allow undeclared keys wherever the standard does. */
+  extraKeys?: boolean;
   /** For text that is written again after it failed a check. */
   retryTemperature?: number;
   /** A JSON Schema. */
@@ -35,8 +37,12 @@ interface GenOptions {
   keepStop?: boolean;
   /** End when the model picks this text. */
   followedBy?: string;
-  /** 20 by default, except with `json`, `lark` and `gbnf`. Null lifts the limit. */
+  /** 20 by default where there is no constraint and no stop. Null lifts the limit. */
   maxTokens?: number | null;
+  /** Take back a character that `maxTokens` leaves unfinished. True by default in `gen`. */
+  wholeCharacters?: boolean;
+  /** Free text may have special tokens, and `options` may spell them. */
+  special?: boolean;
   maxBytes?: number;
   maxWords?: number;
   temperature?: number;
@@ -130,6 +136,7 @@ declare module "aici" {
   type Forced = string | Buffer | Token[];
   /** Pass `special: false` for untrusted text. */
   type ForceOptions = { special?: boolean };
+  type Message = string | { role: string; content: unknown };
 
   export class AssertionError extends Error {}
   export class TimeoutError extends Error {}
@@ -156,6 +163,11 @@ declare module "aici" {
   export function fixed(text: Forced, options?: ForceOptions): Promise<Token[]>;
   export function gen(options?: GenOptions): Promise<string>;
   export function genTokens(options?: GenOptions): Promise<Token[]>;
+  /** Whether a ban in scope would object if the reply went on with `text`, and ended there. */
+  export function isBanned(text: string | Buffer): boolean;
+  /** Guess that `body` generates `text`, or with none that it copies. It only saves passes. */
+  export function draft<T>(text: string | Buffer, body: () => T): Promise<Awaited<T>>;
+  export function draft<T>(body: () => T): Promise<Awaited<T>>;
   /** Keep these out of all that `body` generates. */
   export function ban<T>(
     options: { phrases?: string[]; regexes?: (string | RegExp)[]; ignoreCase?: boolean },
@@ -169,7 +181,10 @@ declare module "aici" {
     options?: { special?: boolean },
   ): Promise<void>;
   /** Add chat messages, and open the assistant's turn. A string is a user's message. */
-  export function turn(...messages: (string | { role: string; content: unknown })[]): Promise<void>;
+  export function turn(...messages: Message[]): Promise<void>;
+  export function turn(
+    ...messages: [...Message[], { tools?: object[]; special?: boolean }]
+  ): Promise<void>;
   /** Each value of the last JSON by its JSON Pointer, or a Lark grammar's named captures. */
   export function lastFields(): Record<
     string,
@@ -217,7 +232,7 @@ declare module "aici" {
   export function isCanonical(tokens: Token[]): boolean;
   export function eosTokens(): Token[];
   export function specialToken(text: string): Token;
-  export function chat(messages: object[], options?: { tools?: object[]; append?: boolean; chatTemplateKwargs?: object }): Token[];
+  export function chat(messages: object[], options?: { tools?: object[]; append?: boolean; chatTemplateKwargs?: object; special?: boolean }): Token[];
 
   /** Lets a reasoning model finish thinking, and returns the thought. */
   export function think(options?: { always?: boolean }): Promise<string>;
@@ -420,7 +435,7 @@ declare module "aici" {
   }
 
   export class ChooseConstraint extends Constraint {
-    constructor(options: (string | Buffer)[]);
+    constructor(options: (string | Buffer)[], settings?: { special?: boolean });
     readonly options: Token[][];
     readonly ptr: number;
   }
@@ -434,7 +449,13 @@ declare module "aici" {
   export function larkConstraint(grammar: string): Constraint;
   export function sqlConstraint(tables: Record<string, string[]>): Constraint;
   export function gbnfConstraint(grammar: string): Constraint;
-  export function jsonConstraint(schema: object | boolean | string): Constraint;
+  export function jsonConstraint(
+    schema: object | boolean | string,
+    options?: Pick<GenOptions, "whitespace" | "extraKeys"> & {
+      patterns?: Record<string, string | RegExp>;
+      maxRetries?: number;
+    },
+  ): Constraint;
   export function oneOfConstraint(options: (string | Buffer)[]): Constraint;
 
   export const helpers: {

@@ -1,4 +1,4 @@
-"""AICI's step contract on top of a `Link`.
+"""AICI's contract of steps and branches, for Wasm modules, `register` and `NextToken`.
 
 A controller sees the prompt once. Then it answers each step with branches: none stops the
 sequence, and several fork it.
@@ -10,10 +10,9 @@ from typing import Protocol
 from msgspec import Struct
 
 from vllm_aici import protocol
-from vllm_aici.controller.link import Link
-from vllm_aici.protocol import MAX_TEMPERATURE, Sampling, Splice
-
-MAX_ITEMS = 1024  # the protocol's limit on splices, variable names and the like in one message
+from vllm_aici.controller.checks import MAX_ITEMS, check_mask, check_tokens
+from vllm_aici.controller.session import Position, Session
+from vllm_aici.protocol import MAX_TEMPERATURE, Splice
 
 
 class Branch(Struct, frozen=True):
@@ -24,7 +23,7 @@ class Branch(Struct, frozen=True):
     temperature: float | None = None  # stays in force until another branch sets one
 
 
-class Outcome(Struct, frozen=True):
+class Taken(Struct, frozen=True):
     """The net change that a step made."""
 
     backtrack: int = 0
@@ -41,77 +40,44 @@ class Callbacks(Protocol):
     ) -> Sequence[Branch]: ...
 
 
-def drive(link: Link, callbacks: Callbacks) -> None:
-    """Run a controller until it stops. It may backtrack anywhere, so all its text is held."""
-    prompt = callbacks.init_prompt(list(link.tokens))
-    if prompt is not None and prompt != link.tokens:
-        link.notify(protocol.SetPrompt(check_tokens(link, prompt)))
-        link.tokens[:] = prompt
-        link.prompt_len = len(prompt)
-
-    outcome, group = Outcome(), [link.seq_id]
-    temperature = sent_temperature = None
+def drive(session: Session, callbacks: Callbacks) -> None:
+    """Run a controller until it stops."""
+    session.undo_heal()
+    prompt = callbacks.init_prompt(list(session.tokens))
+    if prompt is not None and prompt != session.tokens:
+        session.set_prompt(check_tokens(session.link, prompt))
+    # It has no labels to say how far it may backtrack, so all its text is held until it stops.
+    label = session.add_label(Position(len(session.prompt)))
+    taken, session.fork_group = Taken(), [session.link.seq_id]
     while branches := callbacks.mid_process(
-        outcome.backtrack, outcome.tokens, outcome.sampled, group
+        taken.backtrack, taken.tokens, taken.sampled, session.fork_group
     ):
-        branch, group = take_branch(link, branches)
-        if branch.temperature is not None:
-            temperature = branch.temperature
-        if branch.mask is None:
-            splice = branch.splices[0]
-            if splice.backtrack or splice.ff_tokens:
-                apply_splice(link, splice)
-            elif len(branches) == 1:
-                link.call(protocol.Idle(), protocol.Resumed)
-            outcome = Outcome(splice.backtrack, list(splice.ff_tokens))
-        else:
-            sampling = None if temperature == sent_temperature else Sampling(temperature)
-            sent_temperature = temperature
-            sampled = link.sample(
-                protocol.Sample(
-                    branch.mask,
-                    branch.splices,
-                    sampling,
-                    hold=link.prompt_len,
-                    micros=link.take_micros(),
-                )
-            )
-            outcome = Outcome(sampled.backtrack, sampled.tokens, sampled.sampled)
+        taken = take_step(session, branches)
+    del label
 
 
-def take_branch(link: Link, branches: Sequence[Branch]) -> tuple[Branch, list[int]]:
-    """Fork if there are several branches. Return this process's own, and the fork group."""
+def take_step(session: Session, branches: Sequence[Branch], may_idle: bool = True) -> Taken:
+    """Fork if there are several branches, and then follow this fork's own."""
+    link = session.link
     for branch in branches:
-        _check_branch(link, branch)
-    group = link.fork(len(branches)) if len(branches) > 1 else [link.seq_id]
-    return branches[group.index(link.seq_id)], group
-
-
-def apply_splice(link: Link, splice: Splice) -> None:
-    link.splice(splice)
-    if len(link.tokens) - link.prompt_len > link.request.max_tokens:
-        # A splice gets no reply, so a program that only forces text would never learn of its end.
+        _check_branch(session, branch)
+    session.fork_group = link.fork(len(branches)) if len(branches) > 1 else [link.seq_id]
+    branch = branches[session.fork_group.index(link.seq_id)]
+    if branch.temperature is not None:
+        session.update_sampling(temperature=branch.temperature)
+    if branch.mask is not None:
+        sampled = session.sample(branch.mask, branch.splices)
+        return Taken(sampled.backtrack, sampled.tokens, sampled.sampled)
+    (splice,) = branch.splices
+    if splice.backtrack or splice.ff_tokens:
+        session.splice(splice.backtrack, splice.ff_tokens)
+    elif may_idle and len(branches) == 1:
         link.call(protocol.Idle(), protocol.Resumed)
+    return Taken(splice.backtrack, list(splice.ff_tokens))
 
 
-def check_tokens(link: Link, tokens: Sequence[int]) -> list[int]:
-    """Return the ids as a new list, or raise for one that the model does not have."""
-    size, valid = link.vocabulary.size, link.vocabulary.valid_mask
-    for token in tokens:
-        if not isinstance(token, int) or isinstance(token, bool):
-            raise TypeError(f"a token id must be an int, not {type(token).__name__}")
-        if not (0 <= token < size and protocol.allows(valid, token)):
-            raise ValueError(f"token id {token} is not in the model's vocabulary")
-    return list(tokens)
-
-
-def check_mask(mask: bytes) -> None:
-    if mask == bytes(len(mask)):
-        raise ValueError("the mask allows no token")
-
-
-def _check_branch(link: Link, branch: Branch) -> None:
-    removable = len(link.tokens)
+def _check_branch(session: Session, branch: Branch) -> None:
+    link, removable = session.link, len(session.tokens)
     if branch.mask is not None:
         check_mask(branch.mask)
         removable += 1  # the sampled token

@@ -1,14 +1,13 @@
-"""A guest's connection to its host, and its copy of the sequence's state."""
+"""A guest's connection to its host, and its place in the stack. It knows no tokens."""
 
 import builtins
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from vllm_aici import protocol
 from vllm_aici.errors import ControllerError
-from vllm_aici.protocol import Call, GuestMessage, HostMessage, Notice, Sampled, Splice, Start
+from vllm_aici.protocol import Call, GuestMessage, HostMessage, Notice, Start
 from vllm_aici.vocabulary import Vocabulary
 
 Reply = TypeVar("Reply")
@@ -37,20 +36,16 @@ class Link:
         self.entries = [protocol.Entry(start.program, start.arg), *start.stack.inner]
         self.depth = 0  # the entry that runs now
         self.reached = 0  # the deepest that has begun; past the last once the reply has
-        self.fast_forward = True  # under the request's own format
+        self.fast_forward = False  # whether to splice in what the request's own format forces
         self._fork_depths: set[int] = set()  # the entries that have forked
         self.unfit = ""  # why this fork's text cannot be the reply
         self.private_error = ""  # why a preset's entry failed
         self.run_entry: Callable[[], None] = _no_runtime  # runs the entry at `depth`
         self.request = start.request
         self.chat = start.chat
-        self.tokens = list(start.prompt)
-        self.prompt_len = len(start.prompt)
         self.seq_id = 0
         self.shipped_files: set[str] = set()  # a typed program's, for tracebacks
         self.may_delegate = start.may_delegate
-        self._repeated: deque[HostMessage] = deque()
-        self._silent = False
         self._cpu_ns = time.thread_time_ns()
 
     @property
@@ -88,8 +83,7 @@ class Link:
         self.depth -= 1
 
     def notify(self, notice: Notice) -> None:
-        if not (self._repeated or self._silent):
-            self.channel.send(notice)
+        self.channel.send(notice)
 
     def warn(self, text: str, about_request: bool = False) -> None:
         if private := self.private and not about_request:
@@ -97,30 +91,12 @@ class Link:
         self.notify(protocol.Warn(text[:1000].encode(errors="backslashreplace").decode(), private))
 
     def call(self, call: Call, reply_type: type[Reply]) -> Reply:
-        if self._repeated:
-            reply = self._repeated.popleft()
-        else:
-            self.channel.send(call)
-            reply = self.channel.receive()
+        self.channel.send(call)
+        reply = self.channel.receive()
         if isinstance(reply, protocol.Refused):
             raise getattr(builtins, reply.exception)(reply.message)
         assert isinstance(reply, reply_type)
         return reply
-
-    def repeat(self, replies: Iterable[HostMessage] = (), to_the_end: bool = False) -> None:
-        """Go over what the host has already heard: up to the last reply, or the next `repeat`."""
-        self._repeated, self._silent = deque(replies), to_the_end
-
-    def splice(self, splice: Splice) -> None:
-        if splice.backtrack > len(self.tokens):
-            raise ValueError(f"cannot backtrack {splice.backtrack} of {len(self.tokens)} tokens")
-        self.notify(splice)
-        self._apply(splice.backtrack, splice.ff_tokens)
-
-    def sample(self, sample: protocol.Sample) -> Sampled:
-        sampled = self.call(sample, Sampled)
-        self._apply(sampled.backtrack, sampled.tokens)
-        return sampled
 
     def fork(self, count: int) -> list[int]:
         """Return the ids of the fork group, in each of its members."""
@@ -137,10 +113,5 @@ class Link:
 
     def take_micros(self) -> int:
         """The CPU time used since the last call."""
-        if self._repeated:
-            return 0
         before, self._cpu_ns = self._cpu_ns, time.thread_time_ns()
         return (self._cpu_ns - before) // 1000
-
-    def _apply(self, backtrack: int, tokens: list[int]) -> None:
-        self.tokens[len(self.tokens) - backtrack :] = tokens

@@ -1,6 +1,14 @@
-"""The state of the running sequence. Every change to its tokens goes through here.
+"""The jail's one copy of the sequence. Every splice and sample of every language goes through it.
 
-A process runs one sequence, and a fork copies the process, so this state is a global. A shared
+There are three ways to change the tokens, and the rules that are in force apply to all of them:
+
+- `splice` forces a program's own text. It fails if an outer entry of the stack bans that text.
+- `sample` draws one token under a program's own mask, and draws again if a ban objects.
+- `run` drives a generation machine, which is given the bans and goes back where one objects.
+
+Each draw is made with the sampling in force, and holds back the text after any live label.
+
+A process runs one sequence, and a fork copies the process, so the session is a global. A shared
 worker swaps it between turns.
 """
 
@@ -8,19 +16,21 @@ import contextlib
 import heapq
 import itertools
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from types import coroutine
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from vllm_aici.controller import callbacks
+from vllm_aici import protocol
 from vllm_aici.controller.link import Link
 from vllm_aici.controller.programs import Programs
 from vllm_aici.errors import ControllerError
-from vllm_aici.generation.instruction import Ban, Source
+from vllm_aici.generation.bans import BanCheck
+from vllm_aici.generation.instruction import Ban, Generate, Source
+from vllm_aici.generation.machine import Generation
 from vllm_aici.generation.stops import Stop
 from vllm_aici.protocol import Lease, Sample, Sampled, Sampling, Splice, Step
 
@@ -36,19 +46,23 @@ class Signal(Enum):
     STOP = "stop"
 
 
+@dataclass(eq=False)
 class Position:
     """A place in the sequence: `lead` bytes past the first `ptr` tokens."""
 
     ptr: int
-    lead: bytes
+    lead: bytes = b""
 
 
 @dataclass(eq=False)
 class BanScope:
+    """A ban that is in force."""
+
     ban: Ban
     on_rewind: Callable[[int], object] | None
     depth: int = 0  # the entry of the stack that opened it
-    start: int = 0  # a position
+    start: int = 0  # the position at which it was opened
+    inner_start: int = 0  # the position at which that entry handed over to the next
     rewinds: int = 0
 
     def count(self, rewinds: int, link: Link) -> None:
@@ -71,20 +85,46 @@ class Generated(NamedTuple):
 
 
 @dataclass(eq=False)
-class Watcher:
+class Periodic:
+    """A callback of `every`."""
+
     interval: int
     call: Callable[[], None]
     seen: int = 0  # tokens sampled since it was last called
 
 
+class Machine(Protocol):
+    """What `run` drives: a `Generation`, or DeclCtrl's wrapper around one."""
+
+    @property
+    def bans(self) -> Sequence[BanCheck]: ...
+
+    @property
+    def stop(self) -> Stop | None: ...
+
+    def next(self) -> Splice | Sample | Stop: ...
+
+    def take(self, sampled: Sampled) -> None: ...
+
+
+class Change(Struct, frozen=True, array_like=True):
+    """What a generation did to a session, so that another session can take it over."""
+
+    tokens: list[int]
+    steps: list[tuple[int, Step]]
+    last_step: Step | None
+    tracked_from: int
+    settled: int
+    sent_sampling: Sampling
+
+
 class Session:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, prompt: list[int]) -> None:
         self.link = link
         self.vocabulary = link.vocabulary
-        # AICI's programs start before the prompt arrives, and see no tokens until then.
-        self.prompt = list(link.tokens)
-        self.tokens = link.tokens
-        self.tokens.clear()
+        self.prompt = prompt
+        # AICI's programs start before the prompt arrives, and see no tokens until `begin`.
+        self.tokens: list[int] = []
         self.started = False
         self.main: Callable[[], None] | None = None  # set by `start` or `register`
         self.loading = True  # the top level of the entry that runs now is not through
@@ -96,7 +136,8 @@ class Session:
         self.last_structured: Generated | None = None
         self.result_type: object = None  # a typed program's
         self.bans: list[BanScope] = []
-        self.watchers: list[Watcher] = []
+        self.prediction = protocol.Predict()  # of the innermost `draft`
+        self.periodics: list[Periodic] = []
         self.lineage: int | None = None  # tells the forks of `resample` apart
         self.healed: list[int] = []  # removed by `heal`, and not yet spelled again
 
@@ -113,6 +154,7 @@ class Session:
         self._keeps_tail = False
 
     def begin(self) -> None:
+        """Let the entry that runs now see the prompt."""
         self.loading = False
         if not self.started:
             self.started = True
@@ -123,6 +165,9 @@ class Session:
         """Give the next entry of the stack what belongs to one entry alone."""
         outer = self.main, self.log_level, self.sampling
         self.main, self.log_level = None, 1
+        for scope in self.bans:
+            if scope.depth == self.link.depth:
+                scope.inner_start = len(self.tokens)
         self.link.depth += 1
         try:
             with self.programs.nested():
@@ -132,25 +177,28 @@ class Session:
             self.main, self.log_level, self.sampling = outer
             self.loading = False
 
-    def leave_to_callbacks(self) -> None:
-        """The entry that runs now will use the link directly, past all that is in scope here."""
-        link = self.link
-        if link.depth and (self.bans or self.sampling != Sampling()):
-            raise ControllerError(
-                "it takes each step by itself, so outer bans and sampling cannot reach it"
-            )
-        self.undo_heal()
+    def update_sampling(self, **changes: Any) -> None:
+        self.sampling = structs.replace(self.sampling, **changes)
 
-    def splice(self, backtrack: int, tokens: list[int], heal: bool = False) -> None:
+    def tokens_left(self) -> int:
+        used = len(self.tokens) - len(self.prompt) if self.started else 0
+        return max(0, self.link.request.max_tokens - used)
+
+    # Changing the tokens.
+
+    def set_prompt(self, prompt: list[int]) -> None:
+        """The host allows this only before the first step."""
+        self.link.notify(protocol.SetPrompt(prompt))
+        self.tokens[:] = self.prompt = prompt
+        for scope in self.bans:
+            scope.start = scope.inner_start = len(prompt)
+
+    def splice(self, backtrack: int, tokens: list[int]) -> None:
+        if backtrack > len(self.tokens):
+            raise ValueError(f"cannot backtrack {backtrack} of {len(self.tokens)} tokens")
+        self._check_outer_bans(Splice(backtrack, tokens))
         if backtrack or tokens:
-            callbacks.apply_splice(self.link, Splice(backtrack, tokens, heal=heal))
-        if backtrack:
-            self._forget_from(len(self.tokens) - len(tokens))
-
-    def undo_heal(self) -> None:
-        if self.healed:
-            healed, self.healed = self.healed, []
-            self.splice(0, healed)
+            self._send_splice(Splice(backtrack, tokens))
 
     def sample(
         self,
@@ -159,65 +207,117 @@ class Session:
         hold: int | None = None,
         edit_likely: bool = False,
     ) -> Sampled:
-        return self.send_sample(Sample(mask, splices or [], hold=hold, edit_likely=edit_likely))
+        """Draw one token, and apply the first of `splices` that matches it."""
+        if not self.bans:
+            sample = Sample(mask, splices or [], hold=hold, edit_likely=edit_likely)
+            return self._send_sample(sample, self.sampling)
+        # The token must pass the bans before a splice applies, so the host cannot apply it.
+        one_token = self.instruct(Generate(mask=mask or self.vocabulary.valid_mask, max_tokens=1))
+        self.run(Generation(self.vocabulary, one_token), one_token)
+        token = self.tokens[-1]
+        splice = protocol.splice_for(token, splices or []) or Splice(0, [])
+        self.splice(splice.backtrack, splice.ff_tokens)
+        kept = [] if splice.backtrack else [token]
+        return Sampled(max(0, splice.backtrack - 1), kept + splice.ff_tokens, token)
 
-    def send_sample(self, sample: Sample) -> Sampled:
-        """Its `sampling`, if any, is for this call alone. Its `hold` adds to the labels'."""
-        if self.watchers:
-            sample = structs.replace(sample, lease=self._watch(sample.lease), then=[])
-        sampling, lease, hold = sample.sampling or self.sampling, sample.lease, sample.hold
-        # A change costs the host a check, so an equal value is not sent again.
-        changed = sampling is not self.sent_sampling and sampling != self.sent_sampling
-        held = self.held_from()
-        if hold is None or (held is not None and held < hold):
-            hold = held
-        position = len(self.tokens)
-        sampled = self.link.sample(
-            structs.replace(
-                sample,
-                mask=None if sample.mask is self.vocabulary.valid_mask else sample.mask,
-                sampling=sampling if changed else None,
-                hold=hold,
-                micros=self.link.take_micros(),
-            )
+    def instruct(self, instruction: Generate, start: int | None = None) -> Generate:
+        """Add the bans and sampling in force, for a generation that begins now or at `start`."""
+        start = len(self.tokens) if start is None else start
+        return structs.replace(
+            instruction,
+            lead=self.vocabulary.detokenize(self.healed),
+            start=start,
+            room=self.tokens_left() + len(self.tokens) - start,
+            sampling=self.sampling,
+            bans=tuple(self.ban_at(scope, start) for scope in self.bans),
         )
-        self.sent_sampling = sampling
-        for watcher in self.watchers:
-            watcher.seen += len(sampled.tokens) if lease else 1
-        if hold is None:
-            hold = position if lease is None else len(self.tokens) - 1
-        self.settled = max(self.settled, hold)
-        steps = [_as_asked(step, sampling) for step in sampled.steps] if sampling.track else []
-        self.last_step = steps[-1] if steps else None
-        if sampled.backtrack or (sampled.tokens[:1] != [sampled.sampled] and lease is None):
-            self._forget_from(position - sampled.backtrack)  # a splice replaced the token
-        elif sampling.track:
-            self.steps += enumerate(steps, position)
-        else:
-            self.tracked_from = len(self.tokens)
-        return sampled
 
-    def _watch(self, lease: Lease | None) -> Lease | None:
-        """Call the watchers that are due, and end `lease` where the next one will be."""
-        for watcher in self.watchers[:]:
-            if watcher.seen >= watcher.interval:
-                watcher.seen = 0
-                watcher.call()
-        due = min(watcher.interval - watcher.seen for watcher in self.watchers)
-        return lease and structs.replace(lease, max_tokens=min(lease.max_tokens, due))
+    def run(self, machine: Machine, instruction: Generate) -> None:
+        """Pass messages between the host and a machine that carries out `instruction`."""
+        self.healed = []
+        while True:
+            action = machine.next()
+            for scope, check in zip(self.bans, machine.bans, strict=True):
+                if check.faults:
+                    scope.count(check.faults, self.link)
+                    check.faults = 0
+            if instruction.followed_by and machine.stop:
+                # The machine's bans see only what comes before this text, which is the program's.
+                self._check_outer_bans(action if isinstance(action, Splice) else Splice(0, []))
+            if isinstance(action, Sample):
+                machine.take(self._send_sample(action, instruction.sampling))
+            elif isinstance(action, Splice):
+                self._send_splice(structs.replace(action, generated=True))
+            else:
+                return
 
-    def update_sampling(self, **changes: Any) -> None:
-        self.sampling = structs.replace(self.sampling, **changes)
+    def heal(self, count: int) -> None:
+        """Remove the last `count` tokens. Whatever comes next spells their bytes again."""
+        self.healed = self.tokens[-count:]
+        self._send_splice(Splice(count, [], heal=True))
 
-    def tokens_left(self) -> int:
-        used = len(self.tokens) - len(self.prompt) if self.started else 0
-        return max(0, self.link.request.max_tokens - used)
+    def undo_heal(self) -> None:
+        if self.healed:
+            healed, self.healed = self.healed, []
+            self._send_splice(Splice(0, healed))
 
-    def add_label(self, label: Position) -> None:
-        """Hold back the text after a label for as long as the program references it."""
+    def finish(self) -> None:
+        """The outermost entry has returned."""
+        self.undo_heal()
+        if self.cut_short:
+            self._send_sample(Sample(at_limit=True), self.sampling)
+
+    def change_since(self, start: int) -> Change:
+        state = self.last_step, self.tracked_from, self.settled, self.sent_sampling
+        return Change(self.tokens[start:], self.steps_since(start), *state)
+
+    def adopt(self, change: Change) -> None:
+        """Catch up with what a shared worker has told the host in this guest's name."""
+        self.healed = []
+        self.tokens += change.tokens
+        self.steps += change.steps
+        self.last_step, self.sent_sampling = change.last_step, change.sent_sampling
+        self.tracked_from = max(self.tracked_from, change.tracked_from)
+        self.settled = max(self.settled, change.settled)
+
+    def steps_since(self, start: int) -> list[tuple[int, Step]]:
+        return [*itertools.takewhile(lambda entry: entry[0] >= start, reversed(self.steps))][::-1]
+
+    # Bans.
+
+    def ban_at(self, scope: BanScope, position: int) -> Ban:
+        """The ban, for text that begins at `position`."""
+        before = self.vocabulary.detokenize(self.tokens[scope.start : position])
+        return structs.replace(scope.ban, before=before)
+
+    def _check_outer_bans(self, splice: Splice) -> None:
+        """An entry may force text that it bans itself, but not text that one around it bans."""
+        kept = len(self.tokens) - splice.backtrack
+        forced = splice.ff_tokens[: self.tokens_left() + splice.backtrack]
+        for scope in self.bans:
+            if scope.depth >= self.link.depth:
+                continue
+            start = min(scope.inner_start, kept)
+            if reason := self._breach(scope, start, self.tokens[start:kept] + forced):
+                # The model may have written the text by itself just before it was to be forced.
+                if self._breach(scope, start, self.tokens[start:]):
+                    self._send_splice(Splice(len(self.tokens) - max(start, self.settled), []))
+                owner = self.link.name_of(scope.depth)
+                raise ControllerError(f"its own text breaks {reason}, in {owner}")
+
+    def _breach(self, scope: BanScope, start: int, tokens: list[int]) -> str | None:
+        text = self.vocabulary.detokenize(tokens)
+        fault = BanCheck(self.ban_at(scope, start)).inspect(text, final=True)
+        return fault.reason if fault else None
+
+    # Labels, and what they hold back.
+
+    def add_label(self, label: Position) -> Position:
+        """Hold back the text after a label for as long as something references it."""
         if len(self._labels) > 64 and self._labels[-1][2]() is None:
             self._labels.pop()  # keeps the heap small when labels come and go under an old one
         heapq.heappush(self._labels, (label.ptr, next(self._serial), weakref.ref(label)))
+        return label
 
     def live_labels(self) -> list[Position]:
         return [label for _, _, ref in self._labels if (label := ref()) is not None]
@@ -237,32 +337,85 @@ class Session:
             heapq.heappop(labels)
         return min(max(labels[0][0], self._committed), len(self.tokens)) if labels else None
 
+    # The only two places that tell the host to change the tokens.
+
+    def _send_splice(self, splice: Splice) -> None:
+        self.link.notify(splice)
+        kept = len(self.tokens) - splice.backtrack
+        self.tokens[kept:] = splice.ff_tokens
+        if splice.backtrack:
+            self._forget_from(kept)
+        if splice.ff_tokens and len(self.tokens) - len(self.prompt) > self.link.request.max_tokens:
+            # A splice gets no reply, so a program that only forces text would never see its end.
+            self.link.call(protocol.Idle(), protocol.Resumed)
+
+    def _send_sample(self, sample: Sample, asked: Sampling) -> Sampled:
+        """`asked` is the program's sampling. A machine may change it for one `Sample`."""
+        if self.periodics:
+            lease = self._call_periodics(sample.lease)
+            sample = structs.replace(sample, lease=lease, then=[], continues=False)
+        sampling, position = sample.sampling or asked, len(self.tokens)
+        # A change costs the host a check, so an equal value is not sent again.
+        changed = sampling is not self.sent_sampling and sampling != self.sent_sampling
+        hold, held = sample.hold, self.held_from()
+        if hold is None or (held is not None and held < hold):
+            hold = held
+        sample = structs.replace(
+            sample,
+            mask=None if sample.mask is self.vocabulary.valid_mask else sample.mask,
+            sampling=sampling if changed else None,
+            hold=hold,
+            micros=self.link.take_micros(),
+        )
+        sampled = self.link.call(sample, Sampled)
+        self.tokens[position - sampled.backtrack :] = sampled.tokens
+        self.sent_sampling = sampling
+        for periodic in self.periodics:
+            periodic.seen += len(sampled.tokens) if sample.lease else 1
+        if hold is None:
+            hold = len(self.tokens) - 1 if sample.lease and not sampled.retold else position
+        self.settled = max(self.settled, hold)
+        steps = [_as_asked(step, asked) for step in sampled.steps] if asked.track else []
+        self.last_step = steps[-1] if steps else None
+        if sample.splices and (sampled.backtrack or sampled.tokens[:1] != [sampled.sampled]):
+            self._forget_from(position - sampled.backtrack)  # a splice replaced the token
+        elif asked.track:
+            self.steps += enumerate(steps, position)
+        else:
+            self.tracked_from = len(self.tokens)
+        return sampled
+
+    def _call_periodics(self, lease: Lease | None) -> Lease | None:
+        """Call those that are due, and end `lease` where the next one will be."""
+        for periodic in self.periodics[:]:
+            if periodic.seen >= periodic.interval:
+                periodic.seen = 0
+                periodic.call()
+        due = min(periodic.interval - periodic.seen for periodic in self.periodics)
+        return lease and structs.replace(lease, max_tokens=min(lease.max_tokens, due))
+
     def _forget_from(self, position: int) -> None:
+        """The tokens from `position` on were removed."""
         self.cut_short = False
         self.settled = min(self.settled, position)
         self._committed = min(self._committed, position)
         for scope in self.bans:
             scope.start = min(scope.start, position)
+            scope.inner_start = min(scope.inner_start, position)
         self.tracked_from = min(self.tracked_from, position)
         while self.steps and self.steps[-1][0] >= position:
             self.steps.pop()
 
 
-def _as_asked(step: Step, sampling: Sampling) -> Step:
-    """The client may have asked for more."""
-    if len(step.top) <= sampling.top and (sampling.entropy or step.entropy is None):
+def _as_asked(step: Step, asked: Sampling) -> Step:
+    """Leave out what only the client or the machine wanted to see."""
+    if len(step.top) <= asked.top and (asked.entropy or step.entropy is None):
         return step
-    entropy = step.entropy if sampling.entropy else None
-    return structs.replace(step, entropy=entropy, top=step.top[: sampling.top])
+    entropy = step.entropy if asked.entropy else None
+    return structs.replace(step, entropy=entropy, top=step.top[: asked.top])
 
 
 _session: Session | None = None
-
-
-def open_session(link: Link) -> Session:
-    global _session
-    _session = Session(link)
-    return _session
 
 
 def swap_session(session: Session | None) -> Session | None:
@@ -298,4 +451,5 @@ def is_server_side() -> bool:
 
 
 def logs_steps() -> bool:
-    return current().log_level >= 1
+    """Whether to print what is forced and generated. A preset's log must not get users' text."""
+    return current().log_level >= 1 and not current().link.private

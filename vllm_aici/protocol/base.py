@@ -10,6 +10,7 @@ MAX_NODES = 256  # of all of a sequence's logit programs together
 MAX_OBSERVED = 32
 MAX_BEAMS = 128
 MAX_DRAFTS = 16
+MAX_EXAMPLE_BYTES = 4096
 MAX_OVERRUN = 32  # how far private tokens may lie past the request's `max_tokens`
 MAX_FORESEEN = 64  # a wrong guess of so many tokens wastes little
 

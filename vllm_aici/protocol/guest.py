@@ -6,10 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from vllm_aici.protocol.base import MAX_BEAMS, MAX_FORESEEN, MAX_TOP, Count, Message, Name, Token
-from vllm_aici.protocol.sampling import (
-    Lease,
-    Sampling,
-)
+from vllm_aici.protocol.sampling import Layout, Lease, Sampling
 
 # Notices.
 
@@ -61,6 +58,13 @@ class Counted(Message, frozen=True):
     entry: Count = 0  # whose it is: the place in the stack
 
 
+class Predict(Message, frozen=True):
+    """What will probably be generated from here on, in place of the last such guess."""
+
+    text: bytes = b""
+    copies: bool = False  # spans of the prompt and of the reply so far
+
+
 class Exit(Message, frozen=True):
     """The last message. The pool makes one up, with `killed`, for a guest that cannot."""
 
@@ -102,6 +106,7 @@ class Sample(Message, frozen=True):
     # The same generation made the last `Sample`, and has only added tokens since. So it would be
     # where it is now if it had been given all of those at once.
     continues: bool = False
+    layout: Layout | None = None  # with the first `Sample` of a generation
 
     @property
     def breaks_off(self) -> bool:
@@ -200,7 +205,7 @@ class Delegate(Message, frozen=True):
     job: bytes
 
 
-Notice = SetPrompt | Splice | SetResult | Warn | CancelOthers | Log | Counted | Exit
+Notice = SetPrompt | Splice | SetResult | Warn | CancelOthers | Log | Counted | Predict | Exit
 Call = (
     Sample
     | Idle

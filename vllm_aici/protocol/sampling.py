@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from vllm_aici.protocol.base import (
     MAX_DRAFTS,
+    MAX_EXAMPLE_BYTES,
     MAX_NODES,
     MAX_OBSERVED,
     MAX_TEMPERATURE,
@@ -104,6 +105,15 @@ class Beam(Value, frozen=True):
     tokens: list[int]
     logprob: float
     score: float  # what beams are ranked by: `logprob` after the length penalty
+
+
+class Layout(Value, frozen=True):
+    """What a generation's text will look like, so that the host can draft it."""
+
+    # A JSON array of values that it might write. With `[]` the host only copies from the context,
+    # and with nothing it makes no drafts unasked.
+    examples: Annotated[bytes, Meta(max_length=MAX_EXAMPLE_BYTES)] = b""
+    written: Count = 0  # how many of its tokens the sequence has already
 
 
 class Draft(Value, frozen=True):

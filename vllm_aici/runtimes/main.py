@@ -8,7 +8,7 @@ from types import ModuleType
 from vllm_aici import protocol
 from vllm_aici.controller.api import stack
 from vllm_aici.controller.link import Channel, Link
-from vllm_aici.controller.session import Cancelled
+from vllm_aici.controller.session import Cancelled, Session, current, swap_session
 from vllm_aici.errors import ControllerError
 from vllm_aici.runtimes.logs import LoggingChannel, LogStream, encodable
 from vllm_aici.runtimes.tracebacks import describe
@@ -29,12 +29,13 @@ def serve(channel: Channel, vocabulary: Vocabulary) -> None:
     assert isinstance(start, protocol.Start)
     logging_channel = LoggingChannel(channel)
     link = Link(logging_channel, vocabulary, start)
-    link.run_entry = lambda: _run_entry(link)
+    swap_session(Session(link, start.prompt))
+    link.run_entry = _run_entry
     stream = typing.cast(typing.TextIO, LogStream(logging_channel, link))
     error, cancelled = "", False
     try:
         with contextlib.redirect_stdout(stream), contextlib.redirect_stderr(stream):
-            link.run_entry()
+            _run_entry()
     except Cancelled:
         cancelled = True
     except BaseException as exception:  # the CPU limit is not an `Exception`
@@ -46,10 +47,14 @@ def serve(channel: Channel, vocabulary: Vocabulary) -> None:
     channel.flush()
 
 
-def _run_entry(link: Link) -> None:
+def _run_entry() -> None:
+    session = current()
+    link = session.link
     program = link.entries[link.depth].program
-    with stack.entered(link):
-        _runtime(program.language).run(link, program)
+    with stack.entered(session):
+        _runtime(program.language).run(session, program)
+        if not link.depth:
+            current().finish()  # it raises if the program has caught its own `cancel`
 
 
 def _runtime(language: protocol.Language) -> ModuleType:

@@ -10,8 +10,7 @@ import regex
 from vllm_aici import isolation
 from vllm_aici.controller import chat
 from vllm_aici.controller.api.driver import run_program
-from vllm_aici.controller.link import Link
-from vllm_aici.controller.session import Cancelled
+from vllm_aici.controller.session import Cancelled, Session
 from vllm_aici.errors import ControllerError
 from vllm_aici.generation import constraints
 from vllm_aici.protocol import Program
@@ -40,19 +39,19 @@ def preload(vocabulary: Vocabulary) -> None:
     chat.preload(vocabulary)
 
 
-def run(link: Link, program: Program) -> None:
+def run(session: Session, program: Program) -> None:
     if isolation.is_shared:  # one that fails here is run again in private, which reports why
-        run_program(link, defined_once(program.source, program.filename))
+        run_program(defined_once(program.source, program.filename))
         return
     sources = Sources(program)
     with sources.installed() as main:
-        _run(link, sources, main, program)
+        _run(session, sources, main, program)
 
 
-def _run(link: Link, sources: Sources, main: ModuleType, program: Program) -> None:
+def _run(session: Session, sources: Sources, main: ModuleType, program: Program) -> None:
     reserve = mmap.mmap(-1, RESERVE_BYTES, access=mmap.ACCESS_COPY)
     try:
-        run_program(link, lambda: sources.execute(sources.main, main))
+        run_program(lambda: sources.execute(sources.main, main))
     except (Cancelled, ControllerError):
         raise
     except BaseException as exception:
@@ -62,5 +61,5 @@ def _run(link: Link, sources: Sources, main: ModuleType, program: Program) -> No
             raise ControllerError(f"{program.name or program.filename}: {exception}") from None
         if not (isinstance(exception, SystemExit) and exception.code in (None, 0)):
             raise ControllerError(
-                describe(exception, link.shipped_files or sources.files)
+                describe(exception, session.link.shipped_files or sources.files)
             ) from None

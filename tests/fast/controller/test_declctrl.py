@@ -7,7 +7,7 @@ from pyaici import ast_ as ast
 from pyaici import testing
 from tests.languages import program
 from vllm_aici.errors import ControllerError
-from vllm_aici.runtimes.declctrl import expressions, syntax, writers
+from vllm_aici.runtimes.declctrl import expressions, syntax
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
 EOS = byte_spec().eos_ids[0]
@@ -48,6 +48,10 @@ INNER = {"[": ast.e_list(ast.e_str("ab"), ast.e_str("cd"))}
         ([ast.fixed("a"), ast.stop(), ast.fixed("b")], "", "a"),
         ([ast.label("l", ast.gen()), ast.fixed("z", following="l")], "abc", "z"),
         ([], "abc", ""),
+        ([ast.gen(rx=r"([ab])-\1")], "a-b", "a-a"),
+        ([ast.gen(rx=r"([ab])-\1+"), ast.fixed("!")], "a-ab!", "a-a!"),
+        ([ast.gen(rx=r"(?!a$)a+"), ast.fixed("!")], "a!!", "aa!"),
+        ([ast.gen(max_tokens=4)], "日本", "日"),
     ],
 )
 def test_steps(steps, script, expected):
@@ -87,11 +91,13 @@ def test_text_after_a_followed_label_is_held_from_openai_clients():
 def test_a_token_that_runs_past_after_is_cut():
     spec = byte_spec()
     tokens = [b"[z" if text == b"\1" else text for text in spec.tokens]
-    vocabulary = Vocabulary(msgspec.structs.replace(spec, tokens=tokens))
-    writer = writers.Generated(vocabulary, syntax.Gen(), {b"[": [b"ab"]})
-    correction = writer.take(tokens.index(b"[z"), b"")
-    assert (correction.backtrack, vocabulary.detokenize(correction.ff_tokens)) == (1, b"[")
-    assert list(writer.allowed().ids()) == vocabulary.tokenize("a")
+
+    def model(so_far):
+        return [float(text == b"[z") for text in tokens]
+
+    tokenizer = msgspec.structs.replace(spec, tokens=tuple(tokens))
+    steps = [ast.gen(inner={"[": ast.e_str("ab")}, max_tokens=3)]
+    assert run(steps, model, tokenizer=tokenizer).forks[0].text == "[ab"
 
 
 def test_json_to_steps():
@@ -115,7 +121,8 @@ def test_json_to_steps():
 def test_expressions(expr, expected):
     (step,) = syntax.parse(json.dumps({"steps": [ast.fixed(expr)]}).encode())
     variables = {"v": "a=1 é=22".encode(), "unset": b""}
-    assert expressions.evaluate(step.fixed.text, variables.get, b"now").decode() == expected
+    value = expressions.evaluate(step.fixed.text, variables.get, b"now")
+    assert expressions.joined(value).decode() == expected
 
 
 @pytest.mark.parametrize(

@@ -123,13 +123,13 @@ def test_a_step_that_is_kept_or_used_is_no_mistake():
     assert ([fork.text for fork in result.forks], result.warnings) == (["ad", "bd"], [])
 
 
-def test_flags_hold_in_a_ban_and_are_a_warning_where_aici_drops_them():
+def test_the_flags_of_a_regexp_hold_everywhere():
     banned = run("await aici.ban({regexes: [/paris/gi]}, () => gen({maxTokens: 8}))", "to PARIS")
     assert banned.forks[0].text.startswith("to ") and "PARIS" not in banned.forks[0].text
     assert not banned.warnings
-    dropped = run("await gen({regex: /ab/i}); await gen({regex: /c/g})", "ABc")
-    assert dropped.forks[0].text == "abc"
-    assert dropped.warnings == ['the flags of /ab/i are ignored: use the string "(?i)..."']
+    written = run("await gen({regex: /ab/i}); await gen({regex: /c.d/gs})", "ABc\nd")
+    assert (written.forks[0].text, written.warnings) == ("ABc\nd", [])
+    assert run("await gen({stopRegex: /end/i})", "an END here").forks[0].text == "an END"
 
 
 def test_every_calls_back_inside_its_body_alone():

@@ -74,11 +74,6 @@ def test_an_inner_entry_cannot_force_what_an_outer_one_bans():
     assert result.reply == ""
 
 
-def test_a_ban_refuses_an_inner_program_that_it_cannot_reach():
-    result = attempt(("ban-phrases", {"phrases": ["cat"]}), ("declctrl", {"steps": []}))
-    assert "declctrl" in error_of(result) and "ban-phrases" in error_of(result)
-
-
 def test_healing_reaches_into_a_format():
     result = run(("heal", {}), prompt="x:", script='["cat","dog"]', response_format=FORMAT)
     assert json.loads(result.reply) == ["cat", "dog"]

@@ -1,6 +1,6 @@
 """The controller API. Python programs see it as `pyaici.server`."""
 
-from vllm_aici.controller.api.bans import ban
+from vllm_aici.controller.api.bans import ban, is_banned
 from vllm_aici.controller.api.branches import Branch, MidProcessResult, Splice
 from vllm_aici.controller.api.constraints import (
     CfgConstraint,
@@ -48,6 +48,7 @@ from vllm_aici.controller.api.decoding.sampling import (
     track,
 )
 from vllm_aici.controller.api.decoding.search import beams, every, resample
+from vllm_aici.controller.api.drafts import draft
 from vllm_aici.controller.api.driver import AiciAsync, AiciCallbacks, register, start, test
 from vllm_aici.controller.api.forks import (
     SeqId,
@@ -168,6 +169,7 @@ __all__ = [
     "commit",
     "context",
     "detokenize",
+    "draft",
     "dropped_mass",
     "eos_token",
     "eos_tokens",
@@ -187,6 +189,7 @@ __all__ = [
     "get_tokens",
     "get_var",
     "heal",
+    "is_banned",
     "is_canonical",
     "is_server_side",
     "last_fields",

@@ -11,28 +11,21 @@ from typing import Any, ClassVar
 from vllm_aici.controller import callbacks
 from vllm_aici.controller.api.branches import MidProcessResult, lowered
 from vllm_aici.controller.api.tokens import Token, all_tokens
-from vllm_aici.controller.link import Link
-from vllm_aici.controller.session import Signal, current, open_session
+from vllm_aici.controller.session import Signal, current
 from vllm_aici.errors import ControllerError
-from vllm_aici.protocol import Sample
 
 Main = Coroutine[Any, Any, Any] | Callable[[], Coroutine[Any, Any, Any]]
 
 
-def run_program(link: Link, top_level: Callable[[], object]) -> None:
+def run_program(top_level: Callable[[], object]) -> None:
     """A runtime's way in. `top_level` must call `start`, `test` or `register`."""
-    session = current() if link.depth else open_session(link)
+    session = current()
     session.loading = True
     top_level()
     if session.main is None:
         raise ControllerError("the program never called aici.start(main()) at its top level")
     session.begin()
     session.main()
-    if link.depth:
-        return
-    current().undo_heal()
-    if session.cut_short:
-        session.send_sample(Sample(at_limit=True))
 
 
 class AiciCallbacks:
@@ -106,9 +99,7 @@ test.__test__ = False  # type: ignore[attr-defined]  # or pytest collects it whe
 
 def register(controller: AiciCallbacks) -> None:
     """Make low-level callbacks the controller, instead of a coroutine."""
-    link = current().link
-    current().leave_to_callbacks()
-    _set_main(lambda: callbacks.drive(link, _Registered(controller)))
+    _set_main(lambda: callbacks.drive(current(), _Registered(controller)))
 
 
 class _Registered:

@@ -7,8 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 from vllm_aici import protocol
 from vllm_aici.controller.api.branches import Branch, MidProcessResult
 from vllm_aici.controller.api.steps import NextToken
-from vllm_aici.controller.callbacks import MAX_ITEMS
-from vllm_aici.controller.checks import as_json, check_count
+from vllm_aici.controller.checks import MAX_ITEMS, as_json, check_count
 from vllm_aici.controller.session import Cancelled, current, ready
 
 SeqId: TypeAlias = int

@@ -8,8 +8,7 @@ from msgspec import UNSET, UnsetType, structs
 from vllm_aici.controller.api.decoding.sampling import check_sampling, overrides_of
 from vllm_aici.controller.api.tokens import Token, detokenize, tokens_repr
 from vllm_aici.controller.api.variables import check_name, set_var
-from vllm_aici.controller.callbacks import check_tokens
-from vllm_aici.controller.checks import as_bytes, check_count
+from vllm_aici.controller.checks import as_bytes, check_count, check_tokens
 from vllm_aici.controller.generating import generate
 from vllm_aici.controller.session import current, logs_steps, ready
 from vllm_aici.generation import constraints
@@ -50,16 +49,17 @@ async def gen_tokens(
     top_k: int | None = None,
     special: bool = False,
     gbnf: str | None = None,
-    whitespace: Whitespace = "spaced",
+    whitespace: Whitespace = "flexible",
+    extra_keys: bool = False,
     retry_temperature: float | None = None,
     whole_characters: bool = False,
 ) -> list[Token]:
     """Generate under at most one constraint, and return the tokens.
 
     It ends at EOS (which is kept), when the constraint allows nothing more, at a stop, or at a
-    limit; `last_stop` tells which. `max_tokens` is 20 by default, but not with `json`, `lark` or
-    `gbnf`. Text that failed a check is written again at `retry_temperature`, if that is given.
-    With `special`, a generation under no constraint can write special tokens too.
+    limit; `last_stop` tells which. `max_tokens` is 20 by default only where there is no
+    constraint and no stop. Text that failed a check is written again at `retry_temperature`, if
+    that is given. With `special`, free text may have special tokens, and `options` may spell them.
     With `whole_characters`, one that `max_tokens` leaves unfinished is taken back.
     """
     session = await ready()
@@ -67,8 +67,8 @@ async def gen_tokens(
         "regex": (regex,),
         "yacc": (yacc,),
         "substring": (substring, substring_end, substring_split),
-        "options": (options,),
-        "json": (json, whitespace),
+        "options": (options, special),
+        "json": (json, whitespace, extra_keys),
         "lark": (lark,),
         "gbnf": (gbnf,),
         "one_of": (one_of,),
@@ -81,21 +81,21 @@ async def gen_tokens(
         raise ValueError(f"give at most one constraint, not {' and '.join(given)}")
     if store_var is not None:
         check_name(store_var)
-    if whitespace != "spaced" and json is None:
-        raise ValueError("`whitespace` is only for `json`")
+    if json is None and (whitespace != "flexible" or extra_keys):
+        raise ValueError(f"`{'extra_keys' if extra_keys else 'whitespace'}` is only for `json`")
     if retry_temperature is not None:
         check_sampling({"temperature": retry_temperature})
-    has_own_limit = max_tokens is not UNSET
+    stops = (
+        stop_at if isinstance(stop_at, list | tuple) else [] if stop_at in (None, "") else [stop_at]
+    )
     if max_tokens is UNSET:
-        max_tokens = None if {"json", "lark", "gbnf"} & {*given} else DEFAULT_MAX_TOKENS
+        has_an_end = given or stops or stop_regex is not None or followed_by
+        max_tokens = None if has_an_end else DEFAULT_MAX_TOKENS
     limits = {"max_tokens": max_tokens, "max_bytes": max_bytes, "max_words": max_words}
     for name, limit in limits.items():
         if limit is not None:
             check_count(name, limit)
     overrides = overrides_of(temperature=temperature, top_p=top_p, top_k=top_k)
-    stops = (
-        stop_at if isinstance(stop_at, list | tuple) else [] if stop_at in (None, "") else [stop_at]
-    )
     if not isinstance(stop_regex, str | None):
         stop_regex = as_bytes("stop_regex", stop_regex)
     instruction = Generate(
@@ -114,13 +114,10 @@ async def gen_tokens(
         whole_characters=whole_characters,
     )
     sampling = structs.replace(session.sampling, **overrides)
-    generation = generate(session, instruction, sampling, constraint)
-    session.last_stop = stop = generation.stop
-    if given and not has_own_limit and stop and stop.reason == "max_tokens" and not stop.complete:
-        session.link.warn(f"`{given[0]}` was cut short by the default of max_tokens={max_tokens}")
-    tokens = generation.output.result()
+    outcome = generate(session, instruction, sampling, constraint)
+    session.last_stop, tokens = outcome.stop, outcome.result
     if store_var is not None:
-        set_var(store_var, bytes(generation.output.text))
+        set_var(store_var, detokenize(tokens))
     if logs_steps():
         print("GEN:", tokens_repr(tokens))
     return tokens
@@ -154,12 +151,17 @@ class GenOptions(TypedDict, total=False):
     special: bool
     gbnf: str | None
     whitespace: Whitespace
+    extra_keys: bool
     retry_temperature: float | None
     whole_characters: bool
 
 
 async def gen_text(**options: Unpack[GenOptions]) -> str:
-    """Like `gen_tokens`, but return the text. Invalid UTF-8 becomes replacement characters."""
+    """Like `gen_tokens`, but return the text. `whole_characters` is on by default.
+
+    Invalid UTF-8 becomes replacement characters.
+    """
+    options.setdefault("whole_characters", True)
     return detokenize(await gen_tokens(**options)).decode(errors="replace")
 
 

@@ -17,9 +17,8 @@ class Label(Position):
 
     def __init__(self) -> None:
         session = current()
-        self.ptr = len(session.tokens)
-        # After `heal`, a label can lie inside a token: this many bytes past `ptr`.
-        self.lead = detokenize(session.healed)
+        # After `heal`, a label can lie inside a token, some bytes past the last whole one.
+        super().__init__(len(session.tokens), detokenize(session.healed))
         session.add_label(self)
 
     def tokens_since(self) -> list[Token]:
@@ -40,8 +39,7 @@ class Label(Position):
         session = current()
         if self.ptr < session.tracked_from:
             raise RuntimeError(f"{caller} needs track(logprobs=True) before the tokens are sampled")
-        since = itertools.takewhile(lambda entry: entry[0] >= self.ptr, reversed(session.steps))
-        return [step for _, step in since][::-1]
+        return [step for _, step in session.steps_since(self.ptr)]
 
 
 async def backtrack(n: int) -> None:
@@ -66,7 +64,8 @@ async def replace(start: Label, end: Label, text: str | bytes, *, special: bool 
     new, kept = tokenize(start.lead + as_bytes("text", text), special), session.tokens[last:]
     if end.lead:  # it lies inside a token
         size = next(n for n in itertools.count() if len(detokenize(kept[:n])) >= len(end.lead))
-        kept[:size] = tokenize(detokenize(kept[:size])[len(end.lead) :], special=False)
+        rest = detokenize(kept[:size])[len(end.lead) :]
+        kept[:size] = session.vocabulary.tokenize(rest, special=False)
     growth = first + len(new) + len(kept) - len(session.tokens)
     session.splice(len(session.tokens) - first, new + kept)
     for label in set(session.live_labels()) - {start}:
@@ -108,5 +107,4 @@ async def heal() -> None:
             label.lead = vocabulary.detokenize(tokens[position : label.ptr]) + label.lead
             label.ptr = position
             session.add_label(label)
-    session.healed = tokens[position:]
-    session.splice(count, [], heal=True)
+    session.heal(count)

@@ -9,6 +9,7 @@ from vllm_aici import protocol
 from vllm_aici.controller.checks import as_json
 from vllm_aici.controller.session import current, ready
 from vllm_aici.errors import ControllerError
+from vllm_aici.text import check_keys
 
 Arg = TypeVar("Arg")
 
@@ -51,8 +52,9 @@ def get_arg(schema: Any = None) -> Any:
     if schema is None:
         return text
     try:
+        check_keys(text)
         return msgspec.json.decode(text.strip() or "{}", type=schema)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise ControllerError(f"invalid controller argument: {error}") from None
 
 

@@ -8,8 +8,7 @@ import contextlib
 from collections.abc import Iterator
 
 from vllm_aici.controller.api.reply import generate_reply, why_unfit
-from vllm_aici.controller.link import Link
-from vllm_aici.controller.session import current, ready
+from vllm_aici.controller.session import Session, ready
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Warn
 
@@ -18,12 +17,13 @@ class _Attributed(ControllerError):
     """An error that names its entry, and passes through the outer ones unchanged."""
 
 
-async def rest(*, fast_forward: bool = True) -> str:
+async def rest(*, fast_forward: bool = False) -> str:
     """Run the remainder of the stack, and return the text that it added.
 
     After the last entry, generate the reply as the request would have with no controller.
     `last_stop` tells how that ended. If tokens ran out, the fork ends with `length` once its
-    controllers return. `fast_forward` is that of `gen_tokens`, for the request's own format.
+    controllers return. `fast_forward` splices in what the request's own format forces, which takes
+    fewer passes but does not always give the tokens of a request with no controller.
     """
     session = await ready()
     link = session.link
@@ -31,7 +31,7 @@ async def rest(*, fast_forward: bool = True) -> str:
     start = max(0, len(session.tokens) - 2)
     before = session.vocabulary.detokenize(session.tokens[start:] + session.healed)
     link.reached = link.depth + 1
-    outer, link.fast_forward = link.fast_forward, link.fast_forward and fast_forward
+    outer, link.fast_forward = link.fast_forward, link.fast_forward or fast_forward
     try:
         if link.reached < len(link.entries):
             with session.nested():
@@ -47,12 +47,11 @@ async def rest(*, fast_forward: bool = True) -> str:
 
 
 @contextlib.contextmanager
-def entered(link: Link) -> Iterator[None]:
+def entered(session: Session) -> Iterator[None]:
     """Around the run of an entry: name it in its errors, and see that it left nothing undone."""
-    name, start = link.name_of(link.depth), len(link.tokens)
+    link = session.link
+    name, start = link.name_of(link.depth), len(session.tokens if link.depth else session.prompt)
     try:
-        if link.depth and link.entries[link.depth].program.language in ("declctrl", "wasm"):
-            current().leave_to_callbacks()
         yield
     except _Attributed:
         raise

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
-from vllm_aici import protocol
 from vllm_aici.controller import callbacks
 from vllm_aici.controller.api.branches import MidProcessResult, lowered
 from vllm_aici.controller.api.labels import Label
@@ -16,10 +15,9 @@ from vllm_aici.controller.api.tokens import (
     tokenize,
     tokens_repr,
 )
-from vllm_aici.controller.generating import check_outer_bans, generate
-from vllm_aici.controller.session import Session, Signal, current, is_server_side, logs_steps, ready
+from vllm_aici.controller.checks import check_tokens
+from vllm_aici.controller.session import Signal, current, is_server_side, logs_steps, ready
 from vllm_aici.generation.constraints import Constraint, allowed_by
-from vllm_aici.generation.instruction import Generate
 
 _POP_TOP = dis.opmap["POP_TOP"]
 
@@ -62,8 +60,11 @@ class NextToken:
             return []
         while not branches:
             yield Signal.STOP
-        backtrack, tokens = _take_step(session, branches, may_idle=not self.is_fixed())
-        return self._deliver(session, backtrack, tokens)
+        taken = callbacks.take_step(session, branches, may_idle=not self.is_fixed())
+        self.curr_tokens = self.value = taken.tokens
+        self.finished = any(eos in taken.tokens for eos in session.vocabulary.eos_ids)
+        self.post_process(taken.backtrack, taken.tokens)
+        return self.value
 
     def __del__(self) -> None:
         # Python warns only of coroutines that were never awaited. A step that is kept, perhaps for
@@ -73,49 +74,11 @@ class NextToken:
             where = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
             current().link.warn(f"{where}: {type(self).__name__}(...) does nothing without `await`")
 
-    def _deliver(self, session: Session, backtrack: int, tokens: list[Token]) -> Any:
-        self.curr_tokens = self.value = tokens
-        self.finished = any(eos in tokens for eos in session.vocabulary.eos_ids)
-        self.post_process(backtrack, tokens)
-        return self.value
-
-
-def _take_step(
-    session: Session, branches: list[callbacks.Branch], may_idle: bool
-) -> tuple[int, list[Token]]:
-    branch, session.fork_group = callbacks.take_branch(session.link, branches)
-    if branch.mask is not None and session.bans:
-        return _sample_under_bans(session, branch.mask, branch.splices)
-    if branch.mask is not None:
-        sampled = session.sample(branch.mask, splices=branch.splices)
-        check_outer_bans(session, len(session.tokens) - len(sampled.tokens), sampled.tokens, False)
-        return sampled.backtrack, sampled.tokens
-    splice = branch.splices[0]
-    check_outer_bans(session, len(session.tokens) - splice.backtrack, splice.ff_tokens, True)
-    if splice.backtrack or splice.ff_tokens:
-        session.splice(splice.backtrack, splice.ff_tokens)
-    elif may_idle and len(branches) == 1:
-        session.link.call(protocol.Idle(), protocol.Resumed)
-    return splice.backtrack, list(splice.ff_tokens)
-
-
-def _sample_under_bans(
-    session: Session, mask: bytes, splices: list[protocol.Splice]
-) -> tuple[int, list[Token]]:
-    """The token must pass the bans before a splice applies, so the host cannot apply it."""
-    (token,) = generate(session, Generate(mask=mask, max_tokens=1)).output.tokens
-    if (splice := protocol.splice_for(token, splices)) is None:
-        return 0, [token]
-    session.splice(splice.backtrack, splice.ff_tokens)
-    if splice.backtrack:
-        return splice.backtrack - 1, list(splice.ff_tokens)
-    return 0, [token, *splice.ff_tokens]
-
 
 class FixedTokens(NextToken):
     """Force text, or a list of ids. With `following`, first remove all after that label.
 
-    Pass `special=False` for untrusted text: the spelling of a special token then stays text.
+    Pass `special=False` for untrusted text: the spelling of a marker then stays text.
     """
 
     def __init__(
@@ -126,7 +89,7 @@ class FixedTokens(NextToken):
         special: bool = True,
     ) -> None:
         if isinstance(text, list | tuple):
-            self.fixed_tokens = callbacks.check_tokens(current().link, text)
+            self.fixed_tokens = check_tokens(current().link, text)
         else:
             self.fixed_tokens = tokenize(text, special)  # type: ignore[arg-type]
         if not (following is None or isinstance(following, Label)):
@@ -146,21 +109,24 @@ class FixedTokens(NextToken):
             raise AssertionError("the label lies past the end of the sequence")
         if logs_steps():
             print("BACKTRACK", backtrack)
-        lead = tokenize(self.following.lead, special=False) if self.following.lead else []
+        lead = current().vocabulary.tokenize(self.following.lead, special=False)
         return MidProcessResult.splice(backtrack, lead + self.fixed_tokens)
 
 
 async def turn(
-    *messages: str | Mapping[str, Any], tools: Sequence[Mapping[str, Any]] | None = None
+    *messages: str | Mapping[str, Any],
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    special: bool = False,
 ) -> None:
     """Add chat messages, and open the assistant's turn. A string is a user's message.
 
     It begins a conversation if the sequence is empty, and otherwise closes the reply so far.
+    The messages stay text, unless `special` lets them spell the template's markers.
     """
     session = await ready()
     session.undo_heal()
     given = [{"role": "user", "content": m} if isinstance(m, str) else m for m in messages]
-    await FixedTokens(chat(given, tools=tools, append=bool(session.tokens)))
+    await FixedTokens(chat(given, tools=tools, append=bool(session.tokens), special=special))
 
 
 class StopToken(NextToken):

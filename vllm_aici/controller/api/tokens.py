@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from vllm_aici.controller.callbacks import check_tokens
 from vllm_aici.controller.chat import render_chat
-from vllm_aici.controller.checks import as_bytes
+from vllm_aici.controller.checks import as_bytes, check_tokens
 from vllm_aici.controller.session import current
 from vllm_aici.generation import tokenset
 
@@ -37,8 +36,9 @@ def get_prompt_len() -> int:
 
 
 def tokenize(text: str | bytes, special: bool = True) -> list[Token]:
-    """With `special=False`, the spelling of a special token stays plain text."""
-    return current().vocabulary.tokenize(as_bytes("text", text), special=special)
+    """With `special=False`, the spelling of a special token or another marker stays plain text."""
+    vocabulary, data = current().vocabulary, as_bytes("text", text)
+    return vocabulary.tokenize(data) if special else vocabulary.tokenize_text(data)
 
 
 def detokenize(tokens: Iterable[Token]) -> bytes:
@@ -56,7 +56,7 @@ def is_canonical(tokens: Sequence[Token]) -> bool:
             runs[-1].append(token)
         else:
             runs.append([])
-    return all(tokenize(detokenize(run), special=False) == run for run in runs)
+    return all(session.vocabulary.tokenize(detokenize(run), special=False) == run for run in runs)
 
 
 def eos_token() -> Token:
@@ -86,12 +86,15 @@ def chat(
     tools: Sequence[Mapping[str, Any]] | None = None,
     append: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    *,
+    special: bool = False,
 ) -> list[Token]:
     """The messages in the model's chat template, ready for the reply.
 
     With `append`, they are further turns of the conversation in the sequence.
     `chat_template_kwargs` go to the template, on top of the request's and the server's.
+    The messages stay text, unless `special` lets them spell the template's markers.
     """
     session = current()
     kwargs = {**json.loads(session.link.chat.template_kwargs), **(chat_template_kwargs or {})}
-    return render_chat(session.vocabulary, messages, tools, append, session.tokens, kwargs)
+    return render_chat(session.vocabulary, messages, tools, append, session.tokens, kwargs, special)

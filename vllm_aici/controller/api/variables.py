@@ -5,8 +5,7 @@ from typing import Literal
 
 from vllm_aici import protocol
 from vllm_aici.config import MAX_VARIABLE_BYTES, MIB
-from vllm_aici.controller.callbacks import MAX_ITEMS
-from vllm_aici.controller.checks import as_bytes
+from vllm_aici.controller.checks import MAX_ITEMS, as_bytes
 from vllm_aici.controller.session import current, ready
 
 MAX_NAME_BYTES = 4096

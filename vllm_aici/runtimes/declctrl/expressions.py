@@ -6,35 +6,55 @@ import regex
 
 from vllm_aici.errors import ControllerError
 from vllm_aici.runtimes.declctrl.syntax import Concat, Current, Expr, Extract, IfEq, String, Var
+from vllm_aici.vocabulary import Part
 
 _LIST_SEPARATOR = "，".encode()
 _GROUP_REFERENCE = regex.compile(r"\$(?:(\$)|\{([^}]+)\}|(\w+))", regex.ASCII)
 
 
-def evaluate(expr: Expr, read_var: Callable[[str], bytes], current: bytes | None = None) -> bytes:
-    def value(expr: Expr) -> bytes:
+def evaluate(
+    expr: Expr, read_var: Callable[[str], bytes], current: bytes | None = None
+) -> list[Part]:
+    """The value, in parts that say whether they are the program's own text or someone else's."""
+
+    def parts(expr: Expr) -> list[Part]:
         match expr.node:
             case String(text):
-                return text.encode()
-            case Var(name):
-                return read_var(name)
+                return [_part(text.encode(), False)]
+            case Var(name, special):
+                return [_part(read_var(name), not special)]
             case Current():
                 if current is None:
                     raise ControllerError("`Current` has a value only inside `stmts`")
-                return current
-            case Concat(parts, as_list):
-                return (_LIST_SEPARATOR if as_list else b"").join(map(value, parts))
+                return [_part(current, True)]
+            case Concat(items, as_list):
+                separator = [_part(_LIST_SEPARATOR, False)] if as_list else []
+                return [p for item in items for p in (*separator, *parts(item))][len(separator) :]
             case IfEq(a, b, eq, neq):
-                return value(eq if value(a) == value(b) else neq)
+                return parts(eq if joined(parts(a)) == joined(parts(b)) else neq)
             case node:
                 assert isinstance(node, Extract)
-                return _extract(node, value(node.source))
+                source = parts(node.source)
+                return [_part(_extract(node, joined(source)), not _is_own(source))]
 
-    return value(expr)
+    return parts(expr)
 
 
-def elements(value: bytes) -> list[bytes]:
-    return value.split(_LIST_SEPARATOR)
+def joined(value: list[Part]) -> bytes:
+    return "".join(part.text for part in value).encode(errors="surrogateescape")
+
+
+def options(value: list[Part]) -> tuple[list[bytes], bool]:
+    """A list's elements, and whether they may spell special tokens."""
+    return joined(value).split(_LIST_SEPARATOR), _is_own(value)
+
+
+def _is_own(value: list[Part]) -> bool:
+    return not any(part.is_users for part in value)
+
+
+def _part(data: bytes, is_users: bool) -> Part:
+    return Part(data.decode(errors="surrogateescape"), is_users)
 
 
 def _extract(node: Extract, source: bytes) -> bytes:

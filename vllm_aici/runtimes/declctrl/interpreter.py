@@ -8,28 +8,34 @@ are set, and offers EOS only when it reaches `Stop`. Reaching a `Fork`, or a `Fi
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from vllm_aici import protocol
-from vllm_aici.controller.link import Link
+from vllm_aici.controller.session import Position, Session
 from vllm_aici.errors import ControllerError
-from vllm_aici.generation.tokenset import TokenSet
-from vllm_aici.protocol import Lease, Program, Splice, allows
+from vllm_aici.generation import stops
+from vllm_aici.generation.machine import Generation
+from vllm_aici.protocol import Lease, Program, Sample, Sampled, Splice
 from vllm_aici.runtimes.declctrl import syntax
-from vllm_aici.runtimes.declctrl.expressions import evaluate
-from vllm_aici.runtimes.declctrl.syntax import Fixed, Fork, Node, Stop, TextStep, Wait
-from vllm_aici.runtimes.declctrl.writers import Writer, make_writer
-from vllm_aici.vocabulary import Vocabulary
+from vllm_aici.runtimes.declctrl.expressions import evaluate, joined
+from vllm_aici.runtimes.declctrl.syntax import Choose, Fixed, Fork, Gen, Node, Stop, TextStep, Wait
+from vllm_aici.runtimes.declctrl.writers import Offer, Writer, bits
+from vllm_aici.vocabulary import Part, Vocabulary
 
 
 def preload(vocabulary: Vocabulary) -> None:
     """Importing this module has loaded all that a run needs."""
 
 
-def run(link: Link, program: Program) -> None:
+def run(session: Session, program: Program) -> None:
     steps = syntax.parse(program.source)
+    session.begin()
+    session.undo_heal()
     try:
-        Interpreter(link, steps).run()
+        Interpreter(session, steps).run()
     except (ValueError, RuntimeError) as error:  # a bad pattern, or a refusal from the host
         raise ControllerError(str(error)) from None
 
@@ -37,16 +43,28 @@ def run(link: Link, program: Program) -> None:
 @dataclass
 class Pending:
     step: Node
-    writer: Writer | None = None  # from when the step first comes into reach
-    begun: bool = False
+    # From when the step first comes into reach: a `Fixed` step's tokens, or another's writer.
+    tokens: list[int] | None = None
+    writer: Writer | None = None
+
+
+@dataclass
+class Reach:
+    """The steps after the current one that are in the chain."""
+
+    offers: dict[int, int]  # the tokens that begin each, by its place in the chain
+    taken_over_by: int = 0  # the place of a step that ends those before it at once
+    may_grow: bool = False  # it ends at a `Wait`
 
 
 class Interpreter:
-    def __init__(self, link: Link, steps: list[syntax.Step]) -> None:
-        self._link = link
+    def __init__(self, session: Session, steps: list[syntax.Step]) -> None:
+        self._session = session
+        self._link, self._vocabulary = session.link, session.vocabulary
         self._pending = deque([*(Pending(step.node) for step in steps), Pending(Stop())])
-        self._labels = {syntax.PROMPT_LABEL: 0}
-        self._followed = self._labels_followed()
+        self._labels = {syntax.PROMPT_LABEL: Position(0)}
+        self._start = len(session.tokens)  # of the current step, whose first token may be there
+        self._hold_followed()
 
     def run(self) -> None:
         while True:
@@ -58,138 +76,202 @@ class Interpreter:
                 case Wait(names):
                     self._link.call(protocol.WaitVars(names), protocol.Resumed)
                     self._pending.popleft()
+                case Fixed() as step:
+                    self._force(step)
                 case _:
-                    self._write()
+                    self._generate()
 
     def _fork(self, branches: list[list[syntax.Step]]) -> None:
         group = self._link.fork(len(branches))
         branch = branches[group.index(self._link.seq_id)]
         self._pending.popleft()
         self._pending.extendleft(Pending(step.node) for step in reversed(branch))
-        self._followed = self._labels_followed()
+        self._hold_followed()
 
-    def _write(self) -> None:
-        self._begin(len(self._link.tokens))
-        writer = self._writer(self._pending[0])
-        if writer.must_end():
-            self._end(1, len(self._link.tokens))
-        elif forced := writer.forced():
-            self._link.splice(Splice(0, forced))
-            for token in forced:
-                writer.take(token, b"")
+    def _force(self, step: Fixed) -> None:
+        session = self._session
+        if step.following is not None:
+            if (label := self._labels.get(step.following)) is None:
+                problem = "is not in this fork, or was backtracked"
+                raise ControllerError(f"the label {step.following!r} {problem}")
+            self._start = label.ptr
+            self._labels = {name: at for name, at in self._labels.items() if at.ptr <= label.ptr}
+        self._set_label()
+        tokens, standing = self._tokens(self._pending[0]), len(session.tokens) - self._start
+        if step.following is None:
+            session.splice(0, tokens[standing:])
         else:
-            self._advance_chain()
+            session.splice(standing, tokens)
+        self._end(1, len(session.tokens))
+        if step.following is not None:
+            self._hold_followed()
 
-    def _advance_chain(self) -> None:
-        masks: dict[int, bytes] = {}  # by position in the chain
-        lease = self._writer(self._pending[0]).lease(self._link.request.max_tokens)
-        for position, pending in enumerate(self._pending):
+    def _generate(self) -> None:
+        session, start, writer = self._session, self._start, self._writer(self._pending[0])
+        self._set_label()
+        instruction = session.instruct(writer.instruction, start)
+        previous = self._vocabulary.detokenize(session.tokens[start - 1 : start])
+        generation = writer.begin(instruction, previous)
+        chain = Chain(self._vocabulary, writer, generation, self._reach, self._text_after)
+        if first := session.tokens[start:]:
+            chain.take(Sampled(0, first, first[0]))
+        session.run(chain, instruction)
+        for warning in generation.warnings:
+            self._link.warn(warning)
+        self._end(chain.steps_ended, start + len(generation.output.tokens))
+
+    def _reach(self) -> Reach:
+        offers: dict[int, int] = {}
+        for place in range(1, len(self._pending)):
+            pending = self._pending[place]
             match pending.step:
-                case Stop():
-                    masks[position] = self._link.vocabulary.eos_mask
-                    break
-                case Fork() | Fixed(following=str()) if not pending.begun:
-                    self._end(position, len(self._link.tokens))
-                    return
+                case Fork() | Fixed(following=str()):
+                    return Reach(offers, taken_over_by=place)
                 case Wait(names):
                     if any(self._read(name) is None for name in names):
-                        lease = None  # the chain grows once they are set
-                        break
+                        return Reach(offers, may_grow=True)
+                    continue
+                case Stop():
+                    offer = Offer(bits(self._vocabulary.eos_mask), False)
+                case Fixed():
+                    tokens = self._tokens(pending)
+                    offer = Offer(1 << tokens[0], False) if tokens else Offer(0, True)
                 case _:
-                    writer = self._writer(pending)
-                    if not writer.must_end():
-                        masks[position] = bytes(writer.allowed().bits)
-                        if not writer.may_end():
-                            break
+                    offer = self._writer(pending).opening
+            offers[place] = offer.tokens
+            if not offer.may_end:
+                break
+        return Reach(offers)
 
-        first = len(self._link.tokens)
-        self._sample(list(masks.values()), lease)
-        for index, token in enumerate(self._link.tokens[first:], first):
-            self._end(max(position for position in masks if allows(masks[position], token)), index)
-            if not isinstance(self._pending[0].step, Stop):
-                self._take(token, index)
-
-    def _sample(self, masks: list[bytes], lease: Lease | None) -> None:
-        if lease and lease.until:
-            # A token that a later step takes changes the chain, so it must be the last.
-            lease = Lease(lease.max_tokens, self._union([lease.until, *masks[1:]]), lease.steers)
-        held = [position for name, position in self._labels.items() if name in self._followed]
-        hold, micros = min(held, default=None), self._link.take_micros()
-        then = protocol.foreseen(self._text_after(lease.max_tokens if lease else 1))
-        sample = protocol.Sample(
-            self._union(masks),
-            lease=lease,
-            hold=hold,
-            edit_likely=bool(then),
-            micros=micros,
-            then=then,
-        )
-        self._link.sample(sample)
-
-    def _text_after(self, count: int) -> list[int]:
-        """The next step's, if this one ends after `count` tokens and cannot change that text."""
+    def _text_after(self) -> list[int]:
+        """The next step's tokens, if the current step cannot change them."""
         step = self._pending[1].step
-        if not isinstance(step, Fixed) or step.following is not None:
-            return []
-        is_known = isinstance(step.text.node, syntax.String)
-        ends = self._writer(self._pending[0]).ends_after(count)
-        return self._writer(self._pending[1]).forced() if is_known and ends else []
-
-    def _union(self, masks: list[bytes]) -> bytes:
-        union = TokenSet(self._link.vocabulary.size)
-        for mask in masks:
-            union.add_mask(mask)
-        return bytes(union.bits)
-
-    def _take(self, token: int, index: int) -> None:
-        self._begin(index)
-        previous = self._link.vocabulary.detokenize(self._link.tokens[index - 1 : index])
-        if correction := self._writer(self._pending[0]).take(token, previous):
-            self._link.splice(correction)
-
-    def _begin(self, position: int) -> None:
-        """Note, once, that the first pending step's output starts at `position`."""
-        pending = self._pending[0]
-        if pending.begun or not isinstance(pending.step, TextStep):
-            return
-        pending.begun = True
-        if isinstance(pending.step, Fixed) and pending.step.following is not None:
-            position = self._go_back(pending.step.following)
-        if pending.step.label is not None:
-            self._labels[pending.step.label] = position
-
-    def _go_back(self, label: str) -> int:
-        if label not in self._labels:
-            raise ControllerError(f"the label {label!r} is not in this fork, or was backtracked")
-        position = self._labels[label]
-        self._labels = {name: at for name, at in self._labels.items() if at <= position}
-        self._link.splice(Splice(len(self._link.tokens) - position, []))
-        self._followed = self._labels_followed()
-        return position
-
-    def _labels_followed(self) -> set[str]:
-        """Text from these labels on is held back from OpenAI clients."""
-        return syntax.labels_followed(p.step for p in self._pending if not p.begun)
+        is_fixed = isinstance(step, Fixed) and step.following is None
+        if is_fixed and isinstance(step.text.node, syntax.String):  # type: ignore[attr-defined]
+            return self._tokens(self._pending[1])
+        return []
 
     def _end(self, count: int, position: int) -> None:
-        """End the first `count` steps. Those that wrote nothing stand at `position`."""
+        """End the first `count` steps. The current one wrote up to `position`, the rest nothing."""
         for _ in range(count):
-            self._begin(position)
-            pending = self._pending.popleft()
-            if isinstance(pending.step, TextStep):
-                output = bytes(self._writer(pending).output)
-                for statement in pending.step.stmts:
-                    value = self._evaluate(statement.set.expr, output)
-                    self._link.call(protocol.WriteVar(statement.set.var, value), protocol.Written)
+            self._set_label()
+            step = self._pending.popleft().step
+            output = self._vocabulary.detokenize(self._session.tokens[self._start : position])
+            self._start = position
+            for statement in step.stmts if isinstance(step, TextStep) else ():
+                value = joined(self._evaluate(statement.set.expr, output))
+                self._link.call(protocol.WriteVar(statement.set.var, value), protocol.Written)
+
+    def _set_label(self) -> None:
+        step = self._pending[0].step
+        if isinstance(step, TextStep) and step.label is not None:
+            self._labels[step.label] = Position(self._start)
+            self._hold_followed()
+
+    def _hold_followed(self) -> None:
+        """Hold back the text after each label that a step still to come may go back to."""
+        followed = syntax.labels_followed(pending.step for pending in self._pending)
+        positions = (at.ptr for name, at in self._labels.items() if name in followed)
+        self._held = [self._session.add_label(Position(position)) for position in positions]
+
+    def _tokens(self, pending: Pending) -> list[int]:
+        if pending.tokens is None:
+            assert isinstance(pending.step, Fixed)
+            pending.tokens = self._vocabulary.tokenize_parts(self._evaluate(pending.step.text))
+        return pending.tokens
 
     def _writer(self, pending: Pending) -> Writer:
         if pending.writer is None:
-            assert isinstance(pending.step, TextStep)
-            pending.writer = make_writer(pending.step, self._link.vocabulary, self._evaluate)
+            assert isinstance(pending.step, Choose | Gen)
+            pending.writer = Writer(self._vocabulary, pending.step, self._evaluate)
         return pending.writer
 
-    def _evaluate(self, expr: syntax.Expr, current: bytes | None = None) -> bytes:
+    def _evaluate(self, expr: syntax.Expr, current: bytes | None = None) -> list[Part]:
         return evaluate(expr, lambda name: self._read(name) or b"", current)
 
     def _read(self, name: str) -> bytes | None:
         return self._link.call(protocol.ReadVar(name), protocol.Variable).value
+
+
+class Chain:
+    """The current step's machine, with the first tokens of the later steps in place of its EOS."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        writer: Writer,
+        generation: Generation,
+        reach: Callable[[], Reach],
+        text_after: Callable[[], list[int]],
+    ) -> None:
+        self.bans = generation.bans
+        self.steps_ended = 1  # with the current one, once it has stopped
+        self._vocabulary = vocabulary
+        self._writer = writer
+        self._generation = generation
+        self._reach = reach
+        self._text_after = text_after
+        self._offers: dict[int, int] = {}  # of the later steps, in the last `Sample`
+        self._correction: Splice | None = None  # of the last token, which the machine never saw
+
+    @property
+    def stop(self) -> stops.Stop | None:
+        return self._generation.stop
+
+    def next(self) -> Splice | Sample | stops.Stop:
+        generation, self._offers = self._generation, {}
+        if correction := self._correction:
+            self._correction = None
+            return correction
+        while isinstance(action := generation.next(), Sample):
+            if action.private or action.at_limit or action.mask == bytes(len(action.mask or b"1")):
+                break
+            offer = self._writer.offer(action, generation)
+            reach = self._reach() if offer.may_end and offer.tokens else Reach({})
+            if offer.tokens and not reach.taken_over_by:
+                return self._widened(action, offer.tokens, reach)
+            if generation.end():
+                self.steps_ended = reach.taken_over_by or 1
+        return action
+
+    def take(self, sampled: Sampled) -> None:
+        generation, (*rest, last) = self._generation, sampled.tokens or [-1]
+        takers = [place for place, tokens in self._offers.items() if tokens >> last & 1]
+        if not takers:
+            tokens = sampled.tokens and self._writer.corrected(generation.output, sampled.tokens)
+            if tokens != sampled.tokens:
+                self._correction = Splice(1, tokens[len(rest) :])
+            generation.take(replace(sampled, tokens=tokens))
+            return
+        expected = generation.output.tokens + rest
+        if rest:
+            generation.take(replace(sampled, tokens=rest, steps=sampled.steps[:-1]))
+        if generation.output.tokens == expected and generation.end():
+            self.steps_ended = takers[-1]
+        else:  # a check has sent the step back, so it cannot end here
+            self._correction = Splice(1, [])
+
+    def _widened(self, sample: Sample, tokens: int, reach: Reach) -> Sample:
+        self._offers, later = reach.offers, 0
+        for offered in reach.offers.values():
+            later |= offered
+        output, mask_from = self._generation.output, self._vocabulary.mask_from
+        lease, ends = sample.lease, self._writer.lease_ends(output)
+        if lease is None or lease.until is None or ends is None or reach.may_grow:
+            lease = None
+        else:  # a token that a later step takes changes the chain, so it must be the last
+            until = mask_from(bits(lease.until) | ends | later)
+            lease = Lease(lease.max_tokens, until, lease.steers)
+        count = output.count + (lease.max_tokens if lease else 1)
+        is_last = sample.end_likely or count == self._writer.instruction.max_tokens
+        then = protocol.foreseen(self._text_after()) if is_last else []
+        return replace(
+            sample,
+            mask=mask_from(tokens | later),
+            lease=lease,
+            then=then,
+            edit_likely=sample.edit_likely or bool(then),
+            # Masks for drafts, and a replay that skips samples, would both miss the later steps.
+            reads_drafts=False,
+            continues=False,
+        )

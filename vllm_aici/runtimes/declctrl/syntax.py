@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import codecs
 import re
 from collections.abc import Iterable
 from typing import Annotated
@@ -13,9 +12,10 @@ import regex
 from msgspec import Meta, Struct, field
 
 from vllm_aici import isolation
-from vllm_aici.controller.callbacks import MAX_ITEMS
+from vllm_aici.controller.checks import MAX_ITEMS
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Name
+from vllm_aici.text import check_keys, decode_text
 
 PROMPT_LABEL = "prompt"
 Limit = Annotated[int, Meta(ge=0)]
@@ -46,6 +46,7 @@ class String(Node, frozen=True):
 
 class Var(Node, frozen=True):
     var: Name
+    special: bool = False  # its value may spell special tokens
 
 
 class Current(Node, frozen=True):
@@ -160,8 +161,10 @@ _DECODER = msgspec.json.Decoder(_Program)
 
 
 def parse(source: bytes) -> list[Step]:
-    source = source.removeprefix(codecs.BOM_UTF8)
     try:
+        text = decode_text(source, "it")
+        check_keys(text)
+        source = text.encode()
         steps = _DECODER.decode(source).steps
         _check_labels(steps, {PROMPT_LABEL}, "$.steps")
     except (msgspec.DecodeError, ValueError) as error:

@@ -1,184 +1,148 @@
-"""The state of a step that writes text. Nothing here talks to the host."""
+"""A `Choose` or a `Gen`, as an instruction for the generation machine and a guide for it.
 
-from abc import ABC, abstractmethod
+Nothing here talks to the host.
+"""
+
 from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
 
 import regex
+from msgspec.structs import replace
 
-from vllm_aici.generation import constraints
+from vllm_aici.generation.constraints import ChooseConstraint
 from vllm_aici.generation.instruction import Generate, Source
 from vllm_aici.generation.machine import Generation
-from vllm_aici.generation.tokenset import TokenSet
-from vllm_aici.protocol import Lease, Sample, Sampled, Splice
-from vllm_aici.runtimes.declctrl.expressions import elements
-from vllm_aici.runtimes.declctrl.syntax import Choose, Expr, Fixed, Gen, TextStep
-from vllm_aici.vocabulary import Vocabulary
+from vllm_aici.generation.output import Output
+from vllm_aici.protocol import Sample, allows
+from vllm_aici.runtimes.declctrl.expressions import options
+from vllm_aici.runtimes.declctrl.syntax import Choose, Expr, Gen
+from vllm_aici.vocabulary import Part, Vocabulary
 
 _WORD_END = regex.compile(rb"[^ \t\n][ \t\n]")
 
 
-class Writer(ABC):
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self.output = bytearray()
+class Offer(NamedTuple):
+    """What a step offers the model at one position. Sets of tokens are bits of an int."""
 
-    @abstractmethod
-    def may_end(self) -> bool: ...
+    tokens: int  # those that go on with the step
+    may_end: bool
 
-    @abstractmethod
-    def must_end(self) -> bool: ...
 
-    @abstractmethod
-    def allowed(self) -> TokenSet:
-        """The tokens that continue this step. Ending it is the next step's business."""
+class _Progress(NamedTuple):
+    """Where a `Gen` stands after one of its tokens."""
 
-    @abstractmethod
-    def take(self, token: int, previous: bytes) -> Splice | None:
-        """Add a token, which came after the text `previous`. Return a correction, if any."""
+    size: int = 0  # in bytes
+    words: int = 0
+    choice: list[list[int]] = []  # noqa: RUF012  # what is left of each open option of `inner`
 
-    def forced(self) -> list[int]:
-        return []
 
-    def lease(self, most: int) -> Lease | None:
-        """How long neither `allowed` nor `may_end` can change, up to `most` tokens."""
+class Writer:
+    def __init__(
+        self, vocabulary: Vocabulary, step: Choose | Gen, value: Callable[[Expr], list[Part]]
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._gen = gen = step if isinstance(step, Gen) else Gen()
+        source = None
+        if isinstance(step, Choose):
+            source = Source("options", options(value(step.options)))
+        elif gen.rx is not None:
+            source = Source("regex", (gen.rx,))
+        elif gen.yacc is not None:
+            source = Source("yacc", (gen.yacc,))
+        self._constraint = source.make(vocabulary, b"") if source else None
+        self._inner = {
+            rule.after.encode(): ChooseConstraint(vocabulary, *options(value(rule.options))).options
+            for rule in gen.inner
+        }
+        self.instruction = Generate(
+            # The next step's tokens may compete with any of a `Gen`'s, so it forces none.
+            fast_forward=isinstance(step, Choose),
+            stop_texts=(gen.stop_at.encode(),) if gen.stop_at else (),
+            max_tokens=gen.max_tokens,
+            whole_characters=True,
+        )
+        self._progress = [_Progress()]  # before each token, and after the last
+        self._previous = b""
+
+    @cached_property
+    def opening(self) -> Offer:
+        """What it offers as a later step of the chain, before it has begun."""
+        generation = self.begin(replace(self.instruction, fast_forward=False), b"")
+        sample = generation.next()
+        return self.offer(sample, generation) if isinstance(sample, Sample) else Offer(0, True)
+
+    def begin(self, instruction: Generate, previous: bytes) -> Generation:
+        """`previous` is the text of the token before the step, which may end a word."""
+        self._previous = previous
+        return Generation(self._vocabulary, instruction, self._constraint, guide=self._guide)
+
+    def offer(self, sample: Sample, generation: Generation) -> Offer:
+        """The machine allows EOS where the step may end, but ending is the next step's business."""
+        vocabulary, mask = self._vocabulary, sample.mask or self._vocabulary.valid_mask
+        tokens = bits(mask)
+        # An option may spell EOS, which is then one of its tokens like any other.
+        if generation.complete or not self.instruction.fast_forward:
+            tokens &= ~bits(vocabulary.eos_mask)
+        may_end = generation.complete and allows(mask, vocabulary.eos_ids[0])
+        return Offer(tokens, not tokens or (may_end and self._is_enough(generation.output)))
+
+    def lease_ends(self, output: Output) -> int | None:
+        """The tokens after which the offer may change, beyond the machine's own; `None` for all."""
+        gen = self._gen
+        if gen.max_words is not None or gen.max_bytes is not None or self._progress[-1].choice:
+            return None
+        return self._after_tokens if output.text or gen.stop_at else None
+
+    def corrected(self, output: Output, tokens: list[int]) -> list[int]:
+        """Cut the last token if it runs on past an `after`, where only an option may stand."""
+        if not self._inner or any(rest[:1] == tokens for rest in self._progress[-1].choice):
+            return tokens
+        vocabulary, longest = self._vocabulary, max(map(len, self._inner))
+        before = output.text[-longest:] + vocabulary.detokenize(tokens[:-1])
+        last = vocabulary.token_bytes(tokens[-1])
+        ends = range(1, len(last) + 1)
+        end = next((n for n in ends if (before + last[:n]).endswith(tuple(self._inner))), len(last))
+        if end == len(last):
+            return tokens
+        return tokens[:-1] + vocabulary.tokenize(last[:end], special=False)
+
+    def _is_enough(self, output: Output) -> bool:
+        return not self._gen.stop_at and bool(self._constraint or output.text)
+
+    @cached_property
+    def _after_tokens(self) -> int:
+        tokens = 0
+        for after in self._inner:
+            tokens |= bits(self._vocabulary.tokens_that_may_complete(after))
+        return tokens
+
+    def _guide(self, output: Output) -> bytes | None:
+        """AICI's limits, which end a step once they are reached, and the choices of `inner`."""
+        gen, progress = self._gen, self._progress
+        if not (self._inner or gen.max_words is not None or gen.max_bytes is not None):
+            return None
+        del progress[len(output.tokens) + 1 :]  # the machine may have gone back
+        for token in output.tokens[len(progress) - 1 :]:
+            progress.append(self._advanced(progress[-1], token, output.text))
+        size, words, choice = progress[-1]
+        limits = (words, gen.max_words), (size, gen.max_bytes)
+        if any(limit is not None and used >= limit for used, limit in limits):
+            return self._vocabulary.eos_mask
+        if choice and all(choice):
+            return self._vocabulary.mask_of(rest[0] for rest in choice)
         return None
 
-    @abstractmethod
-    def ends_after(self, count: int) -> bool:
-        """Whether the step is sure to end with `count` more tokens, if not before."""
+    def _advanced(self, progress: _Progress, token: int, text: bytearray) -> _Progress:
+        piece = self._vocabulary.token_bytes(token)
+        size = progress.size + len(piece)
+        previous = text[progress.size - 1 : progress.size] or self._previous[-1:]
+        words = progress.words + bool(_WORD_END.search(previous + piece))
+        if choice := [rest[1:] for rest in progress.choice if rest[:1] == [token]]:
+            return _Progress(size, words, choice if any(choice) else [])
+        opened = (rests for after, rests in self._inner.items() if text.endswith(after, 0, size))
+        return _Progress(size, words, next(opened, []))
 
 
-class Options(Writer):
-    """`Choose`, and `Fixed` as a choice of one."""
-
-    def __init__(self, vocabulary: Vocabulary, options: list[bytes]) -> None:
-        super().__init__(vocabulary)
-        self._choice = constraints.ChooseConstraint(vocabulary, options)
-
-    def may_end(self) -> bool:
-        return self._choice.eos_allowed()
-
-    def must_end(self) -> bool:
-        return self._choice.eos_forced()
-
-    def allowed(self) -> TokenSet:
-        allowed = TokenSet(self.vocabulary.size)
-        self._choice.allow_tokens(allowed)
-        # Otherwise an EOS in the set is text that an option spells out.
-        if self._choice.eos_allowed():
-            allowed.remove_mask(self.vocabulary.eos_mask)
-        return allowed
-
-    def take(self, token: int, previous: bytes) -> None:
-        self._choice.append_token(token)
-        self.output += self.vocabulary.token_bytes(token)
-
-    def forced(self) -> list[int]:
-        options = self._choice.options
-        return options[0][self._choice.ptr :] if len(options) == 1 else []
-
-    def ends_after(self, count: int) -> bool:
-        return self._choice.ends_next()
-
-
-class Generated(Writer):
-    """`Gen`: the generation machine, with AICI's limits and `inner` choices."""
-
-    def __init__(self, vocabulary: Vocabulary, step: Gen, inner: dict[bytes, list[bytes]]) -> None:
-        super().__init__(vocabulary)
-        self._step = step
-        self._inner = inner
-        self._tokens = self._words = 0
-        self._choice: Options | None = None  # open since the last `after`
-        sources = {"regex": step.rx, "yacc": step.yacc}
-        source = next((Source(k, (text,)) for k, text in sources.items() if text is not None), None)
-        stops = (step.stop_at.encode(),) if step.stop_at else ()
-        self._afters = TokenSet(vocabulary.size)
-        for after in inner:
-            self._afters.add_mask(vocabulary.tokens_that_may_complete(after))
-        self._generation = Generation(vocabulary, Generate(source, False, stop_texts=stops))
-
-    def may_end(self) -> bool:
-        if self._step.stop_at or (self._choice and not self._choice.may_end()):
-            return False
-        return self._generation.complete and bool(self._generation.constraint or self.output)
-
-    def must_end(self) -> bool:
-        limits = (
-            (self._tokens, self._step.max_tokens),
-            (self._words, self._step.max_words),
-            (len(self.output), self._step.max_bytes),
-        )
-        reached = any(limit is not None and used >= limit for used, limit in limits)
-        return reached or self._draw() is None
-
-    def allowed(self) -> TokenSet:
-        if self._choice and not self._choice.may_end():
-            return self._choice.allowed()
-        allowed = TokenSet(self.vocabulary.size)
-        if draw := self._draw():
-            allowed.add_mask(draw.mask or b"")
-        if self._generation.complete:
-            allowed.remove_mask(self.vocabulary.eos_mask)
-        return allowed
-
-    def lease(self, most: int) -> Lease | None:
-        step, draw = self._step, self._draw()
-        counts_text = step.max_words is not None or step.max_bytes is not None
-        if (
-            counts_text
-            or self._choice
-            or not (draw and draw.lease and (self.output or step.stop_at))
-        ):
-            return None
-        if step.max_tokens is not None:
-            most = min(most, step.max_tokens - self._tokens)
-        until = TokenSet(self.vocabulary.size)
-        for mask in self._afters.bits, draw.lease.until or b"":
-            until.add_mask(mask)
-        return Lease(min(most, draw.lease.max_tokens), bytes(until.bits), draw.lease.steers)
-
-    def ends_after(self, count: int) -> bool:
-        return self._tokens + count == self._step.max_tokens
-
-    def _draw(self) -> Sample | None:
-        action = self._generation.next()
-        return action if isinstance(action, Sample) else None
-
-    def take(self, token: int, previous: bytes) -> Splice | None:
-        text = self.vocabulary.token_bytes(token)
-        correction = None
-        if self._choice and self._choice.allowed()[token]:
-            self._choice.take(token, previous)
-            if self._choice.must_end():
-                self._choice = None
-        else:
-            self._choice = None
-            kept = self._open_choice(text)
-            if kept != text:
-                # The token runs on past `after`, where only an option may stand.
-                text, correction = kept, Splice(1, self.vocabulary.tokenize(kept, special=False))
-        self.output += text
-        self._tokens += 1
-        self._words += bool(_WORD_END.search(previous[-1:] + text))
-        self._generation.take(Sampled(0, correction.ff_tokens if correction else [token], token))
-        return correction
-
-    def _open_choice(self, text: bytes) -> bytes:
-        """If an `after` ends in `text`, open its choice. Return `text` up to there."""
-        for end in range(1, len(text) + 1):
-            for after, options in self._inner.items():
-                if (self.output[-len(after) :] + text[:end]).endswith(after):
-                    self._choice = Options(self.vocabulary, options)
-                    return text[:end]
-        return text
-
-
-def make_writer(step: TextStep, vocabulary: Vocabulary, value: Callable[[Expr], bytes]) -> Writer:
-    if isinstance(step, Fixed):
-        return Options(vocabulary, [value(step.text)])
-    if isinstance(step, Choose):
-        return Options(vocabulary, elements(value(step.options)))
-    assert isinstance(step, Gen)
-    inner = {rule.after.encode(): elements(value(rule.options)) for rule in step.inner}
-    return Generated(vocabulary, step, inner)
+def bits(mask: bytes) -> int:
+    return int.from_bytes(mask, "little")

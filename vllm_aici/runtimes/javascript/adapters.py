@@ -11,6 +11,7 @@ from vllm_aici.controller.api.decoding.formulas import observe_at, set_logits_at
 from vllm_aici.controller.session import current
 from vllm_aici.generation.constraints import allowed_by
 from vllm_aici.generation.tokenset import TokenSet
+from vllm_aici.vocabulary import Part
 
 Hook = Callable[..., Any]
 
@@ -107,6 +108,13 @@ def _fixed_splice(fixed: aici.FixedTokens) -> tuple[int, list[int]]:
     return splice.backtrack, splice.ff_tokens
 
 
+def _tokenize_template(strings: list[str], values: list[str]) -> list[int]:
+    parts = [Part(strings[0], False)]
+    for value, string in zip(values, strings[1:], strict=True):
+        parts += Part(value, True), Part(string, False)
+    return current().vocabulary.tokenize_parts(parts)
+
+
 def _allow_tokens(constraint: aici.Constraint, tokens: aici.TokenSet) -> aici.TokenSet:
     constraint.allow_tokens(tokens)
     return tokens
@@ -136,6 +144,7 @@ ADAPTERS: dict[str, Hook] = {
     "ask": _ask,
     "gather": _gather,
     "fixed_splice": _fixed_splice,
+    "tokenize_template": _tokenize_template,
     "allow_tokens": _allow_tokens,
     "allowed_by": lambda constraint: allowed_by(_constraint(constraint), current().vocabulary),
     "gen_text": lambda **options: aici.gen_text(**_gen_options(options)),

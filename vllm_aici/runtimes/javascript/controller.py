@@ -13,8 +13,7 @@ import _quickjs
 from vllm_aici.config import flag
 from vllm_aici.controller import api as aici
 from vllm_aici.controller.api.driver import run_program
-from vllm_aici.controller.link import Link
-from vllm_aici.controller.session import ready
+from vllm_aici.controller.session import Session, ready
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Program
 from vllm_aici.runtimes.javascript.bridge import Bridge, Stopped
@@ -30,10 +29,10 @@ def preload(vocabulary: Vocabulary) -> None:
     library()
 
 
-def run(link: Link, program: Program) -> None:
+def run(session: Session, program: Program) -> None:
     loop = _Loop(Modules(program))
     with contextlib.suppress(Stopped):
-        run_program(link, lambda: aici.start(loop.run()))
+        run_program(lambda: aici.start(loop.run()))
 
 
 class _Loop:

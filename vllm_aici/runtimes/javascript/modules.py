@@ -1,6 +1,5 @@
 """What `import` can find: our library, and the program's own files."""
 
-import codecs
 import functools
 import io
 import zipfile
@@ -9,6 +8,7 @@ from pathlib import PurePosixPath
 
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Program
+from vllm_aici.text import decode_text
 
 LIBRARY = "<aici>/"  # lib/loop.js keeps frames from here out of stacks
 
@@ -40,4 +40,7 @@ class Modules:
         if source is None:
             known = ", ".join(["aici", "_aici", *sorted(self._files)[:20]])
             raise LookupError(f"cannot import {name!r}; the modules are {known}")
-        return source.removeprefix(codecs.BOM_UTF8)
+        try:
+            return decode_text(source, name).encode()
+        except ValueError as error:
+            raise LookupError(str(error)) from None

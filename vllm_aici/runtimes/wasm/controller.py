@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from vllm_aici.controller.callbacks import Branch, drive
-from vllm_aici.controller.link import Link
+from vllm_aici.controller.session import Session
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Count, Program, Splice, Token
 from vllm_aici.runtimes.wasm import compiler
@@ -42,13 +42,14 @@ def preload(vocabulary: Vocabulary) -> None:
     compiler.engine()
 
 
-def run(link: Link, program: Program) -> None:
-    host = Host(link)
+def run(session: Session, program: Program) -> None:
+    session.begin()
+    host = Host(session.link)
     instance = Instance(compiler.load(program.source), host)
     try:
-        drive(link, _Controller(instance, host))
-    except ValueError as error:
-        # The module's answer broke the protocol. This lets it log where it stands.
+        drive(session, _Controller(instance, host))
+    except (ValueError, RuntimeError) as error:
+        # Its answer broke the protocol, or a ban left it no token. Let it log where it stands.
         if "aici_panic" in instance.exports:
             with contextlib.suppress(ControllerError):
                 instance.call("aici_panic")

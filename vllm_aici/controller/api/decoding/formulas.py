@@ -8,8 +8,7 @@ from typing import Any
 
 from vllm_aici import protocol
 from vllm_aici.controller.api.tokens import Token, chat, tokenize
-from vllm_aici.controller.callbacks import check_tokens
-from vllm_aici.controller.checks import as_bytes, check_number
+from vllm_aici.controller.checks import as_bytes, check_number, check_tokens
 from vllm_aici.controller.programs import Layer
 from vllm_aici.controller.session import current
 from vllm_aici.logits import expression

@@ -6,8 +6,7 @@ import regex
 
 from vllm_aici.controller.api.branches import mask_of
 from vllm_aici.controller.api.tokens import Token, TokenSet
-from vllm_aici.controller.callbacks import check_mask
-from vllm_aici.controller.checks import as_bytes, check_count, check_list
+from vllm_aici.controller.checks import as_bytes, check_count, check_list, check_mask
 from vllm_aici.controller.generating import generate
 from vllm_aici.controller.session import current, ready
 from vllm_aici.generation.instruction import Generate
@@ -33,9 +32,7 @@ async def sample_until(
     if max_tokens is None:
         max_tokens = max(1, session.tokens_left())
     check_count("max_tokens", max_tokens, least=1)
-    return generate(
-        session, Generate(mask=allowed, until=ends, max_tokens=max_tokens)
-    ).output.tokens
+    return generate(session, Generate(mask=allowed, until=ends, max_tokens=max_tokens)).tokens
 
 
 def tokens_containing(texts: Iterable[str | bytes]) -> TokenSet:

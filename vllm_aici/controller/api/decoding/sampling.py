@@ -9,8 +9,14 @@ from msgspec import UNSET, UnsetType
 
 from vllm_aici import protocol
 from vllm_aici.controller.api.tokens import Token, tokenize
-from vllm_aici.controller.callbacks import MAX_ITEMS, check_tokens
-from vllm_aici.controller.checks import as_bytes, check_count, check_list, check_number
+from vllm_aici.controller.checks import (
+    MAX_ITEMS,
+    as_bytes,
+    check_count,
+    check_list,
+    check_number,
+    check_tokens,
+)
 from vllm_aici.controller.programs import Tracking
 from vllm_aici.controller.session import current, ready
 from vllm_aici.protocol import MAX_TEMPERATURE

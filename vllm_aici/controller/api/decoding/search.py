@@ -5,13 +5,11 @@ import math
 import random
 from collections.abc import Callable
 
-from msgspec import structs
-
 from vllm_aici import isolation, protocol
 from vllm_aici.controller.api.forks import cancel, fork, gather, self_seq_id, wait_forks
 from vllm_aici.controller.api.request import warn
 from vllm_aici.controller.checks import check_count, check_number
-from vllm_aici.controller.session import Session, Watcher, current, ready
+from vllm_aici.controller.session import Periodic, Session, current, ready
 from vllm_aici.generation.bans import BanCheck
 from vllm_aici.logits.analysis import takes_drafts
 from vllm_aici.protocol import MAX_BEAMS, Beam
@@ -43,12 +41,8 @@ async def beams(
 
 
 def _is_banned(session: Session, beam: Beam) -> bool:
-    detokenize = session.vocabulary.detokenize
-    bans = (
-        structs.replace(scope.ban, before=detokenize(session.tokens[scope.start :]))
-        for scope in session.bans
-    )
-    return any(BanCheck(ban).inspect(detokenize(beam.tokens), True) for ban in bans)
+    text, end = session.vocabulary.detokenize(beam.tokens), len(session.tokens)
+    return any(BanCheck(session.ban_at(scope, end)).inspect(text, True) for scope in session.bans)
 
 
 async def resample(log_weight: float, *, population: int | None = None) -> float:
@@ -114,14 +108,14 @@ class every:  # lower case, as it is used like a function
         if not callable(callback):
             raise TypeError(f"callback must be a function, not {type(callback).__name__}")
         self._callback = callback
-        self._watcher = Watcher(check_count("count", count, least=1), self._call)
+        self._periodic = Periodic(check_count("count", count, least=1), self._call)
 
     def __enter__(self) -> None:
         self._session = current()
-        self._session.watchers.append(self._watcher)
+        self._session.periodics.append(self._periodic)
 
     def __exit__(self, *exception: object) -> None:
-        self._session.watchers.remove(self._watcher)
+        self._session.periodics.remove(self._periodic)
 
     def _call(self) -> None:
         before = self._session.tokens[:]

@@ -1,6 +1,6 @@
 // The module `aici`.
 
-import { AssertionError, call, inlineFlags, lending, within } from "./bridge.js";
+import { AssertionError, call, lending, within } from "./bridge.js";
 import { forPython } from "./constraints.js";
 import { begin, callAsync, runToEnd } from "./loop.js";
 import { cfgConstraint, panic, regexConstraint, substrConstraint } from "./native.js";
@@ -66,31 +66,39 @@ export const setLogLevel = (level) => void call("set_log_level", [level]);
 
 export const fixed = (text, options) => new FixedTokens(text, null, options).run();
 
+// Only the template itself may spell a special token. An interpolated value stays text.
 export const $ = (strings, ...values) =>
-  fixed(String.raw({ raw: strings }, ...values.map(inspect)));
+  fixed(call("tokenize_template", [strings, values.map(inspect)]));
 
-const genOptions = (options) =>
-  options?.constraint ? { ...options, constraint: forPython(options.constraint) } : options;
+const inline = (regex) =>
+  regex instanceof RegExp ? regex.flags.replace(/[^ims]/g, "").replace(/.+/, "(?$&)") + regex.source : regex;
+
+function genOptions(options) {
+  if (options?.stopRegex) options = { ...options, stopRegex: inline(options.stopRegex) };
+  return options?.constraint ? { ...options, constraint: forPython(options.constraint) } : options;
+}
 
 export const gen = (options) => callAsync("gen_text", [], genOptions(options));
 export const genTokens = (options) => callAsync("gen_tokens", [], genOptions(options));
 export const sampleUntil = (until, options) => callAsync("sample_until", [until], options);
 export const tokensCompleting = (texts = [], regexes = []) =>
   TokenSet.fromBits(call("tokens_completing", [texts, regexes]));
-export async function ban(options, body) {
-  if (Array.isArray(options?.regexes)) {
-    const whole = (regex) => (regex instanceof RegExp ? inlineFlags(regex) + regex.source : regex);
-    options = { ...options, regexes: options.regexes.map(whole) };
-  }
-  return within(call("ban", [], options), body);
-}
+export const ban = async (options, body) =>
+  within(call("ban", [], { ...options, regexes: options?.regexes?.map?.(inline) ?? options?.regexes ?? [] }), body);
+export const isBanned = (text) => call("is_banned", [text]);
+export const draft = async (text, body) =>
+  body ? within(call("draft", [text]), body) : within(call("draft"), text);
 export const tokensContaining = (texts) => TokenSet.fromBits(call("tokens_containing", [texts]));
 export const lastStop = () => call("last_stop");
 export const backtrack = (count) => callAsync("backtrack", [count]);
 export const commit = (keep = 0) => void call("commit", [keep]);
 export const replace = (start, end, text, options) =>
   callAsync("replace", [start, end, text], options);
-export const turn = (...messages) => callAsync("turn", messages);
+export function turn(...messages) {
+  const last = messages.at(-1);
+  const hasOptions = typeof last === "object" && last !== null && !("role" in last);
+  return callAsync("turn", messages, hasOptions ? messages.pop() : {});
+}
 export const lastFields = () => Object.fromEntries(call("last_fields"));
 export const heal = () => callAsync("heal");
 export const think = (options) => callAsync("think", [], options);

@@ -64,16 +64,9 @@ function wire(value) {
   return value?.[WIRE];
 }
 
-/** Those of a RegExp's flags that change what it matches, as the start of a pattern. */
-export const inlineFlags = (regex) => regex.flags.replace(/[^ims]/g, "").replace(/.+/, "(?$&)");
-
 function replace(key, value) {
-  if (value instanceof RegExp) {
-    // AICI drops them, and its programs keep their meaning.
-    const flags = inlineFlags(value);
-    if (flags) call("warn", [`the flags of ${value} are ignored: use the string "${flags}..."`]);
-    return value.source;
-  }
+  // The prefix has Python read the pattern as ECMAScript does, with its flags.
+  if (value instanceof RegExp) return `(*JS:${value.flags})${value.source}`;
   const tagged = wire(value);
   return tagged ? { [TAG]: tagged } : value;
 }
@@ -115,7 +108,7 @@ export async function within(scope, body) {
   try {
     return await body();
   } finally {
-    method(scope, "__exit__");
+    method(scope, "__exit__", null, null, null);
   }
 }
 

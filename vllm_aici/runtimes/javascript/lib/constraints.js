@@ -29,9 +29,9 @@ export class Constraint {
 }
 
 export class ChooseConstraint extends Constraint {
-  constructor(options) {
+  constructor(options, settings) {
     super();
-    this[PYTHON] = call("ChooseConstraint", [options]);
+    this[PYTHON] = call("ChooseConstraint", [options], settings);
   }
 
   get options() {
@@ -50,7 +50,7 @@ export const cfgConstraint = (yacc) => wrap(call("CfgConstraint", [yacc]));
 export const larkConstraint = (grammar) => wrap(call("LarkConstraint", [grammar]));
 export const sqlConstraint = (tables) => wrap(call("SqlConstraint", [tables]));
 export const gbnfConstraint = (grammar) => wrap(call("GbnfConstraint", [grammar]));
-export const jsonConstraint = (schema) => wrap(call("JsonConstraint", [schema]));
+export const jsonConstraint = (schema, options) => wrap(call("JsonConstraint", [schema], options));
 export const oneOfConstraint = (options) => wrap(call("OneOfConstraint", [options]));
 export const substrConstraint = (text, stopAt = "", split = "word") =>
   wrap(call("SubStrConstraint", [text, stopAt, split]));

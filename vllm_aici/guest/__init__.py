@@ -1,1 +1,0 @@
-"""The released home of `grammars`."""
