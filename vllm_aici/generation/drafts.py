@@ -1,4 +1,4 @@
-"""Masks for the draft tokens of speculative decoding."""
+"""Masks for the tokens of a draft, whether the host guessed them or the engine's own drafter."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,18 +14,17 @@ def mask_drafts(
 ) -> tuple[Draft, ...]:
     """The first of `tokens`, for as long as each is allowed and a plain draw would follow it."""
     drafts: list[Draft] = []
-    probe, eos_ids = matcher, vocabulary.eos_ids
+    eos_ids = vocabulary.eos_ids
     # The model may never go this way, so a limit of the grammar that lies there is no fault yet.
-    with suppress(RuntimeError):
+    with suppress(RuntimeError), matcher.trying():
         for token in tokens:
-            if token >= vocabulary.size or token in eos_ids or not probe.accepts(token):
+            if token >= vocabulary.size or token in eos_ids or not matcher.accepts(token):
                 break
-            probe = probe if drafts else matcher.probe()
-            probe.consume(token)
-            if generate.fast_forward and probe.forced_tokens():
+            matcher.consume(token)
+            if generate.fast_forward and matcher.forced_tokens():
                 break
-            allowed = probe.allowed()
-            if probe.is_complete() and (generate.followed_by or allowed.size <= len(eos_ids)):
+            allowed = matcher.allowed()
+            if matcher.is_complete() and (generate.followed_by or allowed.size <= len(eos_ids)):
                 break
             if not allowed.size:
                 break
