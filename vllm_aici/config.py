@@ -53,6 +53,9 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         int, Meta(ge=0, description="The longest that a batch waits for a controller.")
     ] = 25
     step_cpu_ms: Annotated[int, Meta(ge=1, description="CPU time per answer.")] = 2000
+    no_guessing: Annotated[
+        bool, Meta(description="Compute only what controllers have asked for: no draft or guess.")
+    ] = False
     logits_memory_mb: Annotated[
         int, Meta(ge=1, description="Device memory for one step's logit programs; more rows wait.")
     ] = 512

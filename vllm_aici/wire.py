@@ -11,6 +11,10 @@ class Usage(Struct):
     cost: int = 0
     computed_tokens: int = 0
     steps: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    accepted_prediction: int = 0
+    rejected_prediction: int = 0
 
 
 class Piece(Struct, omit_defaults=True):

@@ -29,6 +29,8 @@ class Metrics:
                 "forced_tokens": "Tokens that controllers appended.",
                 "sampled_tokens": "Tokens sampled for controllers.",
                 "backtracked_tokens": "Tokens that controllers removed.",
+                "drafted_tokens": "Guessed tokens that forward passes checked.",
+                "accepted_tokens": "Guessed tokens that the model drew too.",
                 "late_steps": "Answers that missed the step timeout.",
                 "sandbox_kills": "Controllers that were killed or died.",
             }.items()

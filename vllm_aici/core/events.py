@@ -38,6 +38,7 @@ class RunSpec(Value, frozen=True):
     stack: Stack = Stack()  # `program` is the outermost entry
     media_end: int = 0  # the prompt's tokens up to here stand for images or sound, or lead to them
     top_logprobs: int | None = None  # track every token, with its entropy and this many others
+    prediction: bytes = b""  # what the client expects the reply to be, more or less
     request_id: str = ""  # for the server's log
     labels: list[str] = field(default_factory=list)  # of the entries in metrics, or "" for none
     # Writes the plain reply. If it is given, a preset that fails is left out, and the run goes on.
@@ -49,6 +50,10 @@ class Usage(Struct, gc=False):
     ff_tokens: int = 0  # tokens given to the model, whether or not they were cached
     computed_tokens: int = 0  # KV positions that the model computed
     steps: int = 0  # forward passes that the run took part in
+    drafted: int = 0  # guessed tokens that passes checked
+    accepted: int = 0  # of those, the ones that the model drew too
+    accepted_prediction: int = 0  # the share of the request's `prediction` in these
+    rejected_prediction: int = 0
 
     @property
     def cost(self) -> int:

@@ -14,7 +14,7 @@ from vllm_aici.core.checks import check_json
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import FinishReason, Report, RunSpec
 from vllm_aici.core.reply import Reply
-from vllm_aici.core.run import edits
+from vllm_aici.core.run import drafting, edits
 from vllm_aici.core.run.retelling import Retelling
 from vllm_aici.core.run.state import RunState
 from vllm_aici.core.run.waits import wake
@@ -164,6 +164,8 @@ class Run(RunState):
                     self.actions.append(TellOperator("prints", text))
             case p.Counted(name, n, entry):
                 self.tally.add_event(entry, name, min(n, 1 << 31))
+            case p.Predict():
+                drafting.predict(sequence, message)
             case p.ReadVar(name):
                 self.tell(sequence, self.variables.read(name))
             case p.WriteVar():
