@@ -110,7 +110,7 @@ def generate(constraint, choose, max_tokens=300):
     streamed, allowed = [], TokenSet(vocabulary.size)
     while not isinstance(action := generation.next(), Stop):
         if isinstance(action, Sample):
-            streamed.append(generation.output.spelled(action.hold))
+            streamed.append(vocabulary.detokenize(generation.output.tokens[: action.hold]))
             allowed.bits[:] = action.mask
             token = choose(bytes(generation.output.text), list(allowed.ids()))
             generation.take(Sampled(0, [token], token))

@@ -1,58 +1,103 @@
-"""Keeps phrases and matches of regexes out of a generation."""
+"""Keeps phrases and matches of regexes out of a generation.
 
-import regex
+A ban compares what a reader sees: the text in NFC, and in JSON what the escapes stand for.
+"""
 
+import math
+import re
+
+from vllm_aici import isolation
 from vllm_aici.generation.checks import Fault
+from vllm_aici.generation.finders import Finder, Pattern, Phrases
 from vllm_aici.generation.instruction import Ban
-from vllm_aici.generation.search import Pattern, Phrases, Search
+from vllm_aici.generation.reading import Reading
+from vllm_aici.generation.search import Search, Span
 
-_MAX_CHAR_BYTES = 4
+# The most bytes that a text can spend on one byte of a phrase: decomposed, and then escaped.
+_MAX_EXPANSION = 18
+# From here on free text may be JSON, such as the arguments of a tool call.
+_OBJECT = re.compile(rb'\{\s{0,64}"')
+_OBJECT_BYTES = 66
 
 
-def searches_for(ban: Ban) -> list[Search]:
+def searches_for(ban: Ban, unescapes: bool = False) -> list[Search]:
     """Raises `ValueError` for a ban that cannot work."""
-    if b"" in ban.phrases:
+    finders = _finders(ban.phrases, ban.regexes, ban.ignore_case)
+    return [
+        Search(finder, reading._replace(unescapes=unescapes and reading.composes))
+        for finder, reading in finders
+    ]
+
+
+@isolation.salted_cache(16)
+def _finders(
+    phrases: tuple[bytes, ...], regexes: tuple[str, ...], ignore_case: bool
+) -> list[tuple[Finder, Reading]]:
+    if b"" in phrases:
         raise ValueError("`phrases` has an empty string")
-    searches: list[Search] = [Phrases(ban.phrases, ban.ignore_case)] if ban.phrases else []
-    for source in ban.regexes:
+    composed, folded = Reading(composes=True), Reading(composes=True, folds=ignore_case)
+    # A phrase that is no UTF-8 names bytes, and may be part of a character.
+    binary = {phrase for phrase in phrases if phrase.decode(errors="ignore").encode() != phrase}
+    groups = ({*phrases} - binary, folded), (binary, Reading("latin-1"))
+    finders: list[tuple[Finder, Reading]] = [
+        (Phrases(group, reading), reading) for group, reading in groups if group
+    ]
+    for source in regexes:
         try:
-            pattern = Pattern(source, ban.ignore_case)
-        except regex.error as error:
+            pattern = Pattern(composed.normalized(source), ignore_case)
+        except ValueError as error:
             raise ValueError(f"`regexes` has {source!r}: {error}") from None
         if pattern.matches_nothing:
             raise ValueError(f"`regexes` has {source!r}, which matches the empty string")
-        searches.append(pattern)
-    return searches
+        # A regex ignores case one character for one, so it needs folded text to find "ss" in "ß".
+        finders += [(pattern, reading) for reading in dict.fromkeys([composed, folded])]
+    return finders
 
 
 class BanCheck:
-    """A `Check`."""
+    """A `Check`. Unless the text `is_json`, it is read both ways once it may be."""
 
-    def __init__(self, ban: Ban) -> None:
-        self.searches = searches_for(ban)
+    def __init__(self, ban: Ban, is_json: bool = False) -> None:
+        self.searches = searches_for(ban, unescapes=is_json)
         self.faults = 0
-        self._secret = ban.secret
-        self._before = ban.before
+        self._ban = ban
+        self._unescapes = is_json
+        self._look_for_json(ban.before, 0)
+        kept = ban.before
         if ban.phrases and not ban.regexes:
-            self._before = ban.before[-_MAX_CHAR_BYTES * 3 * max(map(len, ban.phrases)) :]
-        self.inspect(b"", final=False)
+            kept = kept[-_MAX_EXPANSION * max(map(len, ban.phrases)) :]
+        self._text, self._shift = bytearray(kept), len(kept)
+        self._find(b"", final=False)
 
     @property
     def pending_from(self) -> int:
-        return min(search.pending_from for search in self.searches) - len(self._before)
+        return min(search.pending_from for search in self.searches) - self._shift
 
-    def inspect(self, text: bytes, final: bool) -> Fault | None:
-        whole, old = self._before + text, len(self._before)
-        spans = [span for search in self.searches if (span := search.scan(whole, final, old))]
-        if not spans:
+    def inspect(
+        self, text: bytes | bytearray, final: bool, before: float = math.inf
+    ) -> Fault | None:
+        """Only a match that starts ahead of the offset `before` counts."""
+        if (span := self._find(text, final, before)) is None:
             return None
         self.faults += 1
-        start, end = min(spans)
-        shown = whole[start:end].decode(errors="replace")[:100]
-        reason = "a ban" if self._secret else f"the ban on {shown!r}"
+        shown = self._text[span.start : span.end].decode(errors="replace")[:100]
+        reason = "a ban" if self._ban.secret else f"the ban on {shown!r}"
         # What follows a match can be what makes it one, so only this very text is ruled out.
-        return Fault(start - old, len(text) + final, reason, avoid=True)
+        return Fault(span.start - self._shift, len(text) + final, reason, avoid=True)
 
     def rewind(self, length: int) -> None:
+        del self._text[self._shift + length :]
         for search in self.searches:
-            search.rewind(len(self._before) + length)
+            search.rewind(self._shift + length)
+
+    def _find(self, text: bytes | bytearray, final: bool, before: float = math.inf) -> Span | None:
+        whole, shift, seen = self._text, self._shift, len(self._text)
+        whole += text[seen - shift :]
+        self._look_for_json(whole, seen)
+        spans = (search.scan(whole, final, shift, shift + before) for search in self.searches)
+        return min(filter(None, spans), default=None)
+
+    def _look_for_json(self, text: bytes | bytearray, seen: int) -> None:
+        if not self._unescapes and _OBJECT.search(text, max(0, seen - _OBJECT_BYTES)):
+            self._unescapes = True
+            self.searches += searches_for(self._ban, unescapes=True)

@@ -47,7 +47,7 @@ class Resumed:
     def inspect(self, text: bytes, final: bool) -> Fault | None:
         shift = self._shift
         self._text += text[len(self._text) - shift :]
-        fault = self._check.inspect(bytes(self._text), final)
+        fault = self._check.inspect(self._text, final)  # type: ignore[arg-type]
         return fault and fault._replace(start=max(0, fault.start - shift), end=fault.end - shift)
 
     def rewind(self, length: int) -> None:

@@ -1,52 +1,83 @@
-"""What a generation has found not to work, so that it never tries the same thing twice."""
+"""What a generation has found not to work, so that it never tries the same thing twice.
 
-from collections import defaultdict
+Failed texts are kept in tries of bytes, so what is known of a text holds for all of its spellings
+in tokens. A trie begins where the generation went back to, and follows the output only for as long
+as that retraces a failed text. Sets of tokens are bits of an int.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from vllm_aici.vocabulary import Vocabulary
 
 
+@dataclass(eq=False, slots=True)
+class Node:
+    """A text that a failed one begins with."""
+
+    children: dict[int, "Node"] = field(default_factory=dict)  # by the next byte
+    excluded: int = 0  # the tokens that cannot follow
+    avoided: int = 0  # those that may follow only if no other can
+    is_weighed: bool = False  # the failed text's probability is to be taken off the tokens here
+    odds: dict[int, float] | None = None  # of the likeliest next tokens, once they are known
+    biases: dict[int, float] = field(default_factory=dict)  # by which that is done
+
+    def after(self, piece: bytes) -> "Node | None":
+        node: Node | None = self
+        for byte in piece:
+            node = node and node.children.get(byte)
+        return node
+
+    def narrow(self, allowed: int) -> int:
+        allowed &= ~self.excluded
+        return allowed & ~self.avoided or allowed
+
+
 class Exclusions:
-    """A place is the bytes that the tokens so far spell. Sets of tokens are bits of an int."""
-
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._index = vocabulary.index
-        self._doomed: set[bytes] = set()
-        self._excluded: defaultdict[bytes, int] = defaultdict(int)
-        self._avoided: defaultdict[bytes, int] = defaultdict(int)
-        self.reason = ""  # of the latest fault
+        self._vocabulary = vocabulary
+        self._path: dict[int, Node] = {}  # the output's own nodes, by the count of its tokens
+        self._settled = 0
 
-    def doom(self, text: bytes) -> None:
-        """Rule out whatever begins with `text`, in any tokenization."""
-        self._doomed.add(text)
+    def at(self, count: int) -> Node | None:
+        """What is known of the output's first `count` tokens, if a failed text begins so."""
+        return self._path.get(count)
 
-    def exclude(self, place: bytes, token: int) -> None:
-        self._excluded[place] |= 1 << token
+    def follow(self, count: int, token: int) -> None:
+        """The output has added `token` to its first `count`."""
+        if (node := self._path.get(count)) and (
+            node := node.after(self._vocabulary.token_bytes(token))
+        ):
+            self._path[count + 1] = node
 
-    def avoid(self, place: bytes, token: int) -> bool:
-        """Rule a token out for as long as there is another choice. Return whether that is new."""
-        before = self._avoided[place]
-        self._avoided[place] |= 1 << token
-        return self._avoided[place] != before
+    def forget(self, counts: Iterable[int]) -> None:
+        """The output no longer reaches so far, or can never come back there."""
+        for count in counts if self._path else ():
+            self._path.pop(count, None)
 
-    def lie_ahead(self, place: bytes) -> bool:
-        """Whether anything is ruled out at `place` or after it."""
-        return any(
-            text.startswith(place) for text in (*self._doomed, *self._excluded, *self._avoided)
-        )
+    def trace(self, first: int, tokens: list[int]) -> list[Node]:
+        """Enter the output's `tokens`, which follow its `first`. Return the node at each byte."""
+        nodes = [self._path.setdefault(first, Node())]
+        for count, token in enumerate(tokens, first + 1):
+            piece = self._vocabulary.token_bytes(token)
+            for index, byte in enumerate(piece, 1):
+                # An earlier trie that begins at the token's end becomes a branch of this one.
+                known = self._path.get(count) if index == len(piece) else None
+                nodes.append(nodes[-1].children.setdefault(byte, known or Node()))
+            self._path[count] = nodes[-1]
+        return nodes
 
-    def narrow(self, place: bytes, allowed: int) -> int:
-        allowed &= ~self._excluded.get(place, 0)
-        for text in self._doomed:
-            if text.startswith(place) and len(text) - len(place) <= self._index.longest:
-                allowed &= ~self._index.starting_with(text[len(place) :])
-        return allowed & ~self._avoided.get(place, 0) or allowed
+    def doom(self, nodes: list[Node], text: bytes) -> None:
+        """Rule out whatever goes on with `text`, whose bytes lead through `nodes`."""
+        index = self._vocabulary.index
+        for offset in range(max(0, len(text) - index.longest), len(text)):
+            nodes[offset].excluded |= index.starting_with(text[offset:])
 
-    def settle(self, place: bytes) -> None:
-        """Forget what a text that is sure to begin with `place` cannot reach."""
-        self._doomed = {text for text in self._doomed if text.startswith(place)}
-        for table in self._excluded, self._avoided:
-            for text in [text for text in table if not text.startswith(place)]:
-                del table[text]
-
-    def __bool__(self) -> bool:
-        return bool(self._doomed or self._excluded or self._avoided)
+    def confine(self, nodes: list[Node], text: bytes, ways: Iterable[bytes]) -> None:
+        """Avoid whatever does not go on with `text` and then one of `ways`."""
+        index = self._vocabulary.index
+        for offset, node in enumerate(nodes[: len(text) + 1]):
+            allowed = 0
+            for rest in (text[offset:] + way for way in ways):
+                allowed |= index.prefixes_of(rest) | index.starting_with(rest) if rest else -1
+            node.avoided |= ~allowed

@@ -62,4 +62,7 @@ class Generate(Struct, frozen=True):
 
     sampling: Sampling = Sampling()
     bans: tuple[Ban, ...] = ()
+    # Where a limit or a stop cuts what could become banned text, draw on to see whether it would.
+    looks_ahead: bool = True
+    is_last: bool = False  # no generation follows it, so it may drop all of its text as banned
     retry_temperature: float | None = None  # for as long as the text retraces one that failed

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 
+from vllm_aici.protocol import Splice
 from vllm_aici.vocabulary import Vocabulary
 
 _WORD_START = re.compile(rb"(?<=\s)\S")
@@ -21,6 +22,8 @@ class Output:
         self._ends: list[int] = []  # of each token in `text`; at most 0 within the lead
         self._words = 0  # in the first `_counted` bytes
         self._counted = 0
+        self.sent: list[int] = []  # what the sequence holds, which `catch_up` brings in line
+        self._agreed = 0  # so many of those are known to be the first of `tokens`
 
     @property
     def count(self) -> int:
@@ -30,9 +33,10 @@ class Output:
     @property
     def whole_length(self) -> int:
         """That of the text without an unfinished last character."""
-        if not _bytes_missing(self.text):
+        end = self.text[-3:]
+        if not _bytes_missing(end):
             return len(self.text)
-        return len(self.text.rstrip(bytes(range(0x80, 0xC0)))) - 1
+        return len(self.text) - len(end) + len(end.rstrip(bytes(range(0x80, 0xC0)))) - 1
 
     def piece(self, token: int) -> bytes:
         """What `token` would add to the text."""
@@ -60,18 +64,25 @@ class Output:
     def _words_in(self, piece: bytes | bytearray, offset: int) -> int:
         return len(_WORD_START.findall((self.text[offset - 1 : offset] or b" ") + piece))
 
-    def spelled(self, count: int | None = None) -> bytes:
-        """What the first `count` tokens spell, lead included; by default all of them."""
-        count = len(self.tokens) if count is None else count
-        return (self._lead + self.text)[: len(self._lead) + self._ends[count - 1]] if count else b""
+    def length_of(self, count: int) -> int:
+        """The offset of the text at which the first `count` tokens end; negative in the lead."""
+        return self._ends[count - 1] if count else -len(self._lead)
+
+    def between(self, start: int, end: int) -> bytes:
+        """The bytes between two offsets, which may lie in the lead."""
+        lead = self._lead[len(self._lead) + start : len(self._lead) + end] if start < 0 else b""
+        return lead + self.text[max(0, start) : max(0, end)]
 
     def keep(self, count: int) -> None:
         """Drop all but the first `count` tokens."""
-        end = self._ends[count - 1] if count else -len(self._lead)
-        del self.tokens[count:], self._ends[count:], self.text[max(0, end) :]
+        end = self.length_of(count)
+        if self._counted > (length := max(0, end)):
+            self._words -= self._words_in(self.text[length : self._counted], length)
+            self._counted = length
+        del self.tokens[count:], self._ends[count:], self.text[length:]
         self.owed = self._lead[len(self._lead) + end :]
         self._of_lead = min(self._of_lead, count)
-        self._words = self._counted = 0
+        self._agreed = min(self._agreed, count)
 
     def tokens_before(self, offset: int) -> int:
         """How many tokens lie wholly before this offset of the text."""
@@ -80,10 +91,22 @@ class Output:
     def cut(self, offset: int) -> None:
         """Keep the text before `offset`. A token that it splits is spelled anew."""
         kept = self.tokens_before(offset)
-        rest = (self._lead + self.text[:offset])[len(self.spelled(kept)) :]
+        rest = self.between(self.length_of(kept), offset)
         self.keep(kept)
         for token in self._vocabulary.tokenize(rest, special=False):
             self.append(token)
+
+    def catch_up(self, ending: list[int]) -> Splice | None:
+        """The smallest edit that makes the sequence hold the tokens, and then `ending`."""
+        first = self._agreed
+        wanted, sent = self.tokens[first:] + ending, self.sent[first:]
+        self._agreed = len(self.tokens)
+        if wanted == sent:
+            return None
+        pairs = enumerate(zip(wanted, sent, strict=False))
+        same = next((i for i, (ours, its) in pairs if ours != its), min(len(wanted), len(sent)))
+        self.sent[first:] = wanted
+        return Splice(len(sent) - same, wanted[same:])
 
     def result(self) -> list[int]:
         """Tokens that spell `text`."""

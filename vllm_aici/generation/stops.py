@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from typing import Literal
 
-import regex
 from msgspec import Struct
 
-from vllm_aici.generation.search import Pattern, Phrases, Search
+from vllm_aici.generation.finders import Pattern, Phrases
+from vllm_aici.generation.reading import Reading
+from vllm_aici.generation.search import Search
+
+_AS_BYTES = Reading("latin-1")
 
 Reason = Literal[
     "eos",
@@ -45,9 +48,9 @@ class Stops:
             raise ValueError("stop_at cannot hold an empty string")
         if closer:
             self._texts[closer] = "followed_by"
-        self.searches: list[Search] = [Phrases(self._texts)] if self._texts else []
+        self.searches = [Search(Phrases(self._texts, _AS_BYTES), _AS_BYTES)] if self._texts else []
         if pattern is not None:
-            self.searches.append(_compile(pattern))
+            self.searches.append(_search_for(pattern))
         #: Whether a match can begin in one token and end in another.
         self.spans_tokens = pattern is not None or any(len(text) > 1 for text in self._texts)
 
@@ -55,17 +58,18 @@ class Stops:
         """No future match starts before this offset of the first `length` bytes."""
         return min((search.pending_at(length) for search in self.searches), default=length)
 
-    def find(self, text: bytes) -> Match | None:
-        """The match that starts first. A pattern takes each token's end for the text's."""
+    def find(self, text: bytes | bytearray) -> Match | None:
+        """The match that starts first. Each `text` goes on from the last, unless it is rewound.
+
+        A pattern takes the end of each for the end of the whole.
+        """
         matches = []
         for search in self.searches:
             if (span := search.scan(text, final=True)) is None:
                 continue
-            if isinstance(search, Pattern):
-                matches.append(Match(span.start, text[span.start : span.end], "stop_regex"))
-            else:
-                found = next(stop for stop in self._texts if text.startswith(stop, span.start))
-                matches.append(Match(span.start, found, self._texts[found]))
+            found = bytes(text[span.start : span.end])
+            reason = "stop_regex" if isinstance(search.finder, Pattern) else self._texts[found]
+            matches.append(Match(span.start, found, reason))
         return min(matches, key=lambda match: match.start, default=None)
 
     def rewind(self, length: int) -> None:
@@ -73,11 +77,11 @@ class Stops:
             search.rewind(length)
 
 
-def _compile(source: str | bytes) -> Pattern:
+def _search_for(source: str | bytes) -> Search:
     try:
-        pattern = Pattern(source)
-    except regex.error as error:
+        pattern = Pattern(source if isinstance(source, str) else "(?a)" + source.decode("latin-1"))
+    except ValueError as error:
         raise RuntimeError(f"invalid stop_regex: {error}") from None
     if pattern.matches_nothing:
         raise ValueError("stop_regex matches the empty string")
-    return pattern
+    return Search(pattern, Reading() if isinstance(source, str) else _AS_BYTES)

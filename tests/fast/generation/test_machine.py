@@ -9,9 +9,12 @@ from msgspec import structs
 
 from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.constraints import JsonConstraint
+from vllm_aici.generation.finders import Pattern, Phrases
 from vllm_aici.generation.instruction import Ban, Generate, Source
 from vllm_aici.generation.machine import Generation
-from vllm_aici.generation.search import Pattern, Phrases
+from vllm_aici.generation.planner import Planner
+from vllm_aici.generation.reading import Reading
+from vllm_aici.generation.search import Search
 from vllm_aici.protocol import Sample, Sampled, Splice, allows
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
@@ -79,7 +82,7 @@ def test_a_long_json_string_is_leased_and_comes_out_the_same(most, bans, monkeyp
     draws = mock.create_autospec(Generation.take, side_effect=Generation.take)
     monkeypatch.setattr(Generation, "take", draws)
     leased, calls = drive(generate, model), draws.call_count
-    monkeypatch.setattr(Generation, "_lease_for", lambda *_: None)
+    monkeypatch.setattr(Planner, "_lease_for", lambda *_: None)
     assert drive(generate, model) == leased
     assert calls < draws.call_count - calls - 10
 
@@ -101,7 +104,7 @@ def test_a_regex_that_loops_is_leased_and_comes_out_the_same(fields, monkeypatch
     draws = mock.create_autospec(Generation.take, side_effect=Generation.take)
     monkeypatch.setattr(Generation, "take", draws)
     (leased, _), calls = drive(generate, model), draws.call_count
-    monkeypatch.setattr(Generation, "_lease_for", lambda *_: None)
+    monkeypatch.setattr(Planner, "_lease_for", lambda *_: None)
     assert drive(generate, model)[0] == leased
     assert calls < draws.call_count - calls - 25
 
@@ -302,7 +305,8 @@ def test_a_search_finds_what_the_regex_module_finds(seed):
     words = ["".join(rng.choices("aAßsé", k=rng.randint(2, 4))) for _ in range(3)]
     text = "".join(rng.choices("aAßSÉ", k=30)).encode()
     source = "|".join(words)
-    for search in Phrases([w.encode() for w in words]), Pattern(source):
+    for finder in Phrases([w.encode() for w in words], Reading()), Pattern(source):
+        search = Search(finder, Reading())
         found = next((n for n in range(len(text) + 1) if search.scan(text[:n], False)), None)
         ends = (n for n in range(len(text) + 1) if regex.search(source.encode(), text[:n]))
         assert found == next(ends, None)
