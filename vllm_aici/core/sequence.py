@@ -15,6 +15,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from vllm_aici.core.drafts.drafter import Drafter
 from vllm_aici.core.events import FinishReason
 from vllm_aici.core.states import States, cut_to, values_for
 from vllm_aici.logits.readouts import Readout
@@ -55,6 +56,8 @@ class Sequence:
     ahead: deque[Draw] = field(default_factory=deque)  # offered before they were asked for
     drawn: list[Draw] = field(default_factory=list)  # accepted for `call`, not yet delivered
     drafts: list[int] = field(default_factory=list)  # what the engine expects after its last draw
+    expects_draft: bool = False  # its controller was told of one, and is to give its masks
+    drafter: Drafter = field(default_factory=Drafter)
 
     settled: int = 0  # the controller has promised to keep this many tokens
     prompt_kept: int = 0  # how much of the prompt has never been removed
@@ -101,6 +104,7 @@ class Sequence:
 
     def set_prompt(self, prompt: list[int]) -> None:
         self.context, self.pad = array("i", prompt), 0
+        self.drafter.rewind(0)
         self.prompt_len = self.settled = self.prompt_kept = self.unfed = len(prompt)
 
     def splice(self, backtrack: int, tokens: list[int]) -> None:
@@ -108,6 +112,7 @@ class Sequence:
         if not kept:
             self.pad = 0
         del self.context[self.pad + kept :]
+        self.drafter.rewind(len(self.context))
         self.context.fromlist(tokens)
         self.settled = min(self.settled, kept)
         for position in range(kept, kept + backtrack) if self.steps else ():
@@ -129,7 +134,7 @@ class Sequence:
     def child(self, seq_id: int, branch: int) -> "Sequence":
         child = copy.copy(self)
         child.id = seq_id
-        child.context = self.context[:]
+        child.context, child.drafter = self.context[:], self.drafter.fork()
         child.ahead, child.drawn = deque(), []
         child.results, child.logs = dict(self.results), self.logs[:]
         child.steps, child.own = dict(self.steps), set(self.own)

@@ -136,7 +136,8 @@ def test_run_takes_a_stack_and_the_options_of_a_reply(server):
     assert json.loads(text := result.forks[0].text)["city"] and "Paris" not in text
     assert (result.results[1], result.warnings) == (len(text), ["mind"])
     assert server.client.run("none", stop=" is", **options).forks[0].text == "The capital of France"
-    assert "'stpo'" in server.run("", "none", stpo="x", max_tokens=1)["warnings"][0]
+    misspelt = {"controller": "none", "controller_arg": "", "stpo": "x"}
+    assert "stpo" in server.http.post("/v1/run", json=misspelt).json()["message"]
 
 
 def test_a_preset_is_a_model(server):

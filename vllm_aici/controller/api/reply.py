@@ -49,6 +49,7 @@ def _write(session: Session, fast_forward: bool) -> Stop:
         stop_ids=tuple(set(options.stop_token_ids) - set(vocabulary.eos_ids)),
         keep_stop=options.keep_stop,
         max_tokens=session.tokens_left(),
+        is_last=True,
     )
     stop = generate(session, instruction).stop
     assert stop is not None

@@ -3,6 +3,7 @@
 from vllm_aici import protocol as p
 from vllm_aici.core import events
 from vllm_aici.core.reply import Reply
+from vllm_aici.core.run import drafting
 from vllm_aici.core.run.state import RunState
 from vllm_aici.core.sampling import check_change, with_followers_by, with_readouts
 from vllm_aici.core.sequence import Draw, Sequence
@@ -56,6 +57,8 @@ def begin_sample(run: RunState, sequence: Sequence, sample: p.Sample) -> None:
     sequence.steered = lease is None or lease.steers
     sequence.call = sample
     pad(run, sequence)
+    if sample.layout:
+        drafting.lay_out(run, sequence, sample.layout)
     accept(run, sequence)
 
 
@@ -172,6 +175,9 @@ def _deliver(run: RunState, sequence: Sequence, splice: p.Splice | None, replace
     drafts, sequence.path = [], ()
     if sequence.reads_drafts and sequence.drafts:
         drafts = [*(draw.token for draw in sequence.ahead), *sequence.drafts][: p.MAX_DRAFTS]
+    elif sequence.reads_drafts and not sequence.ahead:
+        drafts = drafting.guess(run, sequence)
+    sequence.expects_draft = bool(drafts)
     sampled = p.Sampled(
         backtrack=splice.backtrack - replaced if splice else 0,
         tokens=tokens + splice.ff_tokens if splice else tokens,

@@ -11,6 +11,8 @@ from vllm_aici.core.actions import Action, End, Tell
 from vllm_aici.core.admission import Share
 from vllm_aici.core.beams import BeamSearch
 from vllm_aici.core.context import Context
+from vllm_aici.core.drafts.drafter import Drafter
+from vllm_aici.core.drafts.sources import Source
 from vllm_aici.core.events import FinishReason, Outcome, Report, RunSpec, Usage
 from vllm_aici.core.reply import Reply
 from vllm_aici.core.restrictions import Restrictions
@@ -42,6 +44,8 @@ class RunState:
         first = Sequence(0, array("i"), 0, request.seed)
         first.set_prompt(prompt)
         first.sampling = with_readouts(first.sampling, spec.top_logprobs)
+        if spec.prediction:
+            first.drafter.requested = Source(spec.prediction, len(prompt))
         self.sequences = [first]
         self.live: dict[int, Sequence] = {}
         self.searches: dict[Sequence, BeamSearch] = {}  # of those that have called `Beams`
@@ -155,7 +159,7 @@ class RunState:
         # A run may go through a thousand forks, so a finished one keeps nothing large.
         self.searches.pop(sequence, None)
         sequence.call = sequence.mask = sequence.states = None
-        sequence.results = {}
+        sequence.results, sequence.drafter = {}, Drafter()
         sequence.sampling = p.Sampling()
         sequence.discard_draws()
         if reason == "abort" or not self.reply:
