@@ -19,9 +19,9 @@ def e_str(s: str) -> Expr:
     return {"String": {"str": s}}
 
 
-def e_var(name: str) -> Expr:
-    """The variable's value; empty while it is unset."""
-    return {"Var": {"var": name}}
+def e_var(name: str, special: bool = False) -> Expr:
+    """The variable's value; empty while it is unset. With `special` it may spell special tokens."""
+    return {"Var": {"var": name} | ({"special": True} if special else {})}
 
 
 def e_current() -> Expr:

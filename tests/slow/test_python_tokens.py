@@ -101,16 +101,16 @@ def test_tokens_completing_lacks_no_token():
     patterns = [r"\d\d", "a(b|cd)?", r"x*y$", r"e\b", "(?i)Th[^a]", r"(a)\1", "é+", r"\.\s+"]
     heads = ["".join(rng.choices("1axeTh.é ", k=2)) for _ in range(3)] + ["th", ".", "1", "a"]
     result = run(
-        "import regex",
-        "texts = [detokenize([t]) for t in range(20, 3000)]",
+        "import re",
+        "texts = [detokenize([t]).decode(errors='ignore') for t in range(20, 3000)]",
         "lacking = []",
         f"for source in {patterns}:",
         "    found = tokens_completing(regexes=[source])",
-        "    search = regex.compile(source.encode()).search",
-        f"    for head in [h.encode() for h in {heads} if not search(h.encode())]:",
+        "    search = re.compile(source).search",
+        f"    for head in [h for h in {heads} if not search(h)]:",
         "        ending = [t for t, text in enumerate(texts, 20) if search(head + text)]",
         "        lacking += [t for t in ending if not found[t]]",
-        r"set_result([lacking, tokens_completing(regexes=[r'\d\d']).num_set() < 100])",
+        "set_result([lacking, tokens_completing(regexes=['[0-9]{2}']).num_set() < 100])",
     )
     assert result.result == [[], True]
 

@@ -191,3 +191,9 @@ def test_fixed_text_after_a_step_of_known_length_is_foreseen(samples):
     steps = [ast.choose(["a", "b"]), ast.fixed("!?"), ast.gen(rx="[a-z]+", max_tokens=2)]
     assert text([*steps, ast.fixed(";"), ast.choose(["a", "bc"]), ast.fixed(".")], "")
     assert [bytes(sample.then) for sample in samples] == [b"!?", b"", b";", b""]
+
+
+def test_free_text_and_long_loops_are_leased(samples):
+    script = "a" * 50 + "." + "b" * 60 + "!"
+    assert text([ast.gen(stop_at="."), ast.gen(rx="[a-z]+"), ast.fixed("!")], script) == script
+    assert len(samples) < 15

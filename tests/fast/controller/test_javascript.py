@@ -240,7 +240,6 @@ def test_the_module_has_what_python_has_and_what_the_types_declare():
     python_only = {
         "AiciCallbacks",
         "register",
-        "byte_pattern",
         "Beam",
         "Step",
         "Field",

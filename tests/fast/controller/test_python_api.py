@@ -272,11 +272,6 @@ def test_callbacks_sample_freely_by_default():
     assert testing.run(source, prompt=">", script="abcd", max_tokens=3).forks[0].text == "abc"
 
 
-def test_a_class_that_would_split_characters_is_refused():
-    (fork,) = attempt("await gen_text(stop_regex=byte_pattern('[.。]'))").forks
-    assert "the class [.。] would match single bytes" in fork.error
-
-
 def test_a_constrained_token_with_no_options_is_eos():
     body = "set_result(await ConstrainedToken(lambda: ChooseConstraint([])))"
     assert run(body, script="x").result == [EOS]

@@ -35,7 +35,6 @@ from vllm_aici.controller.api.decoding.formulas import (
     where,
 )
 from vllm_aici.controller.api.decoding.leases import (
-    byte_pattern,
     sample_until,
     tokens_completing,
     tokens_containing,
@@ -159,7 +158,6 @@ __all__ = [
     "backtrack_supported",
     "ban",
     "beams",
-    "byte_pattern",
     "cancel",
     "cancel_others",
     "chat",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import regex
 
 from vllm_aici.errors import ControllerError
+from vllm_aici.generation.regexes import searcher
 from vllm_aici.runtimes.declctrl.syntax import Concat, Current, Expr, Extract, IfEq, String, Var
 from vllm_aici.vocabulary import Part
 
@@ -59,7 +60,7 @@ def _part(data: bytes, is_users: bool) -> Part:
 
 def _extract(node: Extract, source: bytes) -> bytes:
     template = "$1" if node.template is None else node.template
-    matches = regex.finditer(node.rx, source.decode(errors="surrogateescape"))
+    matches = searcher(node.rx).whole.finditer(source.decode(errors="surrogateescape"))
     filled = (_fill(template, match).encode(errors="surrogateescape") for match in matches)
     return _LIST_SEPARATOR.join(filled) if node.list else next(filled, b"")
 

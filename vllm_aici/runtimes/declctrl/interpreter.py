@@ -58,7 +58,7 @@ class Reach:
 
 
 class Interpreter:
-    def __init__(self, session: Session, steps: list[syntax.Step]) -> None:
+    def __init__(self, session: Session, steps: list[syntax.AnyStep]) -> None:
         self._session = session
         self._link, self._vocabulary = session.link, session.vocabulary
         self._pending = deque([*(Pending(step.node) for step in steps), Pending(Stop())])
@@ -81,7 +81,7 @@ class Interpreter:
                 case _:
                     self._generate()
 
-    def _fork(self, branches: list[list[syntax.Step]]) -> None:
+    def _fork(self, branches: list[list[syntax.AnyStep]]) -> None:
         group = self._link.fork(len(branches))
         branch = branches[group.index(self._link.seq_id)]
         self._pending.popleft()

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
-import regex
 from msgspec import Meta, Struct, field
 
 from vllm_aici import isolation
 from vllm_aici.controller.checks import MAX_ITEMS
 from vllm_aici.errors import ControllerError
+from vllm_aici.generation.regexes import searcher
 from vllm_aici.protocol import Name
 from vllm_aici.text import check_keys, decode_text
 
@@ -74,8 +74,8 @@ class Extract(Node, frozen=True):
     def __post_init__(self) -> None:
         isolation.require_private()  # it may backtrack without end
         try:
-            regex.compile(self.rx)
-        except regex.error as error:
+            searcher(self.rx)
+        except ValueError as error:
             raise ValueError(f"Invalid regex {self.rx!r}: {error}") from None
 
 
@@ -133,7 +133,7 @@ class Gen(TextStep, frozen=True):
 
 
 class Fork(Node, frozen=True):
-    branches: Annotated[list[Annotated[list[Step], Meta(min_length=1)]], Meta(min_length=2)]
+    branches: Annotated[list[Annotated[list[AnyStep], Meta(min_length=1)]], Meta(min_length=2)]
 
 
 class Wait(Node, frozen=True):
@@ -144,7 +144,7 @@ class Stop(Node, frozen=True):
     pass
 
 
-class Step(OneOf, frozen=True):
+class AnyStep(OneOf, frozen=True):
     fixed: Fixed | None = None
     choose: Choose | None = None
     gen: Gen | None = None
@@ -154,13 +154,13 @@ class Step(OneOf, frozen=True):
 
 
 class _Program(Struct):
-    steps: list[Step]
+    steps: list[AnyStep]
 
 
 _DECODER = msgspec.json.Decoder(_Program)
 
 
-def parse(source: bytes) -> list[Step]:
+def parse(source: bytes) -> list[AnyStep]:
     try:
         text = decode_text(source, "it")
         check_keys(text)
@@ -187,7 +187,7 @@ def labels_followed(steps: Iterable[Node]) -> set[str]:
     return labels
 
 
-def _check_labels(steps: list[Step], known: set[str], path: str) -> set[str]:
+def _check_labels(steps: list[AnyStep], known: set[str], path: str) -> set[str]:
     """Return the labels that some path through `steps` has set."""
     known = set(known)
     for index, step in enumerate(steps):

@@ -16,7 +16,7 @@ from vllm_aici.vocabulary import Part
 Hook = Callable[..., Any]
 
 
-class _Step(aici.NextToken):
+class _NextToken(aici.NextToken):
     """A JavaScript `NextToken`."""
 
     def __init__(self, mid_process: Hook, post_process: Hook, is_fixed: bool) -> None:
@@ -83,7 +83,7 @@ def _branches(branches: list[dict[str, Any]]) -> list[aici.Branch]:
 
 
 async def _step(mid_process: Hook, post_process: Hook, is_fixed: bool) -> list[int]:
-    return await _Step(mid_process, post_process, is_fixed)
+    return await _NextToken(mid_process, post_process, is_fixed)
 
 
 async def _fork(forks: int | list[dict[str, Any]]) -> int:

@@ -34,7 +34,7 @@ class _Branch(Struct):
     splices: list[_Splice] = []
 
 
-class _Step(Struct):
+class _MidProcessResult(Struct):
     branches: list[_Branch]
 
 
@@ -76,7 +76,7 @@ class _Controller:
                 [Splice(s.backtrack, s.ff_tokens, s.when_sampled) for s in branch.splices],
                 branch.temperature,
             )
-            for branch in self._call("aici_mid_process", argument, _Step).branches
+            for branch in self._call("aici_mid_process", argument, _MidProcessResult).branches
         ]
 
     def _call(self, name: str, argument: object, result_type: type[Result]) -> Result:

@@ -2,19 +2,15 @@
 
 from collections.abc import Iterable
 
-import regex
-
 from vllm_aici.controller.api.branches import mask_of
 from vllm_aici.controller.api.tokens import Token, TokenSet
 from vllm_aici.controller.checks import as_bytes, check_count, check_list, check_mask
 from vllm_aici.controller.generating import generate
 from vllm_aici.controller.session import current, ready
+from vllm_aici.generation.constraints.base import check_text
 from vllm_aici.generation.instruction import Generate
-
-# Whatever makes a match depend on text around it, or on the direction of matching.
-_CONTEXT = regex.compile(rb"\(\?(?![ims]*[:)]|P?<\w)|\(\*|\\[bBmMGKg0-9]|[*+?}]\+")
-# A character beyond ASCII, any other escape, or a class.
-_ATOM = regex.compile(r"(?s)(?P<wide>\\?[^\0-\x7f])|\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*+\]")
+from vllm_aici.generation.regexes import syntax
+from vllm_aici.generation.regexes.charsets import Chars
 
 
 async def sample_until(
@@ -44,47 +40,56 @@ def tokens_containing(texts: Iterable[str | bytes]) -> TokenSet:
     return tokens
 
 
-def tokens_completing(
-    texts: Iterable[str | bytes] = (), regexes: Iterable[str | bytes] = ()
-) -> TokenSet:
+def tokens_completing(texts: Iterable[str | bytes] = (), regexes: Iterable[str] = ()) -> TokenSet:
     """Every token in which one of the texts, or a match of one of the regexes, can end.
 
-    The regexes are over bytes. The set may hold further tokens, but never lacks one.
+    The set may hold further tokens, but never lacks one.
     """
     check_list("texts", texts)
     check_list("regexes", regexes)
-    vocabulary = current().vocabulary
-    tokens = TokenSet()
+    vocabulary, tokens = current().vocabulary, TokenSet()
     for text in texts:
         tokens.add_mask(vocabulary.tokens_that_may_complete(as_bytes("a text", text)))
-    last_bytes = set().union(*(_last_bytes(as_bytes("a regex", source)) for source in regexes))
-    if len(last_bytes) == 256:
-        tokens.set_all(True)
-    else:
-        for byte in last_bytes:
-            tokens.add_mask(vocabulary.tokens_containing(byte))
+    for source in regexes:
+        tree = syntax.parse(check_text("a regex", source), to_write=False)
+        chars, may_be_empty = _last_characters(tree)
+        # With these, whether a match ends here depends on text that is not part of it.
+        if may_be_empty or any(isinstance(node, _CONTEXT) for node in syntax.walk(tree)):
+            tokens.set_all(True)
+            break
+        for byte in _last_bytes(chars):
+            tokens.add_mask(vocabulary.tokens_containing(bytes([byte])))
     return tokens
 
 
-def byte_pattern(source: str) -> bytes:
-    """A regex as one over UTF-8 bytes, in which `é+` still repeats the whole character."""
-
-    def whole(atom: "regex.Match[str]") -> str:
-        if atom["wide"]:
-            return f"(?:{atom[0][-1]})"
-        if not atom[0].isascii():
-            raise ValueError(
-                f"the class {atom[0]} would match single bytes of its characters; "
-                "write those beyond ASCII as alternatives, like (?:é|ü)"
-            )
-        return atom[0]
-
-    return _ATOM.sub(whole, source).encode()
+_CONTEXT = syntax.Look, syntax.Boundary, syntax.Reference
 
 
-def _last_bytes(source: bytes) -> list[bytes]:
-    candidates = [bytes([byte]) for byte in range(256)]
-    if _CONTEXT.search(source):
-        return candidates
-    backwards = regex.compile(source, regex.REVERSE)
-    return [byte for byte in candidates if backwards.match(byte, partial=True)]
+def _last_characters(node: syntax.Node) -> tuple[Chars, bool]:
+    """Those that a match can end with, and whether it can be empty."""
+    match node:
+        case Chars():
+            return node, False
+        case syntax.Group(body):
+            return _last_characters(body)
+        case syntax.Repeat(body, least):
+            chars, may_be_empty = _last_characters(body)
+            return chars, may_be_empty or not least
+        case syntax.Choice(parts):
+            endings = [_last_characters(part) for part in parts]
+            ranges = (span for chars, _ in endings for span in chars.ranges)
+            return Chars.spanning(ranges), any(may_be_empty for _, may_be_empty in endings)
+        case syntax.Sequence(parts):
+            chars = Chars()
+            for more, may_be_empty in map(_last_characters, reversed(parts)):
+                chars |= more
+                if not may_be_empty:
+                    return chars, False
+            return chars, True
+    return Chars(), True
+
+
+def _last_bytes(chars: Chars) -> set[int]:
+    """In UTF-8 there are 128 of one byte, and beyond those the last byte repeats every 64."""
+    codes = (code for low, high in chars.ranges for code in range(low, min(high, low + 191) + 1))
+    return {code if code < 0x80 else 0x80 | code & 0x3F for code in codes}
