@@ -212,7 +212,8 @@ class Session:
             sample = Sample(mask, splices or [], hold=hold, edit_likely=edit_likely)
             return self._send_sample(sample, self.sampling)
         # The token must pass the bans before a splice applies, so the host cannot apply it.
-        one_token = self.instruct(Generate(mask=mask or self.vocabulary.valid_mask, max_tokens=1))
+        mask = mask or self.vocabulary.valid_mask
+        one_token = self.instruct(Generate(mask=mask, max_tokens=1, looks_ahead=False))
         self.run(Generation(self.vocabulary, one_token), one_token)
         token = self.tokens[-1]
         splice = protocol.splice_for(token, splices or []) or Splice(0, [])
@@ -241,7 +242,7 @@ class Session:
                 if check.faults:
                     scope.count(check.faults, self.link)
                     check.faults = 0
-            if instruction.followed_by and machine.stop:
+            if instruction.followed_by and machine.stop and not isinstance(action, Sample):
                 # The machine's bans see only what comes before this text, which is the program's.
                 self._check_outer_bans(action if isinstance(action, Splice) else Splice(0, []))
             if isinstance(action, Sample):

@@ -180,6 +180,11 @@ def test_an_entry_may_close_with_text_that_it_bans_itself():
     assert testing.run(own, prompt="x", script="to Paris").forks[0].text == "to Paris"
 
 
+def test_a_single_step_gets_its_token_even_if_that_may_begin_banned_text():
+    inner = stepping("register", [(list(b"Paris."), 0, [])] * 5)
+    assert re.fullmatch("Pari[^s]", inside(banning(phrases=["Paris"]), inner, "Paris").reply)
+
+
 def test_declctrl_goes_back_to_the_start_of_banned_text():
     inner = source_of("declctrl", [ast.choose(["Paris", "Pau"]), ast.fixed("!")])
     assert inside(banning(phrases=["Paris"]), inner, "Paris!").reply == "Pau!"

@@ -212,6 +212,7 @@ class Chain:
         self._reach = reach
         self._text_after = text_after
         self._offers: dict[int, int] = {}  # of the later steps, in the last `Sample`
+        self._is_private = False  # the last `Sample` only informs the machine
         self._correction: Splice | None = None  # of the last token, which the machine never saw
 
     @property
@@ -219,12 +220,13 @@ class Chain:
         return self._generation.stop
 
     def next(self) -> Splice | Sample | stops.Stop:
-        generation, self._offers = self._generation, {}
+        generation = self._generation
         if correction := self._correction:
             self._correction = None
             return correction
         while isinstance(action := generation.next(), Sample):
-            if action.private or action.at_limit or action.mask == bytes(len(action.mask or b"1")):
+            self._is_private = action.private
+            if action.private or action.at_limit:
                 break
             offer = self._writer.offer(action, generation)
             reach = self._reach() if offer.may_end and offer.tokens else Reach({})
@@ -235,10 +237,14 @@ class Chain:
         return action
 
     def take(self, sampled: Sampled) -> None:
-        generation, (*rest, last) = self._generation, sampled.tokens or [-1]
+        generation = self._generation
+        if self._is_private:
+            generation.take(sampled)
+            return
+        *rest, last = sampled.tokens
         takers = [place for place, tokens in self._offers.items() if tokens >> last & 1]
         if not takers:
-            tokens = sampled.tokens and self._writer.corrected(generation.output, sampled.tokens)
+            tokens = self._writer.corrected(generation.output, sampled.tokens)
             if tokens != sampled.tokens:
                 self._correction = Splice(1, tokens[len(rest) :])
             generation.take(replace(sampled, tokens=tokens))

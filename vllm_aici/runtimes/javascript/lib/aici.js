@@ -70,21 +70,15 @@ export const fixed = (text, options) => new FixedTokens(text, null, options).run
 export const $ = (strings, ...values) =>
   fixed(call("tokenize_template", [strings, values.map(inspect)]));
 
-const inline = (regex) =>
-  regex instanceof RegExp ? regex.flags.replace(/[^ims]/g, "").replace(/.+/, "(?$&)") + regex.source : regex;
-
-function genOptions(options) {
-  if (options?.stopRegex) options = { ...options, stopRegex: inline(options.stopRegex) };
-  return options?.constraint ? { ...options, constraint: forPython(options.constraint) } : options;
-}
+const genOptions = (options) =>
+  options?.constraint ? { ...options, constraint: forPython(options.constraint) } : options;
 
 export const gen = (options) => callAsync("gen_text", [], genOptions(options));
 export const genTokens = (options) => callAsync("gen_tokens", [], genOptions(options));
 export const sampleUntil = (until, options) => callAsync("sample_until", [until], options);
 export const tokensCompleting = (texts = [], regexes = []) =>
   TokenSet.fromBits(call("tokens_completing", [texts, regexes]));
-export const ban = async (options, body) =>
-  within(call("ban", [], { ...options, regexes: options?.regexes?.map?.(inline) ?? options?.regexes ?? [] }), body);
+export const ban = async (options, body) => within(call("ban", [], options), body);
 export const isBanned = (text) => call("is_banned", [text]);
 export const draft = async (text, body) =>
   body ? within(call("draft", [text]), body) : within(call("draft"), text);
