@@ -74,8 +74,9 @@ def _measure(vocabulary: Vocabulary, schema: Any, text: str) -> dict[str, float]
         raise RuntimeError(bare.get_error())
 
     with timing("compile"):
-        constraint = JsonConstraint(vocabulary, schema)
-    (check,), allowed = constraint.checks(), TokenSet(vocabulary.size)
+        constraint = JsonConstraint(vocabulary, schema, extra_keys=True)
+        checks = constraint.checks()
+    allowed = TokenSet(vocabulary.size)
     with timing("mask"):
         for token in tokens:
             constraint.allow_tokens(allowed)
@@ -83,10 +84,11 @@ def _measure(vocabulary: Vocabulary, schema: Any, text: str) -> dict[str, float]
     texts = [vocabulary.detokenize(tokens[: n + 1]) for n in range(len(tokens))]
     with timing("check"):
         for so_far in texts:
-            check.inspect(so_far, final=False)
-            _ = check.pending_from
-        check.inspect(texts[-1], final=True)
-    if not compile_schema(schema, "spaced").root.is_checked:
+            for check in checks:
+                check.inspect(so_far, final=False)
+                _ = check.pending_from
+        checks[-1].inspect(texts[-1], final=True)
+    if not compile_schema(schema, extra_keys=True).root.is_checked:
         rest = spent["compile"] + spent["mask"]
         spent |= {"exact cases": 1, "exact check": spent["check"], "exact rest": rest}
     return spent

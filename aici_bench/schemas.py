@@ -1,7 +1,8 @@
 """How many of a file's JSON Schemas are enforced, by us and by the libraries that vLLM uses.
 
 Each line of the file is `{"name", "schema", "tests": [{"valid", "data"}]}`. A case passes if every
-valid example can be written, byte by byte, and no invalid one can.
+valid example can be written, byte by byte, and no invalid one can. Each valid one is tried as
+`json.dumps` writes it with and without `indent` and `ensure_ascii`.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,18 @@ from llguidance import LLMatcher
 
 from vllm_aici.generation.compiled import LIMITS, token_trie
 from vllm_aici.generation.constraints import JsonConstraint
+from vllm_aici.generation.instruction import Generate
+from vllm_aici.generation.machine import Generation
 from vllm_aici.generation.matcher import BYTES
 from vllm_aici.generation.schema import compile_schema
+from vllm_aici.generation.stops import Stop
+from vllm_aici.protocol import Sample, Sampled, Splice, allows
 
 Accepts = Callable[[str, bool], bool]  # a text, and whether it is whole or only a beginning
 
 OUTCOMES = (
     "passed",
+    "passed with extra_keys",
     "passed in another order of keys",
     "refused",
     "refused, with no valid example",
@@ -54,20 +60,40 @@ class Case(msgspec.Struct):
 
 
 def ours(schema: Any) -> Accepts:
-    probe = _by_llguidance(compile_schema(schema, "spaced").lark)
+    probe = _by_llguidance(compile_schema(schema, extra_keys=True).lark)
 
     def accepts(text: str, whole: bool) -> bool:
-        if not whole:
-            return probe(text, False)
-        constraint = JsonConstraint(BYTES, schema)
-        try:
-            for token in (*text.encode(), BYTES.eos_ids[0]):
-                constraint.append_token(token)
-        except RuntimeError:
-            return False
-        return True
+        return probe(text, whole) and (not whole or _is_written(schema, True, text))
 
     return accepts
+
+
+def _is_written(schema: Any, extra_keys: bool, text: str) -> bool:
+    """Whether a model that wants `text` gets it from a generation, with nothing taken back."""
+    wanted, written = [*text.encode(), BYTES.eos_ids[0]], []
+    try:
+        generation = Generation(
+            BYTES, Generate(), JsonConstraint(BYTES, schema, "flexible", extra_keys)
+        )
+        while not isinstance(action := generation.next(), Stop):
+            if not isinstance(action, Sample):
+                if not isinstance(action, Splice) or action.backtrack:
+                    return False
+                written += action.ff_tokens
+                continue
+            start, lease = len(written), action.lease
+            for token in wanted[start : start + (lease.max_tokens if lease else 1)]:
+                if action.mask and not allows(action.mask, token):
+                    return False
+                written.append(token)
+                if lease and lease.until and allows(lease.until, token):
+                    break
+            if len(written) == start:
+                return False
+            generation.take(Sampled(0, written[start:], written[-1]))
+    except RuntimeError:
+        return False
+    return generation.output.text == text.encode()
 
 
 def llguidance(schema: Any) -> Accepts:
@@ -121,18 +147,33 @@ def judge(system: Callable[[Any], Accepts], case: Case) -> tuple[str, str]:
     outcome = "passed", ""
     for test in sorted(case.tests, key=lambda test: test.valid):
         text = _dumps(test.data)
-        if accepts(text, True) == test.valid:
-            continue
         if not test.valid:
-            return "invalid accepted", text
-        if not _in_some_order(accepts, test.data):
-            return "valid blocked", text
-        outcome = "passed in another order of keys", text
+            if accepts(text, True):
+                return "invalid accepted", text
+            continue
+        if not accepts(text, True):
+            if not (text := _in_some_order(accepts, test.data)):
+                return "valid blocked", _dumps(test.data)
+            outcome = "passed in another order of keys", _dumps(test.data)
+        for spelling in _other_spellings(text):
+            if not accepts(spelling, True):
+                return "valid blocked", spelling
+    if system is ours and outcome[0] == "passed":
+        for text in (_dumps(test.data) for test in case.tests if test.valid):
+            if not _is_written(schema, False, text):
+                return "passed with extra_keys", text
     return outcome
 
 
-def _in_some_order(accepts: Accepts, data: Any) -> bool:
-    """Search depth first, and give up after a fixed number of tries."""
+def _other_spellings(text: str) -> list[str]:
+    data = json.loads(text)
+    options = product((None, 2), (False, True))
+    spellings = {json.dumps(data, indent=n, ensure_ascii=is_ascii) for n, is_ascii in options}
+    return sorted(spellings - {text})
+
+
+def _in_some_order(accepts: Accepts, data: Any) -> str:
+    """A text for `data` that is accepted, if a bounded search finds one."""
     tries = iter(range(_MAX_ORDER_TRIES))
 
     def fits(text: str) -> bool:
@@ -162,7 +203,7 @@ def _in_some_order(accepts: Accepts, data: Any) -> bool:
             comma = ", "
         yield text + "]"
 
-    return any(accepts(text, True) for text in write("", data))
+    return next((text for text in write("", data) if accepts(text, True)), "")
 
 
 def _dumps(data: Any) -> str:
@@ -183,7 +224,10 @@ def report(path: str, names: list[str], verbose: bool) -> str:
     cases = list(read_cases(path))
     if not cases:
         raise ValueError(f"{path} has no cases")
-    rows = [f"| {len(cases)} cases | {' | '.join(OUTCOMES)} | CPU s |", "|---" * 8 + "|"]
+    rows = [
+        f"| {len(cases)} cases | {' | '.join(OUTCOMES)} | CPU s |",
+        "|---" * (len(OUTCOMES) + 2) + "|",
+    ]
     for name in names:
         if name == "xgrammar" and importlib.util.find_spec(name) is None:
             rows.append(f"| {name} | not installed |")

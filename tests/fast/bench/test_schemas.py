@@ -4,12 +4,14 @@ import pytest
 
 from aici_bench import schemas
 
-PAIR = {"properties": {"a": {}, "b": {}}, "additionalProperties": False}
+PAIR = {"properties": {"a": {}, "b": {}}, "required": ["a"], "additionalProperties": False}
 CASES = [
     ("unique", {"uniqueItems": True}, [(True, [1, 2]), (False, [1, 1])]),
     ("order", PAIR, [(True, {"b": 1, "a": {}})]),
     ("mislabelled as valid", PAIR, [(True, {"c": 1})]),
-    ("mislabelled as invalid", PAIR, [(False, {})]),
+    ("mislabelled as invalid", PAIR, [(False, {"a": 1})]),
+    ("escapes", {"enum": ["é"]}, [(True, "é")]),
+    ("extra", {"properties": {}}, [(True, {"a": 1})]),
     ("impossible", False, [(False, 1)]),
 ]
 
@@ -24,8 +26,8 @@ def test_each_outcome_is_counted(tmp_path):
     file = tmp_path / "cases.jsonl"
     file.write_bytes(("\ufeff" + "\r\n\r\n".join(lines)).encode())
     ours, theirs = schemas.report(str(file), ["vllm-aici", "llguidance"], False).splitlines()[2:]
-    assert ours.startswith("| vllm-aici | 1 | 1 | 0 | 1 | 1 | 1 |")
-    assert theirs.startswith("| llguidance | 0 | 1 | 1 | 1 | 1 | 1 |")
+    assert ours.startswith("| vllm-aici | 2 | 1 | 1 | 0 | 1 | 1 | 1 |")
+    assert theirs.startswith("| llguidance | 1 | 0 | 1 | 1 | 1 | 2 | 1 |")
 
 
 def test_a_bad_line_is_named(tmp_path):
