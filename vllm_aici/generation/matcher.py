@@ -187,14 +187,6 @@ class Matcher:
                 self.consume(token)
             return self.allowed()
 
-    def probe(self) -> "Matcher":
-        """A copy to try tokens on. It has no text, and cannot roll back."""
-        probe = copy.copy(self)
-        probe._matcher, probe._outline = self._matcher.deep_copy(), None
-        probe._tokens, probe.text, probe._due = [], bytearray(), self._due[:]
-        probe._is_users = True
-        return probe
-
     def accepts(self, token: int) -> bool:
         if self._due and token == self._due[-1]:
             return True

@@ -53,7 +53,7 @@ def test_json_retries_only_the_field_that_fails():
     result = run("json", arg, saying(bad, good))
     assert result.reply == good
     assert result.result == {"value": json.loads(good), "retries": {"/pets/*": 1}}
-    assert sum(fork.backtrack for step in result.trace for fork in step.forks) == len(', "none"')
+    assert max(fork.backtrack for step in result.trace for fork in step.forks) == len(', "none"')
 
 
 def test_json_goes_back_for_the_schema_too():

@@ -13,6 +13,7 @@ import pytest
 import pyaici
 import pyaici.server as aici
 from pyaici import testing
+from vllm_aici.controller.api.typed.values import _Validators
 from vllm_aici.protocol import Program
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
@@ -194,15 +195,22 @@ def test_a_decimal_keeps_its_digits():
     ]
 
 
-def test_a_validator_still_holds_late_in_a_long_value():
-    @pyaici.program
-    async def write() -> list[Account]:
-        return await aici.gen(list[Account])
+def test_a_long_value_is_validated_seldom_and_its_fault_is_still_found():
+    calls = []
 
-    opening = "[" + (account("x" * 900) + ", ") * 5
-    texts = [f"{opening}{account(name)}, {account('z')}]" for name in ("admin", "eve")]
-    written = write.test(script=choosing(dict(zip(texts, (5, 1), strict=True))), max_tokens=6000)
-    assert [each.name for each in written[5:]] == ["eve", "z"]
+    def count(items):
+        calls.append(len(items))
+        return items
+
+    names = ["eve"] * 2000 + ["admin"] + ["eve"] * 100
+    text = f"[{', '.join(map(account, names))}]".encode()
+    kind = Annotated[list[Account], pydantic.BeforeValidator(count)]
+    check, said = _Validators(pydantic.TypeAdapter(kind), 8), bytearray()
+    while not (fault := check.inspect(said, final=False)):
+        said += text[len(said) : len(said) + 16]
+        assert len(said) < len(text)
+    assert text[fault.start : fault.end] == b'admin"'
+    assert sum(calls) < 80 * len(names)
 
 
 def test_a_check_names_a_key_as_a_json_pointer_does():
@@ -271,7 +279,7 @@ def test_javascript_replaces_and_reads_fields():
           const first = new aici.Label();
           await fixed("old");
           const last = new aici.Label();
-          await gen({ json: { const: { a_b: 1 } } });
+          await gen({ json: { const: { a_b: 1 } }, whitespace: "compact" });
           await aici.replace(first, last, "new");
           aici.setResult(aici.lastFields()["/a_b"]);
         });

@@ -18,6 +18,7 @@ _STUCK_ON_REPEATS, _STUCK_ON_OTHERS = 6, 2
 
 # More members or items can mend these, so only the closing bracket is at fault.
 _TOO_FEW = {"required", "contains", "minContains", "minProperties", "minItems"}
+_NOT_BLANK = tuple(bytes([byte]) for byte in b'"[]{}-0123456789tfn')
 
 
 def fault_in(
@@ -34,8 +35,11 @@ def fault_in(
     end = value.end + (value.is_bare and text[value.start] not in b"tfn")
     if is_stuck:
         return Fault(start + (text[start] in b'"[{'), end, reason, avoid=True)
-    if value.previous is None or start != value.start:
+    if text[start] in b"]}":
         return Fault(start, end, reason)
+    if value.previous is None or start != value.start:
+        # More whitespace would only lead to the same value again.
+        return Fault(start, end, reason, ways=_NOT_BLANK)
     # The value before it must stay as it is. A model that indents puts whitespace before a bracket.
     closer, indent = (
         b"}" if value.is_key else b"]",

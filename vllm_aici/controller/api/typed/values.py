@@ -76,12 +76,11 @@ async def gen(
     limit = None if max_tokens is None else max_tokens + 1
     instruction = Generate(Source("json", (schema, whitespace)), max_tokens=limit)
     sampling = structs.replace(session.sampling, **overrides, track=True)
-    generation = generate(session, instruction, sampling, checks=[validators])
-    session.last_stop = stop = generation.stop
-    is_over = generation.output.count == limit and not (stop and stop.reason == "eos")
-    if is_over or not (stop and stop.complete):
+    outcome = generate(session, instruction, sampling, checks=[validators])
+    session.last_stop = stop = outcome.stop
+    if not stop.complete or (len(outcome.result) == limit and stop.reason != "eos"):
         raise RuntimeError(f"the value was cut off by max_tokens={max_tokens}")
-    text = bytes(generation.output.text)
+    text = session.vocabulary.detokenize(outcome.result)
     if (exact := with_exact_decimals(text, schema)) != text:
         with suppress(Exception):  # a validator may have been written for numbers alone
             return adapter.validate_json(exact)
