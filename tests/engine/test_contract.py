@@ -186,6 +186,12 @@ def test_engine_arguments_are_refused_by_name(options, name):
         engine_config(**options)
 
 
+def test_the_rust_front_end_is_refused(config, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    with pytest.raises(ValueError, match="does not support the Rust front end"):
+        check_modes(config)
+
+
 def transfer(connector, role="kv_both", **extra):
     return KVTransferConfig(kv_connector=connector, kv_role=role, kv_connector_extra_config=extra)
 
@@ -195,10 +201,10 @@ def several(*names):
     return transfer("MultiConnector", connectors=children)
 
 
-def test_offloading_and_pipelines_are_accepted(config):
+def test_offloading_transfer_and_pipelines_are_accepted(config):
     assert engine_config(kv_offloading_size=1).kv_transfer_config
     config = copy.copy(config)
-    vars(config)["kv_transfer_config"] = several("OffloadingConnector", "LMCacheConnectorV1")
+    vars(config)["kv_transfer_config"] = several("OffloadingConnector", "NixlConnector")
     vars(config)["parallel_config"] = parallel = copy.copy(config.parallel_config)
     vars(parallel)["pipeline_parallel_size"] = 2
     check_modes(config)
@@ -231,9 +237,8 @@ def test_our_options_stay_out_of_the_compile_cache_key(config):
         ("parallel_config", {"prefill_context_parallel_size": 2}, "--prefill-context"),
         ("parallel_config", {"enable_batch_sharded_sampling": True}, "--enable-batch-sharded"),
         ("aux_output_config", {"enable_return_routed_experts": True}, "--aux-output-config"),
-        (None, {"kv_transfer_config": transfer("NixlConnector")}, "--kv-transfer-config"),
-        (None, {"kv_transfer_config": transfer("LMCacheConnectorV1", "kv_producer")}, "--kv-tr"),
-        (None, {"kv_transfer_config": several("OffloadingConnector", "NixlConnector")}, "--kv-tr"),
+        (None, {"kv_transfer_config": transfer("LMCacheConnectorV1", "kv_producer")}, "the KV"),
+        (None, {"kv_transfer_config": several("NixlConnector", "Mine")}, "the KV connector Mine"),
         (None, {"ec_transfer_config": object()}, "--ec-transfer-config"),
         (
             "scheduler_config",
@@ -256,7 +261,7 @@ def test_a_mode_is_refused_by_name(config, part, values, name):
     ("params", "fields", "name"),
     [
         ({"logprob_token_ids": [1]}, {}, "logprob_token_ids"),
-        ({"extra_args": {"kv_transfer_params": {"a": 1}}}, {}, "kv_transfer_params"),
+        ({"extra_args": {"kv_transfer_params": {"mrope_position_delta": -3}}}, {}, "images that"),
         ({}, {"prompt_embeds": object()}, "prompt embeddings"),
         ({}, {"mm_features": [SimpleNamespace(data={"address": 0})]}, "images .* shm"),
         ({}, {"resumable": True}, "streaming input"),

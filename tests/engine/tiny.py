@@ -4,7 +4,7 @@ import json
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 NUM_TOKENS = 258  # two special ones, then the bytes
@@ -79,12 +79,15 @@ CONFIGS = {
 }
 
 
-def build_model(kind, folder):
+def build_model(kind, folder, guessable=False):
+    """If it is `guessable`, its next token often follows from the last one alone."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(CONFIGS[kind]())
     for name, weights in model.named_parameters():
         if name.endswith(".A_log"):  # as it is drawn, a recurrent state fades within a token
             weights.data.fill_(-5)
+    if guessable:
+        model.get_input_embeddings().weight.data *= 40
     model.save_pretrained(folder)
     pieces = ["<eos>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
@@ -94,6 +97,34 @@ def build_model(kind, folder):
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
     wrapped.save_pretrained(folder)
     return str(folder)
+
+
+def build_drafter(method, target, folder):
+    """Return the speculative configuration of a drafter for the model in the folder `target`.
+
+    EAGLE and MTP get the target's last layer, turned down so that they guess from the last token.
+    """
+    config = {"method": method, "num_speculative_tokens": 2}
+    if method == "draft_model":
+        return {**config, "model": str(target)}
+    weights, size = load_file(target / "model.safetensors"), SIZES["hidden_size"]
+    head = {"fc.weight": torch.eye(size, 2 * size)}
+    for name, tensor in weights.items():
+        if name.startswith("model.layers.1."):
+            is_output = name.endswith(("o_proj.weight", "down_proj.weight", "down_proj"))
+            head[name.replace("model.layers.1.", "layers.0.")] = tensor * (0.02 if is_output else 1)
+    if method == "mtp":
+        for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
+            head[f"{norm}.weight"] = torch.zeros(size)
+        weights |= {f"mtp.{name}": tensor for name, tensor in head.items()}
+        save_file(weights, target / "both.safetensors")
+        (target / "both.safetensors").replace(target / "model.safetensors")
+        return config
+    del head["layers.0.input_layernorm.weight"]
+    sizes = {**SIZES, "num_hidden_layers": 1}
+    transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    save_file(head, folder / "model.safetensors")
+    return {**config, "model": str(folder)}
 
 
 def build_adapter(seed, folder):

@@ -32,11 +32,14 @@ class Engine:
     def __init__(self, mode, folder, real_model):
         self.mode, self.folder = mode, folder
         real = mode.model == "real"
-        self.model = real_model if real else tiny.build_model(mode.model, folder / "model")
+        self.model = real_model
+        if not real:
+            self.model = tiny.build_model(mode.model, folder / "model", bool(mode.drafter))
         self.ids = (100, 20_000) if real else (2, tiny.NARROW_LOGITS)
         options = {
             "dtype": "float32",
             "enforce_eager": True,
+            **({"max_num_seqs": 8} if mode.drafter else {}),
             "max_model_len": 384,
             "block_size": 32,
             "kv_cache_memory_bytes": 500_000_000 if real else 50_000_000,
@@ -45,8 +48,9 @@ class Engine:
             "additional_config": {"aici": {"store": str(folder / "store")}},
             **mode.engine,
         }
-        if mode.model == "qwen3-next":  # vLLM would look for kernels that `ci/setup` leaves out
-            torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
+        if mode.drafter:
+            drafter = tiny.build_drafter(mode.drafter, folder / "model", folder / "drafter")
+            options["speculative_config"] = drafter
         copy = warmup.copy_kv_cache_blocks_inplace
         with mock.patch.object(warmup, "copy_kv_cache_blocks_inplace", wraps=copy) as copying:
             self.llm = LLM(self.model, **options)
@@ -243,6 +247,68 @@ aici.set_result([samples])"""
     (samples,) = run = pyaici.result_of(engine.run(body, engine.prompt(7, 50)))
     assert engine.computed - before == len(samples[-1][0]) > 3 * 64
     compare_with_plain_requests(engine, [run])
+
+
+LETTERS = 'await aici.gen_tokens(regex="[a-z]+", max_tokens={})\n'
+FORCED = 'await aici.FixedTokens("x" * {})\n'
+# After a prompt of 100 tokens: each program, and the positions that it needs with full attention.
+EDITS = {
+    "backtrack": (
+        FORCED.format(110)
+        + "label = aici.Label()\n"
+        + FORCED.format(100)
+        + LETTERS.format(2)
+        + "await aici.FixedTokens('!', following=label)\n"
+        + LETTERS.format(1),
+        312,
+    ),
+    "fork": (FORCED.format(170) + "await aici.fork(4)\n" + LETTERS.format(1), 273),
+    "fork after a draw": (
+        FORCED.format(170) + LETTERS.format(2) + "await aici.fork(4)\n" + LETTERS.format(1),
+        275,
+    ),
+    "ban": (
+        FORCED.format(150)
+        + 'with aici.ban(["ab"]) as ban:\n    await aici.gen_text(regex="[ac][bd]")\n'
+        + "assert ban.rewinds == 1",
+        253,
+    ),
+    "beams": (FORCED.format(150) + "await aici.beams(3, max_tokens=12)", 283),
+}
+
+
+def edit_costs(engine):
+    """With recurrent layers, an edit computes at most a block more than with full attention."""
+    is_recurrent = engine.driver.sequences.pins.recurrent
+    letters = engine.driver.context.vocabulary.tokenize("ab")
+    for seed, (name, (body, needed)) in enumerate(EDITS.items(), 40):
+        before = engine.computed
+        bias = dict.fromkeys(letters, 30) if name == "ban" else None
+        reply = engine.run(body, engine.prompt(seed, 100), logit_bias=bias)
+        assert reply.finish_reason == "stop", reply.stop_reason
+        extra = engine.computed - before - needed
+        print(f"{name}: {needed} + {extra} positions, in blocks of {engine.scheduler.block_size}")
+        # A few positions are wrong guesses of the asynchronous scheduler.
+        assert -4 <= extra <= 8 + is_recurrent * engine.scheduler.block_size, (name, extra)
+
+
+def drafts_change_nothing(engine):
+    """A controller that lets the model write gets its reply, and the drafter saves it passes."""
+    prompts = [engine.prompt(seed, 20 + 70 * seed) for seed in range(2)]
+    body = """label = aici.Label()
+before = list(aici.get_tokens())
+tokens = await aici.gen_tokens(max_tokens=14)
+samples = [[before + tokens[:i], None, t, None] for i, t in enumerate(tokens)]
+await aici.backtrack(len(tokens) // 3)
+await aici.fork(2)
+before = list(aici.get_tokens())
+tokens = await aici.gen_tokens(max_tokens=4)
+samples += [[before + tokens[:i], None, t, None] for i, t in enumerate(tokens)]
+aici.set_result([(await aici.gather(samples))[0]])"""
+    accepted = engine.metric("vllm:spec_decode_num_accepted_tokens")
+    runs = [result(output) for output in engine.generate(prompts, controlled(main_of(body)))]
+    assert engine.metric("vllm:spec_decode_num_accepted_tokens") > accepted
+    compare_with_plain_requests(engine, runs)
 
 
 def preemption(engine):

@@ -1,5 +1,6 @@
-"""The engine's modes. Each has a process of its own: `python -m tests.engine.modes.run NAME`."""
+"""The engine's modes. Each has a process of its own: `python -m tests.engine.modes.run NAME...`."""
 
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -13,6 +14,12 @@ GPU_RUNNER = {"TRITON_INTERPRET": "1"}
 # Room for 13 blocks of 32 tokens, far less than the runs of one batch need together.
 TIGHT = {"num_gpu_blocks_override": 14, "max_num_batched_tokens": 32, "max_num_seqs": 6}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+PRELOADED = [
+    "tests.engine.modes.mode_checks",
+    "vllm.entrypoints.llm",
+    "vllm.model_executor.models.llama",
+    "vllm.v1.worker.cpu_worker",
+]
 
 
 @dataclass
@@ -24,9 +31,17 @@ class Mode:
     runs: int = 8
     edits: int = 24
     tolerance: float = 2e-3  # in log probability
+    drafter: str = ""  # a method of speculation, for which a tiny drafter is built
 
 
 SMALL = {"runs": 4, "edits": 12}
+BFLOAT16 = {"dtype": "bfloat16"}  # the only type of vLLM's CPU kernel for Gated DeltaNet
+DRAFTING = {
+    "env": {**GPU_RUNNER, **ASYNC},
+    "checks": ("drafts_change_nothing", "random_edits"),
+    "runs": 2,
+    "edits": 10,
+}
 COMMON = ("random_edits", "numbers", "structured_neighbours")
 LOGITS = ("samplers", "state_follows_edits", "guidance", "beam_search")
 MODES = {
@@ -45,6 +60,7 @@ MODES = {
             *("nothing_compiles", *LOGITS, "bad_rows"),
             *(*COMMON, "seeds", "vocabulary_edges", "penalties", "tokens_in_flight"),
             *("changes_of_sampling", "budget", "weighted_particles", "foreseen_text"),
+            "edit_costs",
         ),
     ),
     "tight": Mode(engine=TIGHT, checks=("warm_up", "random_edits", "preemption", "numbers")),
@@ -93,11 +109,33 @@ MODES = {
     "hybrid-cached": Mode(
         "qwen3-next",
         ASYNC,
-        {"dtype": "bfloat16"},  # the only type of vLLM's kernel
-        ("random_edits", "foreseen_text", "forced_text_in_place"),
+        BFLOAT16,
+        ("random_edits", "foreseen_text", "forced_text_in_place", "edit_costs"),
         tolerance=0.3,
         **SMALL,
     ),
+    "hybrid-match-unit": Mode(
+        "qwen3-next",
+        ASYNC,
+        {**BFLOAT16, "prefix_match_unit": 16, "enable_mamba_shared_prefix_checkpoint": True},
+        checks=("random_edits", "forced_text_in_place", "edit_costs"),
+        tolerance=0.3,
+    ),
+    "hybrid-tight": Mode(
+        "qwen3-next",
+        engine={
+            **BFLOAT16,
+            **TIGHT,
+            "prefix_match_unit": 8,
+            "prefix_cache_retention_interval": None,
+        },
+        checks=("random_edits", "preemption"),
+        tolerance=0.3,
+        **SMALL,
+    ),
+    "hybrid-mtp": Mode("qwen3-next", engine=BFLOAT16, drafter="mtp", tolerance=0.3, **DRAFTING),
+    "eagle": Mode(drafter="eagle", **DRAFTING),
+    "draft-model": Mode(drafter="draft_model", **DRAFTING),
     "tensor-parallel": Mode(
         env=SHARED_CORES,
         engine={"tensor_parallel_size": 2, "distributed_executor_backend": "mp"},
@@ -129,7 +167,29 @@ MODES = {
 }
 
 
-def main(name):
+def run_apart(name, log=None, timeout_s=800):
+    """Check a mode in a new process, and return whether it passed.
+
+    Importing vLLM takes longer than most checks, so the process is a fork of one that has done so.
+    That cannot serve a mode that needs another Triton, which is chosen on import.
+    """
+    os.environ.update(ENVIRONMENT)
+    (switch,) = GPU_RUNNER
+    can_fork = MODES[name].env.get(switch) == os.environ.get(switch)
+    context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+    context.set_forkserver_preload(PRELOADED)
+    process = context.Process(target=check_mode, args=(name, log))
+    process.start()
+    process.join(timeout_s)
+    process.kill()
+    return process.exitcode == 0
+
+
+def check_mode(name, log):
+    if log:
+        with open(log, "w") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
     mode = MODES[name]
     os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0", **mode.env)
     from tests.engine.modes import logit_checks, mode_checks
@@ -140,10 +200,11 @@ def main(name):
             for check in mode.checks:
                 (vars(logit_checks) | vars(mode_checks))[check](engine)
                 engine.assert_nothing_is_held()
-                print(f"passed: {check}", flush=True)
+                print(f"passed: {name}, {check}", flush=True)
         finally:
             engine.close()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    failed = [name for name in sys.argv[1:] if not run_apart(name)]
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

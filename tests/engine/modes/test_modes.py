@@ -1,21 +1,11 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-from tests.engine.modes.run import MODES
+from tests.engine.modes.run import MODES, run_apart
 
 
 @pytest.mark.parametrize("name", MODES)
-def test_mode(name):
-    process = subprocess.run(
-        [sys.executable, "-m", "tests.engine.modes.run", name],
-        cwd=Path(__file__).parents[3],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=800,
-    )
-    assert process.returncode == 0, process.stdout[-12_000:]
-    assert all(f"passed: {check}\n" in process.stdout for check in MODES[name].checks)
+def test_mode(name, tmp_path):
+    passed = run_apart(name, tmp_path / "log")
+    output = (tmp_path / "log").read_text()
+    assert passed, output[-12_000:]
+    assert all(f"passed: {name}, {check}\n" in output for check in MODES[name].checks)

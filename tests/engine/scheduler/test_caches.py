@@ -1,4 +1,4 @@
-"""What an edit costs under attention windows and offloading, on vLLM's real cache managers."""
+"""What an edit costs with each kind of layer and with offloading, on vLLM's own cache managers."""
 
 import pytest
 
@@ -85,3 +85,31 @@ def test_a_run_goes_on_from_offloaded_blocks(start):
     engine.finish()
     assert engine.model_executor.offloading.loaded_blocks == len(PROMPT) // 4
     assert [fork.finish_reason for fork in run.result.forks] == ["aici-stop"] * 2
+
+
+EDITS = {
+    "backtrack": [*FAR_BACK, draw(1)],
+    "backtrack into forced text": [
+        *(draw(5), p.Splice(0, [7] * 50), draw(2, LABEL), p.Splice(11, []), draw(1)),
+    ],
+    "rewind": [draw(60), draw(3, len(PROMPT) + 60), p.Splice(3, []), draw(1)],
+    "fork": [draw(30), Branch(6), draw(1)],
+    "fork after forced text": [draw(3), p.Splice(0, [7] * 30), Branch(6), draw(1)],
+    "beams": [draw(9), p.Beams(3, 20)],
+}
+
+
+@pytest.mark.parametrize("flags", [{}, {"match_unit": 4}, {"drafts": 2}], ids=str)
+@pytest.mark.parametrize("edit", EDITS)
+def test_with_recurrent_layers_an_edit_costs_at_most_a_block_more(start, edit, flags):
+    def computed(layers, **options):
+        engine = start(layers, block_size=16, **options)
+        run = engine.run(Script(EDITS[edit]), PROMPT)
+        engine.finish()
+        assert {fork.finish_reason for fork in run.result.forks} == {"aici-stop"}
+        return run.result.usage.computed_tokens
+
+    full = computed(("full",), drafts=flags.get("drafts", 0))
+    # After drafts no state is exact, so forced text and each step of a search go back a block too.
+    count = {"backtrack": 2, "beams": 20}.get(edit, 1) if "drafts" in flags else 1
+    assert computed(("full", "recurrent"), **flags) <= full + 16 * count

@@ -27,6 +27,7 @@ from tests.engine.scripted.guests import (
     program,
 )
 from vllm_aici import protocol as p
+from vllm_aici.backends.vllm.compat import IS_0_35
 from vllm_aici.backends.vllm.engine.decoding.followers import CANNOT_FIT
 
 one_of = st.sampled_from
@@ -38,8 +39,7 @@ SCHEDULING = [
     ("scheduler_reserve_full_isl", False),
     ("watermark", 0.2),
 ]
-modes = st.builds(
-    Mode,
+fields_of_modes = dict(
     in_flight=one_of([1, 2, 2, 3]),
     drafts=one_of([0, 0, 2]),
     block_size=one_of([4, 2, 8]),
@@ -48,16 +48,44 @@ modes = st.builds(
     max_num_seqs=one_of([8, 1, 2, 4]),
     token_budget=one_of([64, 4, 9]),
     caching=one_of([True, True, True, False]),
-    layers=one_of([("full",), ("full",), *LAYERS.values()]),
-    offloads=one_of([False] * 5 + [True]),
     stages=one_of([1, 1, 1, 2, 3]),
     policy=one_of(["fcfs", "priority"]),
     step_s=one_of([0.01, 0.002, 0.1]),
     max_sequences=one_of([0, 2, 16]),
     own_process=one_of([True, True, False]),
     scheduling=st.lists(one_of(SCHEDULING), max_size=2).map(tuple),
+)
+attention_modes = st.builds(
+    Mode,
+    layers=one_of([("full",), ("full",), *LAYERS.values()]),
+    offloads=one_of([False] * 5 + [True]),
+    **fields_of_modes,
+)
+CACHE_FLAGS = [
+    ("prefix_cache_retention_interval", None),
+    ("enable_mamba_shared_prefix_checkpoint", True),
+]
+hybrid_modes = st.builds(
+    Mode,
+    layers=one_of([("full", "recurrent")] * 3 + [("recurrent",), ("sliding", "recurrent")]),
+    match_unit=one_of([0, 1, 2]),
+    # The scripted kernels save such states as 0.36 asks for them.
+    checkpoints=st.just(False) if IS_0_35 else st.booleans(),
+    cache=st.lists(one_of(CACHE_FLAGS), max_size=2).map(tuple),
+    **fields_of_modes,
+)
+
+
+def as_vllm_accepts(mode):
     # The scripted drafter knows nothing of the steps that a pipeline has in flight.
-).map(lambda mode: replace(mode, drafts=0) if mode.stages > 1 else mode)
+    mode = replace(mode, drafts=0) if mode.stages > 1 else mode
+    if "recurrent" in mode.layers:
+        mode = replace(mode, spare_blocks=mode.spare_blocks + 2 + mode.drafts)
+    if not mode.caching:
+        mode = replace(mode, checkpoints=False)
+    return mode if mode.caching and "full" in mode.layers else replace(mode, match_unit=0)
+
+
 # Few tokens, so that requests share prefixes.
 texts = st.builds(
     lambda n, tail: [1] * n + tail, one_of([0, 1, 3, 8]), st.lists(one_of([1, 2]), max_size=4)
@@ -129,7 +157,7 @@ EXPECTED_ERRORS = "killed", "every fork waits", "the run's cost"
 class Serving(RuleBasedStateMachine):
     engine = None
 
-    @initialize(mode=modes)
+    @initialize(mode=attention_modes.map(as_vllm_accepts))
     def start(self, mode):
         self.engine = Engine(mode)
         self.failed = False
@@ -256,8 +284,15 @@ def check_run(engine, client):
                 assert fork.token_ids == engine.pool.guests[client.id, fork.index].tokens
 
 
-TestServing = Serving.TestCase
-TestServing.settings = settings(
+class ServingHybrids(Serving):
+    @initialize(mode=hybrid_modes.map(as_vllm_accepts))
+    def start(self, mode):
+        self.engine = Engine(mode)
+        self.failed = False
+
+
+TestServing, TestServingHybrids = Serving.TestCase, ServingHybrids.TestCase
+TestServing.settings = TestServingHybrids.settings = settings(
     max_examples=int(os.environ.get("AICI_PROPERTY_EXAMPLES", 150)),
     stateful_step_count=12,
     derandomize=True,

@@ -104,28 +104,28 @@ def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
         core.output_queue.put_nowait((client_index, outputs))
 
     def make_scheduler(**kwargs: Any) -> AiciScheduler:
-        del vllm_config.scheduler_config.__dict__["get_scheduler_cls"]
+        scheduling.scheduler_cls = configured  # the configuration may yet be pickled
         spec = tokenizer_spec(vllm_config)
         context = Context(config, Vocabulary(spec), vllm_config.model_config.max_model_len)
         pool = functools.partial(open_pool, spec, config)
         sender = send if hasattr(core, "output_queue") else None
         drafts = core.model_executor.take_draft_token_ids
-        return scheduler_cls(context, pool, wake, sender, drafts, **kwargs)
+        scheduler = scheduler_cls(context, pool, wake, sender, drafts, **kwargs)
+        if hasattr(core, "current_wave"):
+            scheduler.before_schedule = functools.partial(_start_wave, core)
+        return scheduler
 
     def sandbox_info() -> dict[str, list[str]]:
         pool = core.scheduler.aici.supervisor.pool
         return {"layers": list(pool.layers), "modules": list(pool.modules)}
 
     core.collective_rpc("aici_install_sampler_hook")
-    scheduler_cls = AiciScheduler.on_top_of(vllm_config.scheduler_config.get_scheduler_cls())
-    vllm_config.scheduler_config.__dict__["get_scheduler_cls"] = lambda: make_scheduler
+    scheduling = vllm_config.scheduler_config
+    scheduler_cls = AiciScheduler.on_top_of(scheduling.get_scheduler_cls())
+    configured, scheduling.scheduler_cls = scheduling.scheduler_cls, make_scheduler
     if hasattr(core, "output_queue"):
         core.step_with_batch_queue = functools.partial(
             _step_without_nap, core, core.step_with_batch_queue
-        )
-    if hasattr(core, "current_wave"):
-        core._process_engine_step = functools.partial(
-            _step_in_wave, core, core._process_engine_step
         )
     # Utilities, which any API process may call.
     core.aici_answer = lambda run_id, ask_id, json: core.scheduler.aici.host.answer(
@@ -146,7 +146,7 @@ def _step_without_nap(core: Any, step: Any) -> Any:
     return step()
 
 
-def _step_in_wave(core: Any, step: Any) -> bool:
+def _start_wave(core: Any) -> None:
     """Data-parallel ranks that share experts step together, and vLLM wakes them only for a new
     request. A run that wakes from `ask` is none, and its rank would wait for the others forever."""
     scheduler = core.scheduler
@@ -158,7 +158,6 @@ def _step_in_wave(core: Any, step: Any) -> bool:
     ):
         core.engines_running = True
         core.output_queue.put_nowait((-1, EngineCoreOutputs(start_wave=core.current_wave)))
-    return step()
 
 
 def _install_sampler_hook(worker: Any) -> None:

@@ -2,29 +2,19 @@
 
 from typing import TYPE_CHECKING
 
+from vllm import envs
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
-if TYPE_CHECKING:
-    from vllm.config import KVTransferConfig, VllmConfig
-    from vllm.v1.engine import EngineCoreRequest
+from vllm_aici.backends.vllm.transfer import unsupported_connectors
 
-# They store blocks by their content, as the prefix cache does, and never hand a request over.
-_OFFLOADERS = {
-    "FlexKVConnectorV1",
-    "HF3FSKVConnector",
-    "LMCacheConnectorV1",
-    "LMCacheMPConnector",
-    "MooncakeStoreConnector",
-    "OffloadingConnector",
-    "SimpleCPUOffloadConnector",
-    "UMBPStoreConnector",
-}
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.engine import EngineCoreRequest
 
 
 def check_modes(config: "VllmConfig") -> None:
     model, parallel = config.model_config, config.parallel_config
-    transfer = config.kv_transfer_config
     modes = {
         "a model that does not generate text": model.runner_type != "generate",
         "an encoder-decoder model": model.is_encoder_decoder,
@@ -34,9 +24,9 @@ def check_modes(config: "VllmConfig") -> None:
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--enable-batch-sharded-sampling": parallel.enable_batch_sharded_sampling,
-        "--kv-transfer-config for anything but offloading, such as prefill/decode transfer": (
-            transfer and not _only_offloads(transfer)
-        ),
+        **dict.fromkeys(unsupported_connectors(config), True),
+        # It has none of our routes, and its requests would go round every preset.
+        "the Rust front end (VLLM_USE_RUST_FRONTEND=1)": envs.VLLM_USE_RUST_FRONTEND,
         "--ec-transfer-config": config.ec_transfer_config,
         "--aux-output-config (routed experts)": config.aux_output_config.enabled,
         # Without it a long splice may never fit in a step, and would block the queue.
@@ -47,14 +37,6 @@ def check_modes(config: "VllmConfig") -> None:
     }
     if found := [name for name, active in modes.items() if active]:
         raise ValueError(f"the aici plugin does not support {'; '.join(found)}")
-
-
-def _only_offloads(transfer: "KVTransferConfig") -> bool:
-    names = {transfer.kv_connector}
-    if names == {"MultiConnector"}:
-        children = transfer.kv_connector_extra_config.get("connectors", ())
-        names = {child.get("kv_connector") for child in children}
-    return transfer.kv_role == "kv_both" and names <= _OFFLOADERS
 
 
 def why_no_scores(config: "VllmConfig") -> str:
@@ -77,7 +59,10 @@ def check_request(request: "EngineCoreRequest") -> None:
         "logprob_token_ids": params.logprob_token_ids,
         "prompt_logprob_token_ids": params.prompt_logprob_token_ids is not None,
         "trace_decode_token_ids": params.trace_decode_token_ids,
-        "kv_transfer_params": params.extra_args.get("kv_transfer_params"),
+        # Only the prefill server could place the prompt's images, and a run makes new requests.
+        "images that only a prefill server has seen": not request.mm_features
+        and isinstance(transfer := params.extra_args.get("kv_transfer_params"), dict)
+        and transfer.get("mrope_position_delta"),
         "prompt embeddings": request.prompt_embeds is not None,
         # That cache frees an input after one request has read it, and a run makes many.
         "images or other media under --mm-processor-cache-type shm": any(

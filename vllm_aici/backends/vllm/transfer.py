@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.sampling_params import SamplingParams
 
+from vllm_aici.registry import stacks
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -54,19 +56,22 @@ def is_decode_leg(params: SamplingParams, config: "VllmConfig") -> bool:
     return _asks("do_remote_prefill", params, config)
 
 
-def as_prefill_leg(params: SamplingParams, token: int) -> SamplingParams:
-    """A plain request that computes the prompt, and writes nothing but `token`.
+def names_a_leg(transfer_params: Any) -> bool:
+    legs = "do_remote_decode", "do_remote_prefill"
+    return isinstance(transfer_params, dict) and any(leg in transfer_params for leg in legs)
+
+
+def as_prefill_leg(params: SamplingParams) -> SamplingParams:
+    """A plain request that computes the prompt, and then writes the token with id 0.
 
     No controller sees its reply, so a free token would let a client read the model past a preset.
     """
-    return SamplingParams(
-        max_tokens=1,
-        temperature=0.0,
-        ignore_eos=True,
-        allowed_token_ids=[token],
-        output_kind=params.output_kind,
-        extra_args={"kv_transfer_params": copy.copy(params.extra_args["kv_transfer_params"])},
-    )
+    plain = copy.copy(params)
+    plain.max_tokens, plain.min_tokens, plain.allowed_token_ids = 1, 0, [0]
+    plain.structured_outputs = plain.logprob_token_ids = None
+    plain.logprobs, plain.bad_words = params.logprobs and 0, []
+    plain.extra_args = {k: v for k, v in params.extra_args.items() if k not in stacks.FIELDS}
+    return plain
 
 
 def _asks(key: str, params: SamplingParams, config: "VllmConfig") -> bool:

@@ -3,6 +3,9 @@
 A successor gets a pin's blocks as if they were a prefix cache hit. Unlike a real hit, a pin may
 end inside a block; vLLM then copies that block before anything writes to it.
 
+A recurrent layer has one state, for the last position that was computed. So there a successor can
+go on only from the pin's very end, and otherwise from a state that `SavedStates` had vLLM keep.
+
 A pin is only an optimisation. It gives way to any request that needs memory, and its holders
 then fall back on the prefix cache.
 
@@ -20,6 +23,7 @@ from vllm.utils.math_utils import cdiv
 from vllm.v1.core.single_type_kv_cache_manager import (
     ChunkedLocalAttentionManager,
     FullAttentionManager,
+    MambaManager,
     SlidingWindowManager,
 )
 from vllm.v1.request import Request, RequestStatus
@@ -67,28 +71,27 @@ class Pin:
         differs = ours != np.frombuffer(tokens, np.int32, length)
         return int(differs.argmax()) if differs.any() else length
 
-    def covers(self, tokens: "array[int]") -> int:
-        return min(self.num_tokens, self.shared_with(tokens))
-
 
 class Pins:
     def __init__(self, scheduler: "Scheduler") -> None:
         self._manager = manager = scheduler.kv_cache_manager
         self._groups = groups = manager.coordinator.single_type_managers
         kinds = {type(group) for group in groups}
+        self.all_full = kinds == {FullAttentionManager}
+        self.recurrent = MambaManager in kinds
         self.enabled = (
             manager.enable_caching
-            and kinds <= POSITIONAL
+            and kinds <= {*POSITIONAL, MambaManager}
             and all(group.prefix_cacheable(group.manager_config) for group in groups)
-            # A drafter's KV at one position depends on the token after it.
-            and not scheduler.num_lookahead_tokens
-            and not scheduler.num_hash_lookahead_tokens
-            # A connector reads a finished request's blocks, and decides when they are freed.
-            and scheduler.connector is None
+            # Such a connector reads a finished request's blocks, and decides when they are freed.
+            and not follows_every_request(scheduler.vllm_config)
+            and (not self.recurrent or resumes_anywhere(scheduler))
         )
+        self._scheduler = scheduler
         self._held: dict[Pin, None] = {}  # those with blocks, oldest first
         self._hit: KVCacheBlocks | None = None  # the latest made from a pin
-        self.trails = Trails(scheduler) if self.enabled and kinds & _WINDOWED else None
+        has_trails = self.enabled and kinds & _WINDOWED and not self.recurrent
+        self.trails = Trails(scheduler) if has_trails else None
         if self.enabled:
             self._allocate = manager.allocate_slots
             manager.allocate_slots = self._allocate_or_drop
@@ -100,20 +103,26 @@ class Pins:
         Never call this inside `schedule`: a block that is the target of one copy cannot be the
         source of another in the same step.
         """
-        if not self.enabled or request.status != RequestStatus.RUNNING:
+        # A request that is not running has blocks only if a connector has filled them.
+        has_blocks = request.status in (RequestStatus.RUNNING, RequestStatus.WAITING)
+        if not (self.enabled and has_blocks and request.num_computed_tokens):
             return Pin(request)
         manager = self._manager
         num_tokens = min(request.num_computed_tokens, request.num_tokens)
+        if self.recurrent and (request.had_drafts or not ending):
+            return Pin(request)
         # vLLM would do this once a step in flight returns, but drops the output of a finished
         # request. The successor counts full blocks as cached already.
         manager.cache_blocks(request, num_tokens)
+        if self.recurrent and num_tokens < request.num_computed_tokens:
+            return Pin(request)  # its state has read a token that is still in flight
         blocks = manager.get_blocks(request.request_id).blocks
         tables = self._cut(blocks, num_tokens)
         if ending:
             manager.pop_blocks_for_free(request)
         for table, whole in zip(tables, blocks, strict=True):
             if ending:
-                self._free(whole[len(table) :])
+                self._free(whole[len(table) :], request)
             else:
                 manager.block_pool.touch(table)
         pin = Pin(request, tables, num_tokens)
@@ -135,10 +144,15 @@ class Pins:
         for pin in list(self._held):
             self._drop(pin)
 
-    def usable(self, pin: Pin, num_tokens: int) -> int:
-        """How many of its first `num_tokens` positions a successor can go on from."""
-        num_tokens = min(num_tokens, pin.num_tokens)
-        if self.trails and num_tokens:
+    def usable(self, pin: Pin, num_shared: int, limit: int) -> int:
+        """Where a successor with `num_shared` of the pin's tokens can go on, at most `limit`."""
+        if self.recurrent:
+            num_tokens = pin.num_tokens if pin.num_tokens <= min(num_shared, limit) else 0
+        else:
+            # A drafter's KV at one position depends on the tokens after it.
+            drafted = num_shared - self._scheduler.num_hash_lookahead_tokens
+            num_tokens = max(0, min(pin.num_tokens, drafted, limit))
+        if num_tokens and not self.all_full:
             for group, table in zip(self._groups, pin.tables, strict=True):
                 first = group.get_num_skipped_tokens(num_tokens) // group.block_size
                 if first * group.block_size < num_tokens and table[first].is_null:
@@ -156,12 +170,13 @@ class Pins:
     def _drop(self, pin: Pin) -> None:
         self._held.pop(pin, None)
         for table in pin.tables:
-            self._free(table)
+            self._free(table, pin.request)
         pin.tables, pin.num_tokens = (), 0
 
-    def _free(self, blocks: "list[KVCacheBlock]") -> None:
-        # Last block first, as vLLM frees them, so that a prefix outlives its continuations.
-        self._manager.block_pool.free_blocks(reversed(blocks))
+    def _free(self, blocks: "list[KVCacheBlock]", request: Request) -> None:
+        # Last block first, as vLLM frees them, so that a prefix outlives its continuations. Where
+        # a connector could overwrite them at once, this waits for the request's steps in flight.
+        self._scheduler._free_cow_retained_blocks(blocks[::-1], request.last_sched_seq)
 
     def _allocate_or_drop(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         """`allocate_slots`, which drops pins and trails rather than let vLLM preempt or stall."""

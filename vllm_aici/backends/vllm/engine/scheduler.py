@@ -18,6 +18,7 @@ from vllm_aici.backends.vllm.compat import append_outputs
 from vllm_aici.backends.vllm.engine.carriers import is_carrier
 from vllm_aici.backends.vllm.engine.decoding.instructions import rows_by_request
 from vllm_aici.backends.vllm.engine.driver import Driver
+from vllm_aici.backends.vllm.engine.saved_states import SavedStates
 from vllm_aici.backends.vllm.engine.segments import SEGMENT_CLIENT, Segment
 from vllm_aici.backends.vllm.worker.messages import Reload, StepInput
 from vllm_aici.core.context import Context
@@ -44,6 +45,8 @@ class AiciScheduler(Scheduler):
         self._reloads: list[Reload] = []  # of the step that is being scheduled
         # Once a drain has ended the model may be asleep, so an answer to `ask` has to wait.
         self._drained = False
+        self.before_schedule: Callable[[], None] = lambda: None  # for the engine to set
+        self._saved_states = SavedStates(self)
         self.aici = Driver(self, context, open_pool(self._wake), self._wake, take_drafts)
 
     @classmethod
@@ -71,6 +74,7 @@ class AiciScheduler(Scheduler):
         return super().should_schedule() and not self.aici.should_wait
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        self.before_schedule()
         # A frozen engine reads nothing from controllers, so the wake-up must outlast the pause.
         self._woken &= self._frozen
         if not self.aici.carriers:
@@ -82,8 +86,10 @@ class AiciScheduler(Scheduler):
                 self._send_last_outputs()
             if self.pause_state == PauseState.PAUSED_NEW:
                 self._let_segments_drain()
+            self._saved_states.before_step()
             with self._room_for_edits():
                 output = super().schedule(throttle_prefills)
+            self._saved_states.after_step(output)
             self._keep_arrival_order(output)
             output.scheduled_new_reqs += self._reloads
             self._reloads = []
@@ -168,23 +174,27 @@ class AiciScheduler(Scheduler):
     def _get_local_prefix_cache_hit(
         self, request: Request, max_cache_hit_length: int | None = None
     ) -> tuple[Any, int, int, bool]:
-        if not isinstance(request, Segment) or request.pin is None:
-            return super()._get_local_prefix_cache_hit(request, max_cache_hit_length)
+        lookup = super()._get_local_prefix_cache_hit
+        if not isinstance(request, Segment):
+            return lookup(request, max_cache_hit_length)
         limit = request.get_max_cache_hit_length(max_cache_hit_length)
-        pins = self.aici.sequences.pins
-        pinned = pins.usable(request.pin, min(limit, request.num_shared))
+        pins, pin = self.aici.sequences.pins, request.pin
+        pinned = pins.usable(pin, request.num_shared, limit) if pin else 0
+        hit = None, 0, 0, False
         # The cache holds whole blocks, so it can do better only if it can fill another one.
         index = pinned // self.block_size
         if not pinned or (index < limit // self.block_size and self._may_be_cached(request, index)):
-            hit = super()._get_local_prefix_cache_hit(request, max_cache_hit_length)
-            if not pinned or hit[1] > pinned:
-                return hit
-        return pins.as_cache_hit(request.pin, pinned), pinned, 0, False
+            hit = lookup(request, max_cache_hit_length)
+        if pin and pinned and pinned >= hit[1]:
+            hit = pins.as_cache_hit(pin, pinned), pinned, 0, False
+        blocks, num_tokens, junction, diverged = hit
+        boundary = self._saved_states.on_admitted(request, num_tokens, junction)
+        return blocks, num_tokens, boundary, diverged
 
     def _may_be_cached(self, request: Request, index: int) -> bool:
         """Ask about one block, where vLLM's lookup would walk the whole context to reach it."""
-        # Under a window, a hit needs only the blocks at its end, so one block tells nothing.
-        if self.hash_block_size != self.block_size or self.aici.sequences.pins.trails:
+        # Other kinds of layer need only the blocks at a hit's end, so one block tells nothing.
+        if self.hash_block_size != self.block_size or not self.aici.sequences.pins.all_full:
             return True
         pool = self.kv_cache_manager.block_pool
         return bool(pool.get_cached_block(request.block_hashes[index], [0]))

@@ -15,6 +15,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
 from vllm_aici.backends.vllm.engine.pins import Pin
+from vllm_aici.backends.vllm.transfer import names_a_leg
 from vllm_aici.core.sampling import resolve
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.protocol import RequestInfo, Sampling
@@ -44,6 +45,8 @@ class Segment(Request):
     sent_after = 0  # after this many preemptions
     instructed = False  # whether that gives it anything to do
     seed: int | None = None  # its sequence's, when it was made
+    junction = 0  # where its prompt parts from others in the prefix cache
+    had_drafts = False  # so only the worker knows which block has its recurrent state
     needs_reload = False  # it has tokens that the runner lacks
     foreseen: list[int] = []  # noqa: RUF012 - forced text, to follow its draw in flight
     draft: list[int] = []  # noqa: RUF012 - a controller's, which a step in flight is checking
@@ -183,8 +186,11 @@ def num_prompt_tokens(sequence: Sequence) -> int:
 
 def _extra_args(carrier: Request) -> dict[str, Any] | None:
     """What the request has for other plugins, such as their logits processors."""
-    given = carrier.sampling_params.extra_args.items()
-    return {k: v for k, v in given if not k.startswith(("aici", "kv_transfer_params"))} or None
+    given = carrier.sampling_params.extra_args
+    extra = {key: value for key, value in given.items() if not key.startswith("aici")}
+    if names_a_leg(extra.get("kv_transfer_params")):
+        del extra["kv_transfer_params"]  # they are for the receiver alone
+    return extra or None
 
 
 def _media(carrier: Request, tokens: "array[int]") -> list[Any]:

@@ -23,23 +23,24 @@ class SharedPrefills:
 
     def advance(self, prefill: SharedPrefill) -> None:
         source = prefill.states[0]
+        pins = self._segments.pins
         if prefill.segment is None:
-            pin = (
-                self._segments.pin(source.segment)
-                if source.segment
-                else self._segments.pins.share(source.pin)
-            )
-            missing = len(prefill.context) - (pin.covers(prefill.context) if pin else 0)
+            context = prefill.context
+            if pins.recurrent:
+                # Each sequence needs the state before the last position, to compute its logits.
+                # A segment that went on would overwrite that state.
+                context = context[:-1]
+                self._segments.retire(source)
+            pin = self._segments.pin(source.segment) if source.segment else pins.share(source.pin)
+            held = pins.usable(pin, pin.shared_with(context), len(context)) if pin else 0
             # The last position alone is not worth a step. A sequence that samples at once
             # computes it in any case, for its logits.
-            worth_a_pass = missing > (0 if prefill.spare_pass else 1)
+            worth_a_pass = held < (len(context) if prefill.spare_pass else len(prefill.context) - 1)
             # A full context leaves no room to sample, so vLLM could not even compute it.
             fits = len(prefill.context) < self._max_model_len
-            if prefill.wanted and self._segments.pins.enabled and worth_a_pass and fits:
+            if prefill.wanted and pins.enabled and worth_a_pass and fits:
                 self._segments.retire(source)
-                prefill.segment = self._segments.factory.prefill(
-                    source.carrier, prefill.context, pin
-                )
+                prefill.segment = self._segments.factory.prefill(source.carrier, context, pin)
                 self._segments.submit(source, prefill.segment)
                 return
         elif prefill.wanted and not _is_computed(prefill.segment):
@@ -50,8 +51,8 @@ class SharedPrefills:
         for state in prefill.states:
             state.prefills.popleft()
             if state.segment is None:
-                self._segments.set_pin(state, self._segments.pins.share(pin))
-        self._segments.pins.release(pin)
+                self._segments.set_pin(state, pins.share(pin))
+        pins.release(pin)
 
 
 def _is_computed(segment: Segment) -> bool:
