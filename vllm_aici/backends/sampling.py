@@ -1,13 +1,14 @@
 """From a row of logits to a token, for back ends whose logits are in this process."""
 
+import copy
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from vllm_aici import protocol as p
 from vllm_aici.backends.penalties import penalized
-from vllm_aici.core.run import Run
+from vllm_aici.core.run import Run, drafting
 from vllm_aici.core.sampling import resolve
 from vllm_aici.core.sequence import Draw, Sequence
 from vllm_aici.core.states import values_for
@@ -49,6 +50,26 @@ def draw(
         token = _choose(batch.transform(_as_batch(logits), inputs)[0], how, sequence)
         readouts, _ = batch.finish(np.array([[token]]))
     return Draw(token, mask, sampling, decode(sampling, token, readouts[0].tolist(), len(raw)))
+
+
+def draw_along(
+    draft: list[int], row_after: Callable[[int], np.ndarray], run: Run, sequence: Sequence
+) -> list[Draw]:
+    """Draw for as long as the tokens are the draft's, and then one more.
+
+    `row_after(n)` is the model's row after the first `n` tokens of the draft.
+    """
+    draws = [draw(row_after(0), run, sequence)]
+    ahead = copy.copy(sequence)
+    ahead.context = sequence.context[:]
+    for token, mask in zip(draft, drafting.masks_after(sequence, draft), strict=True):
+        if token != draws[-1].token:
+            break
+        ahead.context.append(token)
+        ahead.mask = mask
+        draws.append(draw(row_after(len(draws)), run, ahead))
+    drafting.count(run, sequence, len(draft), len(draws) - 1)
+    return draws
 
 
 def _as_batch(row: Iterable[float]) -> np.ndarray:

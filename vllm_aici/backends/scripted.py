@@ -7,7 +7,8 @@ import numpy as np
 
 from vllm_aici import protocol as p
 from vllm_aici.backends import sampling
-from vllm_aici.core.run import Run
+from vllm_aici.core.drafts.price import Price
+from vllm_aici.core.run import Run, drafting
 from vllm_aici.core.sequence import Draw, Sequence
 from vllm_aici.host.backend import Birth, Output, Pass, Result
 from vllm_aici.vocabulary import Vocabulary
@@ -16,6 +17,7 @@ Script = str | Callable[[list[int]], Iterable[float]] | None
 
 # The logits of a text script. Tokens that continue it gain one for each of their bytes.
 _ON_SCRIPT, _EOS = 40.0, 20.0
+_PASS_COST = 16  # in positions, about as on a CPU
 
 
 class ScriptedModel:
@@ -29,6 +31,8 @@ class ScriptedModel:
 
     def add(self, birth: Birth) -> None:
         self._runs.update(dict.fromkeys(birth.children, birth.run))
+        if not (context := birth.run.context).config.no_guessing:
+            context.price = Price.of(batch=1, pass_cost=_PASS_COST, least_gain=0)
 
     def schedule(self) -> bool:
         self._runs = {s: run for s, run in self._runs.items() if s.finish_reason is None}
@@ -49,6 +53,10 @@ class ScriptedModel:
                 return sampling.likeliest(self._logits(run, tokens), k)
             case p.Beams():
                 return [self._draw(run, beam.sequence) for beam in run.searches[sequence].live]
+        if draft := drafting.draft_for(run, sequence):
+            return sampling.draw_along(
+                draft, lambda count: self._logits(run, tokens + draft[:count]), run, sequence
+            )
         return [self._draw(run, sequence)]
 
     def _draw(self, run: Run, sequence: Sequence) -> Draw:

@@ -44,7 +44,7 @@ from vllm_aici import wire
 from vllm_aici.backends.vllm.compat import IS_0_35
 from vllm_aici.backends.vllm.engine import carriers, driver, timing
 from vllm_aici.backends.vllm.engine.scheduler import AiciScheduler
-from vllm_aici.backends.vllm.worker.messages import Instruction, ReadoutKey, StepInput
+from vllm_aici.backends.vllm.worker.messages import Instruction, ReadoutKey, StepInput, drafts_of
 from vllm_aici.config import Config
 from vllm_aici.core.context import Context
 from vllm_aici.core.events import Report, RunSpec
@@ -191,7 +191,11 @@ class Mode:
 
         groups = [group(str(i), size, window) for i, (size, window, _) in enumerate(self.groups)]
         interval = dict(self.cache).get("prefix_cache_retention_interval", 0)
-        return kv.KVCacheConfig(num_blocks, [], groups, prefix_cache_retention_interval=interval)
+        config = kv.KVCacheConfig(num_blocks, [], groups, prefix_cache_retention_interval=interval)
+        if not IS_0_35:
+            stage = kv.KVCacheStage(8 * self.block_size, frozenset(map(str, range(len(groups)))))
+            config.pipeline_stages, config.global_kv_cache_groups = (stage,), tuple(groups)
+        return config
 
 
 @dataclass
@@ -242,6 +246,7 @@ class ScriptedExecutor:
         for request_id, count in output.num_scheduled_tokens.items():
             row = self._rows[request_id]
             drafts = self._drafts(row, output.scheduled_spec_decode_tokens.get(request_id, ()))
+            drafts = drafts_of(output).get(request_id, drafts)
             tokens, end = bytes(row.tokens + drafts), row.computed + count
             assert end <= min(len(tokens), self._mode.max_model_len)
             for table, (size, _, first_read) in zip(row.blocks, self._mode.groups, strict=True):
@@ -270,6 +275,12 @@ class ScriptedExecutor:
             assert set(ids) <= set(self._batch)
             assert grammar.grammar_bitmask.shape == (len(ids) * stride, VOCAB_SIZE // 32)
             masks = dict(zip(ids, grammar.grammar_bitmask.reshape(len(ids), stride), strict=True))
+        masks = {name: [row.tobytes() for row in rows] for name, rows in masks.items()}
+        for request_id, drafts in self._batch.items() if not self._mode.drafts else ():
+            if drafts:
+                after = getattr(grammar, "draft_masks", {}).get(request_id, [])
+                masks[request_id] = masks.get(request_id, [None]) + after
+                self._batch[request_id] = drafts[: len(after)]
         output = ModelRunnerOutput(list(self._batch), kv_connector_output=self._transfers)
         self._before = {request_id: self._rows[request_id].tokens[:] for request_id in self._batch}
         for request_id, drafts in self._batch.items():
@@ -302,7 +313,7 @@ class ScriptedExecutor:
         states = [int(state) for state in row.states] if told.states else []
         mixed_in = [t for i in told.followers for t in self._before.get(i, ())] + states
         for index, draft in enumerate([*drafts, None]):
-            mask = masks[request_id][index].tobytes() if request_id in masks else None
+            mask = masks[request_id][index] if request_id in masks else None
             row.tokens.append(choose(row.tokens + mixed_in, mask, temperature, banned))
             if row.tokens[-1] != draft:
                 break

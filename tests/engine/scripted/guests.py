@@ -83,8 +83,14 @@ class Grammar(NamedTuple):
         return p.Sample(self.mask_after(last), lease=lease, reads_drafts=True)
 
 
+class Foretell(NamedTuple):
+    """A `Predict` of what the next step will draw, with every so many tokens wrong."""
+
+    wrong_every: int = 100
+
+
 class Script(NamedTuple):
-    steps: list  # messages, `Branch`, `Grammar` and `Hang`
+    steps: list  # messages, `Branch`, `Foretell`, `Grammar` and `Hang`
     delays: tuple[float, ...] = (0.0,)  # of the answers, in rotation
 
 
@@ -148,6 +154,8 @@ class ScriptedGuest:
             step, *self.steps = self.steps or [p.Exit()]
             if isinstance(step, Grammar):
                 self.grammar, step = step, step.sample([PAD, *self.tokens][-1], drafts)
+            if isinstance(step, Foretell):
+                step = p.Predict(self._foretold(step.wrong_every))
             if isinstance(step, Hang):
                 self.due += step.seconds
                 step = p.Exit("killed", killed=True)
@@ -164,6 +172,15 @@ class ScriptedGuest:
             if isinstance(step, p.Call | Branch | p.Exit):
                 self.call = step
                 return
+
+    def _foretold(self, wrong_every):
+        step, tokens, text = (self.steps or [None])[0], self.context or [PAD], b""
+        for index in range(1, 61):
+            is_grammar = isinstance(step, Grammar)
+            mask = step.mask_after(tokens[-1]) if is_grammar else getattr(step, "mask", None)
+            tokens = [*tokens, choose(tokens, mask, self.sampling.temperature or 0)]
+            text += bytes([ord(" ") + (tokens[-1] + (index % wrong_every == 0)) % (VOCAB_SIZE - 1)])
+        return text
 
     def _splice(self, splice):
         kept = self.tokens[: len(self.tokens) - splice.backtrack]

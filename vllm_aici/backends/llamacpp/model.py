@@ -14,9 +14,14 @@ from vllm_aici.backends import sampling
 from vllm_aici.backends.llamacpp.batcher import Batcher, Query
 from vllm_aici.backends.llamacpp.cache import Claim
 from vllm_aici.backends.llamacpp.native import Llama
-from vllm_aici.core.run import Run
+from vllm_aici.core.drafts.price import Price
+from vllm_aici.core.run import Run, drafting
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.host.backend import Birth, Failure, Output, Pass, Result
+
+# What an empty pass costs, in positions. Quantized weights are quick to read and slow to apply.
+_CPU_PASS_COST, _GPU_PASS_COST = 4, 64
+_LEAST_GAIN = 0.5  # tokens that a draft must be expected to save
 
 
 @dataclass(eq=False)
@@ -33,6 +38,7 @@ class _State:
 class LlamaModel:
     def __init__(self, llama: Llama) -> None:
         self.batcher = Batcher(llama)
+        self._llama = llama
         self._states: dict[Sequence, _State] = {}
         self._arrivals = itertools.count()
         self._due: list[_State] = []
@@ -51,6 +57,7 @@ class LlamaModel:
             self._states[child] = _State(run, child, (*order, child.id))
 
     def schedule(self) -> bool:
+        self._set_price()
         for state in list(self._states.values()):
             self._advance(state)
         self._due = sorted((s for s in self._states.values() if s.answer), key=lambda s: s.rank)
@@ -87,6 +94,13 @@ class LlamaModel:
                 state.answer, state.queries, state.awaited = None, [], True
         return Pass(computed, outputs)
 
+    def _set_price(self) -> None:
+        state = next(iter(self._states.values()), None)
+        # Recurrent state cannot be cut back to a rejected token.
+        if state and not (state.run.context.config.no_guessing or self._llama.is_recurrent):
+            cost = _GPU_PASS_COST if self._llama.uses_gpu else _CPU_PASS_COST
+            state.run.context.price = Price.of(len(self._states), cost, _LEAST_GAIN)
+
     def _worth_waiting(self) -> bool:
         """A pass costs little more with another sequence in it, so wait a little for answers."""
         late = next((s for s in self._states.values() if s.awaited and s.sequence.thinking), None)
@@ -102,6 +116,8 @@ class LlamaModel:
         if sequence.thinking or (state.answer and not sequence.finish_reason):
             return
         match sequence.call:
+            case p.Sample() if draft := drafting.draft_for(state.run, sequence):
+                self._ask_along(state, draft)
             case p.Sample():
                 self._ask_for_draws(state, [sequence])
             case p.Beams():
@@ -136,6 +152,12 @@ class LlamaModel:
             sampling.draw(row[0], state.run, sequence, [other[0] for other in others])
             for sequence, (row, *others) in zip(sequences, rows, strict=True)
         ]
+
+    def _ask_along(self, state: _State, draft: list[int]) -> None:
+        sequence, rows = state.sequence, list[np.ndarray]()
+        tokens, start = sequence.context.tolist() + draft, len(sequence.context) - 1
+        self._ask(state, tokens, start, lambda _, row: rows.append(row.copy()))
+        state.answer = lambda: sampling.draw_along(draft, rows.__getitem__, state.run, sequence)
 
     def _ask_for_row(self, state: _State, tokens: Tokens[int]) -> list[np.ndarray]:
         rows: list[np.ndarray] = []

@@ -31,10 +31,11 @@ class Llama:
         resources.callback(llama.llama_model_free, model)
         weakref.finalize(self, resources.close).atexit = False
         self.options = options
+        self.uses_gpu = options.n_gpu_layers != 0 and llama.llama_supports_gpu_offload()
         self.vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self.max_model_len = min(options.ctx_size, llama.llama_model_n_ctx_train(model))
         self._window = llama.llama_model_n_swa(model)
-        self._recurrent = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(
+        self.is_recurrent = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(
             model
         )
 
@@ -76,7 +77,7 @@ class Llama:
 
     def can_resume(self, slot: int, held: int, length: int) -> bool:
         """Whether decoding can go on after the first `length` of the `held` tokens in `slot`."""
-        if length == held or self._recurrent:
+        if length == held or self.is_recurrent:
             return length == held
         # Cells that have left a sliding window may have been given to other tokens since.
         oldest = max(0, length - self._window) if self._window else 0

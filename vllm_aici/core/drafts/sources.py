@@ -10,31 +10,34 @@ TOKEN_BYTES = 4  # about
 _NEAR_BYTES = 1024
 # A shorter match is too often chance to be remembered as the reply's place.
 _SURE_BYTES = 12
+# A record keeps about this many surprises, so that it soon follows a change.
+_MEMORY = 8
 
 
 @dataclass(eq=False, slots=True)
 class Record:
     """How well one kind of guess has held lately.
 
-    With no record, a reply that has followed a text for n bytes is expected to follow it for n
-    more. The record compares the misses that this rule expected with those that came.
+    With no record, a reply that has followed a text for n tokens is expected to follow it for n
+    more. Hits and misses then correct those odds, each by as much as it was a surprise.
     """
 
-    expected: float = 1.0
+    hits: float = 1.0
     misses: float = 1.0
 
     def chance(self, matched: int) -> float:
         """That the next token is right, after a match of so many bytes."""
-        length = matched * self.expected / self.misses
-        return length / (length + TOKEN_BYTES)
+        odds = matched / TOKEN_BYTES * self.hits / self.misses
+        return odds / (1 + odds)
 
     def add(self, matched: int, held: int, missed: bool) -> None:
         """A guess after such a match was right for `held` bytes."""
-        tokens = held / TOKEN_BYTES + missed
-        self.expected += tokens * TOKEN_BYTES / (matched + TOKEN_BYTES)
-        self.misses += missed
-        if (excess := max(self.expected, self.misses) / 16) > 1:  # old guesses count for less
-            self.expected, self.misses = self.expected / excess, max(1.0, self.misses / excess)
+        expected = matched / (matched + TOKEN_BYTES)
+        # A wrong token often begins rightly, as with a space.
+        self.hits += max(0, held - missed) / TOKEN_BYTES * (1 - expected)
+        self.misses += missed * expected
+        if (excess := max(self.hits, self.misses) / _MEMORY) > 1:
+            self.hits, self.misses = max(0.25, self.hits / excess), max(0.5, self.misses / excess)
 
 
 class Allowance:

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
@@ -26,9 +26,10 @@ from vllm_aici.backends.vllm.engine.forced_logprobs import ForcedLogprobs
 from vllm_aici.backends.vllm.engine.sequence_manager import SequenceManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.engine.timing import MAX_WAIT_S, NEGLIGIBLE_S, SLOW_STEP_S, StepClock
-from vllm_aici.backends.vllm.worker.messages import Instruction
+from vllm_aici.backends.vllm.worker.messages import Instruction, drafts_of
 from vllm_aici.core.context import Context
 from vllm_aici.core.run import Run
+from vllm_aici.core.run.drafting import masks_after
 from vllm_aici.core.run.waits import Rest
 from vllm_aici.errors import Refusal
 from vllm_aici.host.backend import Birth
@@ -45,6 +46,7 @@ class Step:
     """A forward pass in flight."""
 
     scheduled_at: float
+    positions: int
     sampling: list[str]  # the segments that it samples for
     conditions: dict[str, Conditions] = field(default_factory=dict)
     misses: list[Miss] = field(default_factory=list)
@@ -52,6 +54,16 @@ class Step:
     has_drafts: bool = False  # it makes some that controllers will read
     has_masks: bool = False  # so the device may go on to sample
     is_awaited: bool = False  # edits are due after it, and the next step is to have them
+
+
+class Orders(NamedTuple):
+    """For the workers, by segment."""
+
+    masks: dict[str, list[bytes | None]]  # of its next token, and after each of a drafter's
+    draft_masks: dict[str, list[bytes | None]]  # after each token of its controller's draft
+    instructed: dict[
+        str, Instruction | None
+    ]  # the sampler hook treats it, and needs to be told this
 
 
 class Driver:
@@ -66,7 +78,7 @@ class Driver:
         self.context = context
         self.supervisor = Supervisor(context, pool, wake)
         self.host = Host(self.supervisor, self)
-        self.sequences = SequenceManager(scheduler, self.host.deliver)
+        self.sequences = SequenceManager(scheduler, context, self.host.deliver)
         self._forced = ForcedLogprobs(scheduler, self.sequences.factory)
         self._arrivals = Arrivals(scheduler, self.sequences.factory, self.sequences.pins)
         self.carriers: dict[str, Carrier] = {}
@@ -143,7 +155,8 @@ class Driver:
     def schedule(self) -> bool:
         careful = self._careful
         self._await_edits(careful)
-        return self.sequences.reconcile(careful) or self._others_have_work()
+        any_runs = self.sequences.reconcile(careful, self._clock.pass_cost.positions)
+        return any_runs or self._others_have_work()
 
     # A step.
 
@@ -158,6 +171,7 @@ class Driver:
 
     def on_scheduled(self, output: SchedulerOutput) -> None:
         self._scheduled_at = time.monotonic()
+        self.sequences.drafts.on_scheduled(output)
         if self._idles_for_few:
             self._idles_for_few = False
             self._clock.on_idled()
@@ -167,7 +181,7 @@ class Driver:
             self._begin_step(output)
 
     def _begin_step(self, output: SchedulerOutput) -> None:
-        step = Step(self._scheduled_at, [])
+        step = Step(self._scheduled_at, output.total_num_scheduled_tokens, [])
         computed: Counter[Run] = Counter()
         for request_id, num_tokens in output.num_scheduled_tokens.items():
             if (state := self.sequences.by_segment.get(request_id)) is None:
@@ -196,22 +210,18 @@ class Driver:
             step.has_drafts = self._wants_drafts(output)
             self._steps.append(step)
 
-    def masks(
-        self, output: SchedulerOutput
-    ) -> tuple[dict[str, list[bytes | None]], dict[str, Instruction | None]]:
-        """While the model runs: the masks of each segment that samples in the newest step.
-
-        Also the segments that the sampler hook has to treat, each with any new instruction.
-        """
+    def masks(self, output: SchedulerOutput) -> Orders:
+        """While the model runs: how the segments that sample in the newest step are to draw."""
+        orders = Orders({}, {}, {})
         if self._synchronous:
             self._begin_step(output)
             self._deliver_postponed()
         if not output.total_num_scheduled_tokens:
-            return {}, {}
+            return orders
         step = self._steps[-1]
         step.has_masks = True
         if not step.sampling:
-            return {}, {}
+            return orders
         self.host.pump(0)
         states = {i: state for i in step.sampling if (state := self.sequences.by_segment.get(i))}
         foreseeing = [state for state in states.values() if state.is_foreseeing]
@@ -225,30 +235,36 @@ class Driver:
             keep_up(state)
             extensions.confirm(state)
         editing = sum(s.edits_next and not extensions.foreseeable(s) for s in states.values())
+        editing += len(drafts := drafts_of(output))
         most_gain = 2 * editing > len(output.num_scheduled_tokens)
         step.is_awaited = most_gain or (editing > 0 and self._clock.may_idle_s > 0)
         self._idles_for_few = step.is_awaited and not most_gain
         step.misses = self.sequences.followers.misses(states, output.num_scheduled_tokens)
-        masks, instructed = {}, {}
         for request_id, state in states.items():
             segment = self._scheduler.requests[request_id]
             # Without an answer the last mask is a guess, which `core` checks afterwards.
             rows = state.masks_for(segment, 1 + self._scheduler.num_spec_tokens)
             if any(rows):
-                masks[request_id] = rows
+                orders.masks[request_id] = rows
+            if request_id in drafts and state.current:
+                after = orders.draft_masks[request_id] = masks_after(
+                    state.sequence, drafts[request_id]
+                )
+                rows = rows + after
             keep_up(state)
             instruction = instruct(state, segment)
             if segment.instructed:
-                instructed[request_id] = instruction
+                orders.instructed[request_id] = instruction
             step.conditions[request_id] = Conditions(rows, segment.sampling)
         if self._synchronous:
             self._collect_outputs(list(self.supervisor.changed))
-        return masks, instructed
+        return orders
 
     def on_outputs(self, outputs: list[EngineCoreOutput], rows: dict[str, Rows]) -> None:
         """After a forward pass: hand each controller its tokens."""
         step = self._steps.popleft()
         duration = self._clock.on_step_end(step.scheduled_at)
+        self._clock.pass_cost.add(step.positions, duration)
         for awaited, seconds in step.waits.items():
             if seconds > max(NEGLIGIBLE_S, 0.8 * duration):
                 awaited.backoff.on_late()  # in time, but it held up every other request

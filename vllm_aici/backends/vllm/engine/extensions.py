@@ -36,11 +36,11 @@ class Extensions:
         self._caches_states = MambaManager in kinds and manager.enable_caching
         # An earlier stage of a pipeline learns of a token some steps later.
         self._has_stages = config.parallel_config.pipeline_parallel_size > 1
-        self._room = 0
+        self.room = 0  # the tokens that the coming step has to spare
 
     def begin_step(self) -> None:
         """vLLM serves running requests in order, so extensions must leave each its one token."""
-        self._room = self._scheduler.max_num_scheduled_tokens - len(self._scheduler.running)
+        self.room = self._scheduler.max_num_scheduled_tokens - len(self._scheduler.running)
 
     def may_extend(self, state: SequenceState) -> bool:
         """Whether the sequence still has all that its outdated segment has computed."""
@@ -138,8 +138,8 @@ class Extensions:
         return reload
 
     def _take_room(self, num_tokens: int) -> bool:
-        if fits := num_tokens <= self._room:
-            self._room -= num_tokens
+        if fits := num_tokens <= self.room:
+            self.room -= num_tokens
         return fits
 
     def _could_draw(self, state: SequenceState, segment: Segment) -> bool:

@@ -19,12 +19,14 @@ from vllm_aici.backends.vllm.engine.decoding.budget import Budget
 from vllm_aici.backends.vllm.engine.decoding.followers import Followers
 from vllm_aici.backends.vllm.engine.decoding.instructions import Conditions, keep_up
 from vllm_aici.backends.vllm.engine.decoding.probes import Probes
+from vllm_aici.backends.vllm.engine.drafts import Drafts
 from vllm_aici.backends.vllm.engine.extensions import Extensions
 from vllm_aici.backends.vllm.engine.segment_manager import SegmentManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.engine.shared_prefills import SharedPrefills
 from vllm_aici.backends.vllm.engine.timing import FORK_S
 from vllm_aici.backends.vllm.support import why_no_scores
+from vllm_aici.core.context import Context
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.host.backend import Birth, Output
 
@@ -33,13 +35,17 @@ if TYPE_CHECKING:
 
 
 class SequenceManager:
-    def __init__(self, scheduler: "Scheduler", deliver: Callable[[Output], None]) -> None:
+    def __init__(
+        self, scheduler: "Scheduler", context: Context, deliver: Callable[[Output], None]
+    ) -> None:
+        self._may_guess = not context.config.no_guessing
         self._scheduler = scheduler
         self._deliver = deliver
         self._budget = Budget(scheduler)
         self._segments = segments = SegmentManager(scheduler)
         self.followers = Followers(segments, deliver)
         self.extensions = Extensions(scheduler)
+        self.drafts = Drafts(scheduler, context)
         self._beams = Beams(segments, deliver)
         self.pins = segments.pins
         self.factory = segments.factory
@@ -61,8 +67,9 @@ class SequenceManager:
                 state.between_calls = Phase.EDITING if parent.awaited else Phase.THINKING
             self.prefills.add(birth.context, [parent, *states], len(states) * FORK_S >= step_s)
 
-    def reconcile(self, careful: bool) -> bool:
+    def reconcile(self, careful: bool, pass_cost: float) -> bool:
         """Set every sequence up for the coming step. Return whether any may run."""
+        self.drafts.begin_step(self.by_sequence, pass_cost)
         self._advance_prefills(launch=True)
         self.extensions.begin_step()
         running, waiting = self._scheduler.get_request_counts()
@@ -74,7 +81,9 @@ class SequenceManager:
             else:
                 self._advance(state, careful, crowded)
         self.flush()
-        return self._hold()
+        any_runs = self._hold()
+        self.drafts.offer(self.by_sequence.values(), self._budget, self.extensions.room)
+        return any_runs
 
     def release_finished(self) -> None:
         self._advance_prefills(launch=False)
@@ -114,6 +123,8 @@ class SequenceManager:
         sequence, segment, sample = state.sequence, state.segment, state.sequence.call
         may = (
             type(sample) is p.Sample
+            and self._may_guess
+            and sequence.drafter.is_idle
             and not (sample.lease or sample.splices or sample.breaks_off or state.backoff.slow)
             and segment is not None
             and state.edits == sequence.edits
@@ -147,7 +158,9 @@ class SequenceManager:
         self._deliver(Output(state.run, state.sequence, draws, under.drafts))
         if isinstance(sample, p.Sample) and state.sequence.thinking:
             state.awaited = True
-            state.between_calls = Phase.EDITING if sample.breaks_off else Phase.THINKING
+            is_drafting = self.drafts.enabled and state.sequence.expects_draft
+            is_worth_a_wait = sample.breaks_off or is_drafting
+            state.between_calls = Phase.EDITING if is_worth_a_wait else Phase.THINKING
             state.backoff.on_question()
 
     def _advance(self, state: SequenceState, careful: bool, crowded: bool) -> None:
@@ -157,6 +170,8 @@ class SequenceManager:
             progress = Progress(room=0, wanted=0)
         state.action = decide(state.phase, progress, state.backoff.slow, careful, crowded)
         match state.action:
+            case Action.RUN | Action.HOLD if self._must_sit_out(state):
+                state.action = Action.HOLD
             case Action.RUN | Action.HOLD if self.extensions.foresee(state):
                 state.action = Action.RUN
             case Action.RESTART if self.extensions.extend(state):
@@ -176,6 +191,14 @@ class SequenceManager:
                     self._probes.advance(state)
             case Action.CLOSE:
                 self._close(state)
+
+    def _must_sit_out(self, state: SequenceState) -> bool:
+        """Whether its segment may take no step before its last one's outcome is known."""
+        if (segment := state.segment) is None:
+            return False
+        if self._may_guess:
+            return bool(segment.draft)
+        return state.sequence.thinking or segment.num_output_placeholders > 0
 
     def _may_go_on(self, state: SequenceState) -> bool:
         """Whether an outdated segment is worth keeping until its controller has answered."""

@@ -40,11 +40,34 @@ class Backoff:
             self._backoff *= 0.9
 
 
+class PassCost:
+    """How many positions take as long as an empty pass: some hundreds on a GPU, and few on a CPU.
+
+    It fits a line to the time and the positions of recent steps.
+    """
+
+    _LEAST, _MOST, _MEMORY = 4.0, 256.0, 0.998
+
+    def __init__(self) -> None:
+        self.positions = 16.0
+        self._sums = [0.0] * 5
+
+    def add(self, positions: int, seconds: float) -> None:
+        terms = 1, positions, seconds, positions * positions, positions * seconds
+        self._sums = [self._MEMORY * old + new for old, new in zip(self._sums, terms, strict=True)]
+        count, *sums = self._sums
+        x, y, xx, xy = (each / count for each in sums)
+        if count > 8 and (variance := xx - x * x) > 16:
+            slope = max(xy - x * y, 1e-12) / variance
+            self.positions = min(max(y / slope - x, self._LEAST), self._MOST)
+
+
 class StepClock:
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
         self.step_s = 1.0  # a running average
         self.may_idle_s = timeout_s  # what is left of `IDLE_SHARE`, which saves up to this much
+        self.pass_cost = PassCost()
         self._last_end = 0.0
 
     def on_step_end(self, scheduled_at: float) -> float:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm.v1.core.sched.output import GrammarOutput, NewRequestData
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 
 from vllm_aici.protocol import Sampling
 
@@ -26,6 +26,17 @@ class StepInput(GrammarOutput):
 
     instructed: list[str] = field(default_factory=list)  # the requests to treat in this step
     changes: dict[str, Instruction] = field(default_factory=dict)
+    # For each request with a controller's draft, the mask after each token that may be kept.
+    draft_masks: dict[str, list[bytes | None]] = field(default_factory=dict)
+
+
+def drafts_of(step: SchedulerOutput) -> dict[str, list[int]]:
+    """Controllers' drafts. Each takes the last of its request's positions in the step."""
+    return getattr(step, "aici_drafts", {})
+
+
+def set_drafts(step: SchedulerOutput, drafts: dict[str, list[int]]) -> None:
+    step.aici_drafts = drafts
 
 
 @dataclass(repr=False)

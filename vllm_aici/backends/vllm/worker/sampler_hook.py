@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcRequestState
 
+from vllm_aici.backends.vllm.worker.drafts import DraftChecker, Masks
 from vllm_aici.backends.vllm.worker.messages import ReadoutKey, StepInput
 from vllm_aici.backends.vllm.worker.processor import ProgramProcessor
 
@@ -21,6 +22,8 @@ class SamplerHook:
         # vLLM's standalone CPU runner refuses `--logits-processors`, and has the same list.
         sampler.logits_processors.append(self.processor)
         self._readouts: dict[ReadoutKey, torch.Tensor] = {}
+        self._drafts = DraftChecker(runner, self.processor.xp)
+        self._draft_masks: Masks = {}  # of this step
 
         masker, scorer = runner.structured_outputs_worker, runner.prompt_logprobs_worker
         self._sample, runner.sample = runner.sample, self.sample
@@ -30,14 +33,23 @@ class SamplerHook:
 
     def sample(self, hidden_states: torch.Tensor, input_batch: Any, grammar_output: Any) -> Any:
         if not isinstance(grammar_output, StepInput):
-            return self._sample(hidden_states, input_batch, grammar_output)
+            return self._sample_drafts(hidden_states, input_batch, grammar_output, {})
         slots = self.processor.begin(grammar_output, input_batch)
         # vLLM asks a processor only once, when it admits a request, whether it has work to do.
         self._sampler.needs_logits_processing[slots] = True
         if hasattr(self._sampler, "may_mask_logits"):
             self._sampler.may_mask_logits[slots] = True
-        result = self._sample(hidden_states, input_batch, grammar_output)
+        masks = grammar_output.draft_masks
+        result = self._sample_drafts(hidden_states, input_batch, grammar_output, masks)
         self._readouts = self.processor.finish(result[0].sampled_token_ids)
+        return result
+
+    def _sample_drafts(
+        self, hidden_states: torch.Tensor, input_batch: Any, grammar_output: Any, masks: Masks
+    ) -> Any:
+        self._draft_masks = masks
+        result = self._sample(hidden_states, input_batch, grammar_output)
+        self._drafts.check(result[0], input_batch, masks)
         return result
 
     def apply_mask(
@@ -46,6 +58,7 @@ class SamplerHook:
         if self.processor.reads_raw:
             self.processor.keep_raw(logits)  # vLLM masks them in place
         self._mask(logits, input_batch, req_ids, bitmask)
+        self._drafts.apply_masks(logits, input_batch, self._draft_masks)
 
     def take_readouts(self, *args: Any, **kwargs: Any) -> dict[Any, torch.Tensor]:
         readouts, self._readouts = self._readouts, {}

@@ -34,6 +34,8 @@ class Budget:
     def __init__(self, scheduler: "Scheduler") -> None:
         self._scheduler = scheduler
         self._costs: dict[SequenceState, _Cost] = {}  # in the order of their turns
+        self._sizes: dict[SequenceState, int] = {}  # the bytes of each one's row in the coming step
+        self._room = 0  # what they leave
 
     def over(self, states: Iterable[SequenceState]) -> set[SequenceState]:
         """The sequences that have to wait."""
@@ -44,6 +46,7 @@ class Budget:
             and state.phase not in _NO_ROWS
         }
         self._costs = {s: due[s] for s in (*self._costs, *due) if s in due}
+        self._sizes = {}
         if not due:
             return set()
         room = next(iter(due)).run.context.config.logits_memory_bytes
@@ -65,9 +68,18 @@ class Budget:
                 room -= size
                 shapes[cost.shape] = cost.operations
                 served.append(state)
+                self._sizes[state] = size
         for state in served if waiting else ():
             self._costs[state] = self._costs.pop(state)
+        self._room = max(0, room)
         return waiting
+
+    def take_rows(self, state: SequenceState, wanted: int) -> int:
+        """How many more rows the sequence may have in the coming step, for a draft."""
+        if size := self._sizes.get(state):
+            wanted = min(wanted, self._room // size)
+            self._room -= wanted * size
+        return wanted
 
     def _cost(self, state: SequenceState) -> _Cost:
         sampling = _sampling_of(state)

@@ -1,0 +1,76 @@
+"""Controllers' drafts on vLLM's real scheduler. The guests check every token against an oracle."""
+
+import pytest
+
+from tests.engine.scripted.engine import EOS
+from tests.engine.scripted.guests import Foretell, Grammar, Script, mask_of
+from vllm_aici import protocol as p
+from vllm_aici.backends.vllm.engine.timing import PassCost
+
+LENGTH = 48
+NO_GUESSING = {"options": (("no_guessing", True),)}
+ROOMY = {"max_model_len": 64, "max_num_seqs": 40, "token_budget": 256, "spare_blocks": 800}
+LEASE = p.Sample(mask_of(range(EOS)), lease=p.Lease(LENGTH))
+
+
+def passes(engine, *steps):
+    client = engine.run(Script(list(steps)), [1, 2, 3])
+    engine.finish()
+    assert client.result.forks[0].finish_reason == "aici-stop"
+    return engine.model_executor.passes, client.result.usage
+
+
+@pytest.mark.parametrize("step", [LEASE, Grammar(LENGTH)], ids=["lease", "grammar"])
+def test_a_right_draft_saves_passes(start, step):
+    count, usage = passes(start(**ROOMY), Foretell(), step)
+    assert count < LENGTH / 3
+    assert usage.drafted >= usage.accepted > LENGTH / 2
+
+
+def test_a_draft_finds_its_place_after_each_mistake(start):
+    count, usage = passes(start(**ROOMY), Foretell(16), LEASE)
+    assert count < LENGTH / 2
+    assert usage.drafted > usage.accepted
+
+
+def test_guesses_that_miss_soon_stop(start):
+    _, usage = passes(start(**ROOMY), Foretell(1), LEASE)
+    assert 0 < usage.drafted <= 2 * p.MAX_DRAFTS
+    assert usage.computed_tokens <= 3 + LENGTH + usage.drafted
+
+
+def test_a_full_batch_drafts_less(start):
+    drafted = []
+    for neighbours in 0, 30, 39:
+        engine = start(**ROOMY)
+        for index in range(neighbours):
+            engine.plain([2, index % 30], 60)
+        drafted.append(passes(engine, Foretell(), LEASE)[1])
+    assert drafted[0].steps < drafted[1].steps < drafted[2].steps
+    assert drafted[2].drafted == 0
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [NO_GUESSING, {"layers": ("full", "recurrent")}, {"stages": 2}],
+    ids=["switched off", "recurrent", "pipeline"],
+)
+def test_some_servers_make_no_draft(start, mode):
+    _, usage = passes(start(**ROOMY, **mode), Foretell(), LEASE)
+    assert usage.drafted == 0
+
+
+def test_with_no_guessing_nothing_is_computed_in_vain(start):
+    masks = [p.Sample(mask_of(range(n, n + 8)), then=[5]) for n in range(6)]
+    steps = [step for sample in masks for step in (sample, p.Splice(0, [1, 2]))]
+    needed = 3 + 3 * len(masks) - 3
+    assert passes(start(**NO_GUESSING), *steps)[1].computed_tokens == needed
+    assert passes(start(), *steps)[1].computed_tokens > needed
+
+
+@pytest.mark.parametrize(("empty_s", "position_s"), [(0.01, 1e-4), (0.02, 2e-3)])
+def test_the_cost_of_a_pass_is_learned_from_the_steps(empty_s, position_s):
+    cost = PassCost()
+    for positions in [1, 1, 9, 1, 60, 1, 2] * 3:
+        cost.add(positions, empty_s + positions * position_s)
+    assert cost.positions == pytest.approx(empty_s / position_s)

@@ -1,0 +1,133 @@
+"""Puts controllers' drafts into vLLM's steps, on a server with no speculation of its own.
+
+The scheduler treats a draft as it treats a drafter's tokens: it finds room for them, and keeps them
+out of the prefix cache. They reach the worker by another road, since a runner that was not started
+for speculation would fail on them, and we take the rejected positions back ourselves.
+
+A segment sits out every step until its draft has been checked. So the scheduler and the runner
+always know its exact length, which some attention back ends rely on without speculation.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import RequestStatus
+
+from vllm_aici.backends.vllm.engine.decision import Action
+from vllm_aici.backends.vllm.engine.decoding.budget import Budget
+from vllm_aici.backends.vllm.engine.pins import POSITIONAL
+from vllm_aici.backends.vllm.engine.segments import Segment
+from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
+from vllm_aici.backends.vllm.worker.messages import drafts_of, set_drafts
+from vllm_aici.core.context import Context
+from vllm_aici.core.drafts.price import Price
+from vllm_aici.core.run import drafting
+from vllm_aici.core.sequence import Sequence
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+# vLLM leaves memory for a row of logits for each of `max_num_seqs` requests. Drafts take the rows
+# that are spare, and on a server with very few slots up to this many in all.
+MIN_ROWS = 32
+# The tokens that a draft must be expected to gain. After it the engine either waits a moment for
+# the controller, or the sequence sits out a whole step.
+GAIN_FOR_A_WAIT, GAIN_FOR_A_STEP = 0.3, 1.3
+
+
+class Drafts:
+    def __init__(self, scheduler: "Scheduler", context: Context) -> None:
+        self._scheduler = scheduler
+        self._context = context
+        self.enabled = not context.config.no_guessing and _can_check_drafts(scheduler)
+        self._rows = 0  # of logits, that the coming step has to spare
+        self._offered: list[Segment] = []
+
+    def begin_step(self, sequences: Iterable[Sequence], pass_cost: float) -> None:
+        """Set the price of drafts. An empty pass takes as long as `pass_cost` positions."""
+        if not self.enabled:
+            return
+        self._withdraw()
+        scheduler = self._scheduler
+        batch = max(1, sum(scheduler.get_request_counts()))
+        num_drafting = sum(not sequence.drafter.is_idle for sequence in sequences)
+        self._rows = max(0, max(scheduler.scheduler_config.max_num_seqs, MIN_ROWS) - batch)
+        waits = scheduler.vllm_config.max_concurrent_batches == 1 or 2 * num_drafting > batch
+        gain = GAIN_FOR_A_WAIT if waits else GAIN_FOR_A_STEP
+        # Not all of them have a draft in each step, so each may take twice its share.
+        share = 2 * self._rows // max(1, num_drafting)
+        self._context.price = Price.of(batch, pass_cost, gain, share if share > 1 else 0)
+
+    def offer(self, states: Iterable[SequenceState], budget: Budget, spare_tokens: int) -> None:
+        """Put a draft behind the token that each running segment is about to compute."""
+        price, rows = self._context.price, min(self._rows, spare_tokens)
+        for state in states if price.most else ():
+            segment = state.segment
+            if rows <= 0 or state.action is not Action.RUN or state.sequence.drafter.is_idle:
+                continue
+            if not (segment and state.current and _is_decoding(segment)):
+                continue
+            # Its first tokens guess the draws that are in flight.
+            draft = drafting.draft_for(state.run, state.sequence)[segment.num_output_placeholders :]
+            if len(draft) >= price.least_gain:
+                segment.spec_token_ids = draft[: budget.take_rows(state, min(len(draft), rows))]
+                rows -= len(segment.spec_token_ids)
+                self._offered.append(segment)
+
+    def on_scheduled(self, output: SchedulerOutput) -> None:
+        self._withdraw()
+        if self.enabled and (drafts := output.scheduled_spec_decode_tokens):
+            output.scheduled_spec_decode_tokens = {}
+            set_drafts(output, drafts)
+            for request_id, draft in drafts.items():
+                self._scheduler.requests[request_id].draft = draft
+
+    def take_back(
+        self, step: SchedulerOutput, output: ModelRunnerOutput, by_segment: dict[str, SequenceState]
+    ) -> None:
+        """Before vLLM reads a step's tokens: forget the positions of rejected drafts."""
+        if not (drafts := drafts_of(step)):
+            return
+        for request_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=True):
+            segment = self._scheduler.requests.get(request_id)
+            if request_id in drafts and segment is not None:
+                segment.draft = []
+                if state := by_segment.get(request_id):
+                    drafting.count(
+                        state.run, state.sequence, len(drafts[request_id]), len(tokens) - 1
+                    )
+                # A segment that was preempted meanwhile has lost all of its positions.
+                if not segment.num_stale_output_tokens:
+                    rejected = len(drafts[request_id]) + 1 - len(tokens)
+                    segment.num_computed_tokens -= rejected
+                    if segment.num_output_placeholders:
+                        segment.num_output_placeholders -= rejected
+
+    def _withdraw(self) -> None:
+        """A draft holds for one step. The segment may have other tokens by the next."""
+        while self._offered:
+            self._offered.pop().spec_token_ids = []
+
+
+def _is_decoding(segment: Segment) -> bool:
+    """Whether the runner holds its last token, which is all that it has left to compute."""
+    is_fed = segment.is_prefill_chunk or segment.needs_reload or segment.foreseen
+    is_exact = not (segment.draft or segment.num_stale_output_tokens)
+    return segment.status == RequestStatus.RUNNING and is_exact and not is_fed
+
+
+def _can_check_drafts(scheduler: "Scheduler") -> bool:
+    config, groups = scheduler.vllm_config, scheduler.kv_cache_manager.coordinator
+    return not (
+        scheduler.num_spec_tokens  # the server's own drafter has the rows
+        # Recurrent state cannot be cut back to a rejected token.
+        or {type(group) for group in groups.single_type_managers} - POSITIONAL
+        # The stages of a pipeline tell each other one token for a request.
+        or config.parallel_config.pipeline_parallel_size > 1
+        # These count on one row of logits for a request.
+        or config.cache_config.kv_sharing_fast_prefill
+        or config.model_config.enable_trace_replay
+        or config.watermark_config
+    )
