@@ -98,18 +98,17 @@ class AiciScheduler(Scheduler):
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
         theirs = super().get_grammar_bitmask(scheduler_output)
-        masks, instructed = self.aici.masks(scheduler_output)
+        masks, draft_masks, instructed = self.aici.masks(scheduler_output)
         # A loop with steps in flight may hold outputs here that have to go first.
         if self.vllm_config.max_concurrent_batches == 1:
             self._send_last_outputs()
         ours = self._add_masks(theirs, masks) if masks else theirs
-        if not instructed:
+        if not (instructed or draft_masks):
             return ours
         ours = ours or GrammarOutput([], np.zeros((0, 0), np.int32))
         changes = {request_id: new for request_id, new in instructed.items() if new}
-        return StepInput(
-            ours.structured_output_request_ids, ours.grammar_bitmask, list(instructed), changes
-        )
+        masked, bitmask = ours.structured_output_request_ids, ours.grammar_bitmask
+        return StepInput(masked, bitmask, list(instructed), changes, draft_masks)
 
     def _add_masks(
         self, theirs: GrammarOutput | None, masks: dict[str, list[bytes | None]]
@@ -127,6 +126,8 @@ class AiciScheduler(Scheduler):
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
+        sequences = self.aici.sequences
+        sequences.drafts.take_back(scheduler_output, model_runner_output, sequences.by_segment)
         by_client = super().update_from_output(scheduler_output, model_runner_output)
         ours = by_client.pop(SEGMENT_CLIENT, None)
         if scheduler_output.total_num_scheduled_tokens:
