@@ -4,7 +4,7 @@
 
 A call is `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, and always fits the tool's
 schema. `calculator` runs here. Any other call goes to the client through `ask`. It is the
-prompt's job to tell the model which tools there are.
+prompt's job to tell the model which tools there are. A call within its thinking is only a thought.
 """
 
 import ast
@@ -37,7 +37,7 @@ class Tool(Struct, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^[\w.-]+\Z")]
     parameters: dict[str, Any] | None = None
     # Unused, and accepted because OpenAI's function objects have them. Calls are always strict.
-    description: str = ""
+    description: str | None = None
     strict: bool | None = None
 
     @property
@@ -98,6 +98,28 @@ def calculate(expression: str) -> int | float | str:
     return int(value) if value.denominator == 1 else float(value)
 
 
+def stops_for(marker: str) -> list[str | int]:
+    """A special token has no text that a stop could match."""
+    tokens = aici.tokenize(marker)
+    return [marker, *(token for token in tokens[:1] if not aici.detokenize([token]))]
+
+
+def as_answer(result: Any) -> str:
+    """Where the model has no token for a tag, only JSON's escape keeps a result from forging it."""
+    text = json.dumps(result, ensure_ascii=False)
+    for tag in OPEN, CLOSE, "<tool_response>", "</tool_response>":
+        if aici.tokenize(tag) == aici.tokenize(tag, special=False):
+            text = text.replace(tag, r"\u003c" + tag[1:])
+    return text
+
+
+def begins_in_thought(opener: str) -> bool:
+    if parser := aici.reasoning():
+        state = aici.thinking()
+        return state == "open" or (state == "due" and parser.start == "implied")
+    return aici.detokenize(aici.get_tokens()[-16:]).rstrip().endswith(opener.encode())
+
+
 async def main() -> None:
     arg = aici.get_arg(Arg)
     schemas = dict(arg.schemas())
@@ -105,16 +127,25 @@ async def main() -> None:
         schemas["calculator"] = CALCULATOR
     for schema in schemas.values():
         aici.JsonConstraint(schema)  # a bad one fails now, not at its first call
-    special = [token for token in aici.tokenize(OPEN) if not aici.detokenize([token])]
-    stops: list[str | int] = [OPEN, *special]
+    await aici.GetPrompt()
+    parser = aici.reasoning()
+    opener, closer = (parser.open, parser.close) if parser else ("<think>", "</think>")
+    is_thinking = begins_in_thought(opener)
     calls: list[dict[str, Any]] = []
     aici.set_result({"calls": calls})
 
     while True:
-        if calls or not arg.required:
+        if is_thinking or calls or not arg.required:
+            stops = stops_for(closer) if is_thinking else stops_for(OPEN) + stops_for(opener)
             await aici.gen_tokens(stop_at=stops, keep_stop=False, max_tokens=None)
             stop = aici.last_stop()
-            if (stop and stop.reason == "eos") or len(calls) == arg.max_calls:
+            if stop is None or stop.reason != "stop_at":
+                return
+            if stop.match not in stops_for(OPEN):
+                await aici.FixedTokens(closer if is_thinking else opener)
+                is_thinking = not is_thinking
+                continue
+            if len(calls) == arg.max_calls:
                 return
         await aici.FixedTokens(OPEN + '\n{"name": "')
         name = await aici.gen_text(one_of=list(schemas), followed_by='",', max_tokens=None)
@@ -130,7 +161,7 @@ async def main() -> None:
         calls.append(call | {"result": result})
         aici.set_result({"calls": calls})
         await aici.FixedTokens("\n<tool_response>\n")
-        await aici.FixedTokens(json.dumps(result, ensure_ascii=False), special=False)
+        await aici.FixedTokens(as_answer(result), special=False)
         await aici.FixedTokens("\n</tool_response>\n")
 
 

@@ -30,12 +30,21 @@ def no_repeat_ngram(n):
     return rule
 
 
-def dry(multiplier, base, allowed_length, breakers):
+def dry(multiplier, base, allowed_length, breakers, texts=(), window=None):
+    """`breakers` are tokens, and `texts` are breakers of several bytes, for a model of bytes."""
+
     def rule(x, tokens):
-        longest = {}
+        ends = [
+            i + 1
+            for i in range(len(tokens))
+            for t in texts
+            if [*t] == [*tokens[: i + 1]][-len(t) :]
+        ]
+        limit = min(50, len(tokens) - max(ends, default=0))
+        longest, tokens = {}, tokens[-window:] if window else tokens
         for i, token in enumerate(tokens):
             n = 0
-            while n < min(i, 50) and tokens[i - 1 - n] == tokens[-1 - n] not in breakers:
+            while n < min(i, limit) and tokens[i - 1 - n] == tokens[-1 - n] not in breakers:
                 n += 1
             longest[token] = max(n, longest.get(token, 0))
         x = x.copy()

@@ -36,7 +36,7 @@ class Analysis:
 
     @property
     def reads_context(self) -> bool:
-        return not self.ops.isdisjoint(("context", "repeats"))
+        return "context" in self.ops
 
 
 @functools.lru_cache(maxsize=1024)
@@ -156,8 +156,8 @@ def _cost(
             continue  # `row_cost` counts it
         largest = max(sizes[i] for i in (index, *node.args))
         scratch = largest * _SCRATCH.get(node.op, 1)
-        if node.op == "repeats" and of_context:
-            scratch += 2 * node.size + 32
+        if node.op == "repeats":
+            scratch += (2 * node.size + 32) * sizes[index] // _ITEM_BYTES["int"]
         if node.op in _LISTED:
             constant += sizes[index]
         held += sizes[index]

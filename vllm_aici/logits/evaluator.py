@@ -132,6 +132,10 @@ class Evaluator:
                 return xp.argsort(a)
             case "argtopk":
                 return xp.argtopk(a, node.size)
+            case "repeats":
+                if self._is_context(node.args[0]):
+                    a = xp.where(self._inputs.context >= 0, a, -1)
+                return kernels.repeat_lengths(xp, a, node.size)
             case "flip":
                 return xp.copy(lib.flip(a, (1,)))
             case "head":
@@ -148,8 +152,6 @@ class Evaluator:
                 return getattr(inputs, node.op)
             case "last":
                 return inputs.context[:, -node.size :]
-            case "repeats":
-                return kernels.repeat_lengths(self._xp, inputs.context, node.size)
             case "state":
                 return inputs.states[:, offset : offset + 1]
             case "follower":

@@ -152,13 +152,11 @@ class Expr:
         return self._as("float")._apply(op, index, source._as("float"))
 
     def repeat_lengths(self, limit: int) -> "Expr":
-        """For each token of `context()`, how many before it equal the context's last tokens.
+        """For each token of `context()`, or of its end, how many before it equal the last ones.
 
         That is the length of the repeat which the token would extend if it came next.
         """
-        if self.op != "context":
-            raise TypeError("repeat_lengths is a method of context() itself")
-        return Expr("repeats", self.vocab_size, size=_whole("limit", limit))
+        return self._apply("repeats", size=_whole("limit", limit))
 
     def __getitem__(self, index: "Operand | slice") -> "Expr":
         if self.type.length == CONTEXT:

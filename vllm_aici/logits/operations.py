@@ -11,7 +11,8 @@ Dtype = Literal["bool", "int", "float"]
 SCALAR = 0
 CONTEXT = -1  # one element for each token so far
 MAX_REPEAT = 255
-MAX_WINDOW = 4096  # the most tokens that `context()[-k:]` takes
+MAX_WINDOW = 1 << 16  # the most tokens that `context()[-k:]` takes
+MAX_LIST = 1 << 16  # numbers in a list, unless the vocabulary is larger
 
 
 class Type(NamedTuple):
@@ -71,6 +72,9 @@ def type_of(op: str, operands: list[Type], size: int, vocab_size: int) -> Type:
             return Type("int", length)
         case "argtopk", [("float", length)] if length > 0:
             return Type("int", _within("k", size, length))
+        case "repeats", [("int", length)] if length != SCALAR:
+            _within("limit", size, MAX_REPEAT)
+            return first
         case "flip", [(_, length)] if length > 0:
             return first
         case "head", [(dtype, length)] if length > 0:
@@ -96,15 +100,12 @@ def _input_type(op: str, size: int, vocab_size: int) -> Type:
         case "seed" | "length" | "sampled":
             return Type("int", SCALAR)
         case "floats" | "ints":
-            length = size and _within("a list's length", size, vocab_size)
+            length = size and _within("a list's length", size, max(vocab_size, MAX_LIST))
             return Type("float" if op == "floats" else "int", length)
         case "context":
             return Type("int", CONTEXT)
         case "last":
             return Type("int", _within("a window of the context", size, MAX_WINDOW))
-        case "repeats":
-            _within("limit", size, MAX_REPEAT)
-            return Type("int", CONTEXT)
     raise TypeError(f"there is no input named {op!r}")
 
 

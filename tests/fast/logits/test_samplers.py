@@ -20,6 +20,8 @@ RULES = [
     ("mirostat", {"tau": 2}, rules.mirostat(2, 0.1), 1),
     ("dry", {}, rules.dry(0.8, 1.75, 2, b'\n:"*'), 0),
     ("dry", {"allowed_length": 1, "breakers": ["c"]}, rules.dry(0.8, 1.75, 1, b"c"), 0),
+    ("dry", {"breakers": ["ab", "cabd"]}, rules.dry(0.8, 1.75, 2, b"", [b"ab", b"cabd"]), 0),
+    ("dry", {"allowed_length": 1, "window": 6}, rules.dry(0.8, 1.75, 1, b'\n:"*', window=6), 0),
     *(("no-repeat-ngram", {"n": n}, rules.no_repeat_ngram(n), 0) for n in (1, 2, 3)),
 ]
 
