@@ -11,10 +11,10 @@ import itertools
 from collections import Counter
 from typing import Annotated
 
-import regex
 from msgspec import Meta, Struct
 
 import pyaici.server as aici
+from vllm_aici.generation.regexes import searcher
 
 CHECK_EVERY = 8
 MAX_ANSWER_CHARS = 500
@@ -34,8 +34,8 @@ class Arg(Struct, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         aici.require_private()
         try:
-            regex.compile(self.answer)
-        except regex.error as error:
+            searcher(self.answer)
+        except ValueError as error:
             raise ValueError(f"`answer` is not a regex: {error}") from None
 
 
@@ -46,7 +46,8 @@ def lowest_mean(steps: list[aici.Step], window: int) -> float:
 
 
 def answer_in(text: str, pattern: str) -> str | None:
-    found = [match[min(1, len(match.groups()))] for match in regex.finditer(pattern, text)]
+    matches = searcher(pattern).whole.finditer(text)
+    found = [match[min(1, len(match.groups()))] for match in matches]
     return found[-1].strip()[-MAX_ANSWER_CHARS:] if found and found[-1] is not None else None
 
 

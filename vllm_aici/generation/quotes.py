@@ -1,12 +1,12 @@
 """The grammar for a verbatim quote, and the places in a source where one may begin and end."""
 
-import json
 import re
 
 import regex
 
 from vllm_aici.generation.matcher import run_terminal
 from vllm_aici.generation.regexes.charsets import shorthand
+from vllm_aici.generation.regexes.terminals import literal
 
 # For each unit of quotation, what stands between two units.
 _SEPARATORS = {
@@ -30,7 +30,7 @@ def grammar(source: str, end: str, split: str) -> str:
     edge = "." if split == "char" else ~shorthand("s")
     return (
         "start: QUOTE\n"
-        f"QUOTE: (RUN & /(?s:{edge}(.*{edge})?)/) {json.dumps(end, ensure_ascii=False)}\n"
+        f"QUOTE: (RUN & /(?s:{edge}(.*{edge})?)/) {literal(end)}\n"
         f"RUN: {run_terminal(pieces)}"
     )
 

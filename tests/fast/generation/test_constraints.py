@@ -1,3 +1,4 @@
+import json
 import random
 from unittest import mock
 
@@ -162,7 +163,7 @@ def test_healing(make):
     ("split", "end", "good", "bad"),
     [
         ("word", '"', ['cat"', '"é" cat."', 'A"'], ['"', 'ca"', 'A "', ' cat"', "cat", 'A sat"']),
-        ("word", "", ["A cat", "sat.\nIt"], ["", "sat.", "A "]),
+        ("word", "", ["A cat", "sat.", "sat.\nIt"], ["", "sat", "sat.\n", "A "]),
         ("char", "", ["t s", "é"], ["", "é".encode()[:1], "tac"]),
         ("sentence", "", ["A cat sat.", 'It saw "é" cat. End'], ["A cat", "A cat sat.\n"]),
     ],
@@ -211,9 +212,9 @@ def test_json(text, good):
 
 
 @pytest.mark.parametrize("value", ["<|im_end|>", "\x01\n\x7f/é"])
-def test_a_forced_json_value_is_plain_text(value):
+def test_a_json_value_is_plain_text(value):
     constraint = JsonConstraint(WORDS, {"const": value})
-    assert matches(constraint, WORDS.detokenize(constraint.forced_tokens()))
+    assert matches(constraint, json.dumps(value, ensure_ascii=False))
 
 
 def test_json_bounds_beyond_doubles_are_exact():

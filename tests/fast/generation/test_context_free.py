@@ -58,6 +58,12 @@ def test_a_requests_lark():
     assert matches(LarkConstraint(BYTES, spaced), "a b")
 
 
+def test_lark_whose_lexer_could_never_end():
+    lark = 'start: list "end"\nlist: WORD | "(" list ")"\nWORD: /[a-z]+/'
+    assert matches(LarkConstraint(BYTES, lark), "abend")
+    assert not matches(LarkConstraint(BYTES, lark), "end")
+
+
 LENGTH = 5
 TEXTS = ["".join(chars) for size in range(LENGTH + 1) for chars in product("ab", repeat=size)]
 LEAVES = {

@@ -1,8 +1,9 @@
-"""Two ways in which a Lark grammar that llguidance accepts can never end.
+"""The ways in which a Lark grammar that llguidance accepts can never end.
 
 Its lexer reads as far as it can, so in `"<r>" /.+/ "</r>"` it never leaves the regex. Such a pair
-matches nothing as it stands, and is replaced by a rule that ends at the first `</r>`. And a rule
-may need itself in every alternative, which is refused.
+matches nothing as it stands, and is replaced by a rule that ends at the first `</r>`. Where more
+stands between the two, the grammar is read without a lexer. And a rule may need itself in every
+alternative, which is refused.
 """
 
 import json
@@ -12,6 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from vllm_aici import isolation
+from vllm_aici.generation.grammars import plain_lark
 from vllm_aici.generation.matcher import which_match_something
 
 _LEXEME = re.compile(
@@ -70,6 +72,8 @@ def mend(lark: str, what: str) -> str:
     }
     distinct = list(set(exits.values()))
     exist = dict(zip(distinct, which_match_something(distinct, "\n".join(terminals)), strict=True))
+    if False not in exist.values() and plain_lark.has_dead_end(lark):
+        return plain_lark.without_lexer(lark) or lark
     for pair in sorted(pairs, reverse=True):
         if exist[exits[pair]] is False:
             name = f"up-to-literal-{pair.start}"

@@ -35,6 +35,16 @@ def without_lexer(source: str) -> str | None:
         return None
 
 
+def has_dead_end(source: str) -> bool:
+    """Whether it is plain, and llguidance's lexer could never get past one of its terminals."""
+    try:
+        parsed = rules.parse(_lexemes(source), "start")
+    except (ValueError, TypeError):
+        return False
+    named = {number for name, number in parsed.names.items() if name.isupper()}
+    return terminals.swallows(parsed, "start", parsed.leaves | named)
+
+
 def _lexemes(source: str) -> Iterator[Lexeme]:
     for found in _LEXEME.finditer(source):
         text = found[0]

@@ -26,6 +26,7 @@ class Rules:
     def __init__(self) -> None:
         self.nodes: list[Node | Chars] = []
         self.names: dict[str, int] = {}
+        self.leaves: set[int] = set()  # the literals, classes and regexes of the source
         self._numbers: dict[Node | Chars, int] = {}
 
     def add(self, node: Node | Chars) -> int:
@@ -131,6 +132,7 @@ class _Parser:
                     parts.append(self.rules.named(name))
                 case Lexeme("leaf", tree):
                     parts.append(self.rules.add_regex(tree))
+                    self.rules.leaves.add(parts[-1])
                 case Lexeme("count", (least, most), line):
                     if not parts or (most is not None and most < least):
                         raise ValueError(f"a bad repetition in line {line}")

@@ -8,81 +8,51 @@ in which the text cannot contain that literal.
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from llguidance import regex_to_lark
 
+from vllm_aici.generation.grammars import xml_arguments
 from vllm_aici.generation.grammars.gbnf import any_to_lark
+from vllm_aici.generation.grammars.parts import SPACE, Either, Parts, Repeat, Rule, Text
 from vllm_aici.generation.matcher import regex_terminal
+from vllm_aici.generation.regexes import terminals
+from vllm_aici.generation.schema import Compiled
 from vllm_aici.vocabulary import Vocabulary
 
-
-class _Text(NamedTuple):
-    """Matches of `pattern` that contain none of `excludes`."""
-
-    excludes: tuple[str, ...] = ()
-    pattern: str = "(?s:.*)"
+#: For a schema: what it compiles to, and the Lark to use.
+Compile = Callable[[Any], tuple[Compiled, str]]
 
 
-class _Rule(NamedTuple):
-    lark: str
-    capture: str = ""
+class Translation:
+    """A tag's grammar, and what has to be checked of the values that the grammar captures."""
 
-
-class _Either(NamedTuple):
-    options: "list[_Parts]"
-
-
-class _Repeat(NamedTuple):
-    parts: "_Parts"
-    least: int = 0
-    most: int | None = None
-
-
-_Parts = list[str | _Text | _Rule | _Either | _Repeat]
-_SPACE = _Text(pattern=r"[ \n\r\t]{0,8}")
-
-# For each style of arguments: what opens a parameter, what leads to its value, and what closes it.
-_XML_STYLES = {
-    "qwen_xml": ("<parameter={key}>", "", "</parameter>"),
-    "glm_xml": ("<arg_key>{key}</arg_key>", "<arg_value>", "</arg_value>"),
-    "minimax_xml": ('<parameter name="{key}">', "", "</parameter>"),
-    "deepseek_xml": ('<｜DSML｜parameter name="{key}" string="{raw}">', "", "</｜DSML｜parameter>"),
-    "deepseek_v4_1_xml": (
-        '<｜DSML｜ parameter name="{key}" string="{raw}">',
-        "",
-        "</｜DSML｜ parameter>",
-    ),
-}
-
-
-#: For a schema: its Lark, and the name that its values are captured under.
-JsonRule = Callable[[Any], tuple[str, str]]
-
-
-def to_lark(vocabulary: Vocabulary, source: str, json_rule: JsonRule) -> str:
-    """Raises `RuntimeError` for a bad or unknown tag."""
-    try:
-        tag = json.loads(source)
-        if "structures" in tag:  # the older notation
-            tags = [
-                {**each, "content": {"type": "json_schema", "json_schema": each["schema"]}}
-                for each in tag["structures"]
-            ]
-            tag["format"] = {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags}
-        return _Writer(vocabulary).grammar(_Reader(vocabulary, json_rule).read(tag["format"]))
-    except KeyError as error:
-        raise RuntimeError(f"bad structural tag: {error} is missing") from None
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise RuntimeError(f"bad structural tag: {error}") from None
-
-
-class _Reader:
-    def __init__(self, vocabulary: Vocabulary, json_rule: JsonRule) -> None:
+    def __init__(self, vocabulary: Vocabulary, source: str, compile_json: Compile) -> None:
+        """Raises `RuntimeError` for a bad or unknown tag."""
+        self.values: dict[str, Compiled | xml_arguments.Arguments] = {}  # by their capture's name
+        self.openers: set[str] = set()  # one of them stands before any value that may be invalid
         self._vocabulary = vocabulary
-        self._json_rule = json_rule
+        self._compile_json = compile_json
+        self._opener = ""  # of the tag that is being read
+        try:
+            tag = json.loads(source)
+            if "structures" in tag:  # the older notation
+                tags = [
+                    {**each, "content": {"type": "json_schema", "json_schema": each["schema"]}}
+                    for each in tag["structures"]
+                ]
+                tag["format"] = {
+                    "type": "triggered_tags",
+                    "triggers": tag["triggers"],
+                    "tags": tags,
+                }
+            self.lark = _Writer(vocabulary).grammar(self._read(tag["format"]))
+        except KeyError as error:
+            raise RuntimeError(f"bad structural tag: {error} is missing") from None
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise RuntimeError(f"bad structural tag: {error}") from None
 
-    def read(self, node: dict[str, Any], ends: tuple[str, ...] = ()) -> _Parts:
+    def _read(self, node: dict[str, Any], ends: tuple[str, ...] = ()) -> Parts:
         """`ends` close the tag that `node` is in, so its free text cannot hold them."""
         excludes = (*node.get("excludes", ()), *ends)
         match kind := node["type"]:
@@ -90,144 +60,129 @@ class _Reader:
                 return [str(node["value"])]
             case "any_text" if node.get("max_tokens") is None:
                 most = node.get("max_chars")
-                return [_Text(excludes) if most is None else _Text(excludes, f"(?s:.{{0,{most}}})")]
+                return [Text(f"/(?s:.){{0,{'' if most is None else most}}}/", excludes, True)]
             case "regex":
-                return [_Text(pattern=node["pattern"])]
+                # Its `\d` and `\w` are ASCII, as in xgrammar.
+                return [Text(f"/{regex_to_lark(node['pattern'] or '(?:)', 'dw')}/")]
             case "grammar":
-                return [_Rule(f"%lark {{\n{any_to_lark(node['grammar'])}\n}}")]
+                return [Rule(f"%lark {{\n{any_to_lark(node['grammar'])}\n}}")]
             case "json_schema" if node.get("style", "json") == "json":
-                return [_Rule(*self._json_rule(node["json_schema"]))]
+                return [self._json(node["json_schema"])]
             case "json_schema" | "qwen_xml_parameter":
-                return self._parameters(node["json_schema"], node.get("style", "qwen_xml"), ends)
+                return self._arguments(node)
             case "token":
                 return [self._literal(node)]
             case "sequence":
-                return [part for each in node["elements"] for part in self.read(each, ends)]
+                return [part for each in node["elements"] for part in self._read(each, ends)]
             case "or":
-                return [_Either([self.read(each, ends) for each in node["elements"]])]
+                return [Either([self._read(each, ends) for each in node["elements"]])]
             case "tag":
                 return self._tag(node)
             case "optional":
-                return [_Either([self.read(node["content"], ends), []])]
+                return [Either([self._read(node["content"], ends), []])]
             case "star" | "plus":
-                return [_Repeat(self.read(node["content"], ends), int(kind == "plus"))]
+                return [Repeat(self._read(node["content"], ends), int(kind == "plus"))]
             case "repeat":
                 most = None if node["max"] < 0 else node["max"]
-                return [_Repeat(self.read(node["content"], ends), node["min"], most)]
+                return [Repeat(self._read(node["content"], ends), node["min"], most)]
             case "triggered_tags":
-                text = _Text((*node["triggers"], *excludes))
+                text = Text(excludes=(*node["triggers"], *excludes), is_free=True)
                 return self._tags(node, text, around=[text])
             case "tags_with_separator":
                 return self._tags(node, node["separator"], around=[])
         raise ValueError(f"the format {kind!r} cannot be used beside a controller")
 
-    def _tag(self, node: dict[str, Any]) -> _Parts:
+    def _tag(self, node: dict[str, Any]) -> Parts:
         ends = node["end"] if isinstance(node["end"], list) else [node["end"]]
         closers = [self._literal(end) for end in ends]
-        content = self.read(node["content"], tuple(e for e in closers if isinstance(e, str)))
-        return [self._literal(node["begin"]), *content, _Either([[end] for end in closers])]
+        begin, outer = self._literal(node["begin"]), self._opener
+        self._opener = begin if isinstance(begin, str) and begin else outer
+        content = self._read(node["content"], tuple(e for e in closers if isinstance(e, str)))
+        self._opener = outer
+        end = Either([[closer] for closer in closers])
+        match content:
+            case [*before, Rule(list(arguments), capture)]:
+                # Only the end tells that no further argument follows, so the capture takes it in.
+                return [begin, *before, Rule([*arguments, end], capture)]
+        return [begin, *content, end]
 
-    def _tags(self, node: dict[str, Any], between: str | _Text, around: _Parts) -> _Parts:
+    def _tags(self, node: dict[str, Any], between: str | Text, around: Parts) -> Parts:
         if not node["tags"]:
             raise ValueError("`tags` is empty")
-        one = _Either([self._tag(tag) for tag in node["tags"]])
-        more = [] if node.get("stop_after_first") else [_Repeat([between, one]), *around]
+        one = Either([self._tag(tag) for tag in node["tags"]])
+        more = [] if node.get("stop_after_first") else [Repeat([between, one]), *around]
         if node.get("at_least_one"):
             return [one, *more]
-        return [_Either([[*around, one, *more], around])]
+        return [Either([[*around, one, *more], around])]
 
-    def _literal(self, value: str | dict[str, Any]) -> str | _Rule:
+    def _literal(self, value: str | dict[str, Any]) -> str | Rule:
         if isinstance(value, str):
             return value
         token = value["token"]
         (token,) = self._vocabulary.tokenize(token) if isinstance(token, str) else [int(token)]
-        return _Rule(f"<[{token}]>")
+        return Rule(f"<[{token}]>")
 
-    def _parameters(self, schema: Any, style: str, ends: tuple[str, ...]) -> _Parts:
-        if style not in _XML_STYLES:
+    def _json(self, schema: Any) -> Rule:
+        compiled, lark = self._compile_json(schema)
+        is_exact = not (compiled.root.is_checked or compiled.keys_may_repeat)
+        return self._captured(f"%lark {{\n{lark}\n}}", compiled, is_exact)
+
+    def _arguments(self, node: dict[str, Any]) -> Parts:
+        if (style := node.get("style", "qwen_xml")) not in xml_arguments.STYLES:
             raise ValueError(f"arguments in the style {style!r} cannot be used beside a controller")
-        if not isinstance(schema, dict) or "properties" not in schema:
-            return [_Text(ends)]
-        opener, lead, closer = _XML_STYLES[style]
-        definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        parts: _Parts = []
-        for key, field in schema["properties"].items():
-            ways: list[_Parts] = []
-            for choice in _choices(field, schema):
-                if raw := _is_string(choice):
-                    value = _raw_string(choice, closer)
-                else:
-                    value = [_SPACE, _Rule(*self._json_rule(definitions | choice)), _SPACE]
-                start: _Parts = [_SPACE, opener.format(key=key, raw=json.dumps(raw))]
-                ways.append([*start, _SPACE, lead, *value] if lead else [*start, *value])
-                ways[-1].append(closer)
-            parts.append(_Either(ways if key in schema.get("required", ()) else [*ways, []]))
-        return [*parts, _SPACE]
+        excludes = tuple(node.get("excludes", ()))
+        arguments = xml_arguments.Arguments(
+            node["json_schema"], xml_arguments.STYLES[style], excludes
+        )
+        parts = arguments.parts(self._json, node.get("any_order", False))
+        return [self._captured([*parts, SPACE], arguments, arguments.is_exact)]
 
-
-def _choices(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
-    """A union's members, since a string among them is written in another way than the rest."""
-    if not isinstance(schema, dict):
-        return [{}]
-    if len(path := schema.get("$ref", "").split("/")) == 3:
-        return _choices(root[path[1]][path[2]], root)
-    if members := schema.get("anyOf") or schema.get("oneOf"):
-        return [choice for member in members for choice in _choices(member, root)]
-    kinds = schema.get("type")
-    if "enum" in schema:
-        return [{"const": value} for value in schema["enum"]]
-    return [{**schema, "type": kind} for kind in kinds] if isinstance(kinds, list) else [schema]
-
-
-def _is_string(schema: dict[str, Any]) -> bool:
-    return isinstance(schema["const"], str) if "const" in schema else schema.get("type") == "string"
-
-
-def _raw_string(schema: dict[str, Any], closer: str) -> _Parts:
-    """A string as XML arguments have it: unquoted, and perhaps on a line of its own."""
-    if "const" in schema:
-        pattern = _escaped(schema["const"])
-    elif "pattern" in schema:
-        pattern = schema["pattern"].removeprefix("^").removesuffix("$")
-    else:
-        pattern = f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"
-    return [_Text((closer,), rf"\n?(?:{pattern})\n?")]
+    def _captured(
+        self, body: str | Parts, value: Compiled | xml_arguments.Arguments, is_exact: bool
+    ) -> Rule:
+        self.values[name := f"value-{len(self.values)}"] = value
+        if not is_exact:
+            self.openers.add(self._opener)
+        return Rule(body, name)
 
 
 class _Writer:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._specials = dict(vocabulary.spec.special_tokens)
+        self._vocabulary = vocabulary
         self._names: dict[str, str] = {}  # by definition
         self._options: dict[str, str] = {}  # by name
 
-    def grammar(self, parts: _Parts) -> str:
+    def grammar(self, parts: Parts) -> str:
         start = self._write(parts, ())
         rules = (f"{n}{self._options.get(n, '')}: {d}" for d, n in self._names.items())
         return "\n".join([f"start: {start}", *rules])
 
-    def _write(self, parts: _Parts, texts: Sequence[_Text]) -> str:
+    def _write(self, parts: Parts, texts: Sequence[Text]) -> str:
         """`texts` come first, and wait for the literal that they can be joined to."""
         written: list[str] = []
         texts = list(texts)
         for position, part in enumerate(parts):
             rest = parts[position + 1 :]
-            if isinstance(part, _Text):
+            if isinstance(part, Text):
                 texts.append(part)
                 continue
             if isinstance(part, str):
                 if not part:
                     continue
-                first, *pieces = self._pieces(part)
+                first, *pieces = _pieces(self._vocabulary, part)
                 if texts and isinstance(first, str):
                     written.append(self._terminal(texts, first))
                 else:
                     written += [self._terminal(texts), _spelled(first)]
                 written += map(_spelled, pieces)
-            elif isinstance(part, _Rule):
-                written += [self._terminal(texts), name := self._named("rule", part.lark)]
+            elif isinstance(part, Rule):
+                body = part.body if isinstance(part.body, str) else self._write(part.body, ())
+                # Two schemas may have one grammar, and each needs a rule of its own.
+                name = self._named("rule", f"{body} // {part.capture}")
+                written += [self._terminal(texts), name]
                 if part.capture:
                     self._options[name] = f"[capture={json.dumps(part.capture)}]"
-            elif isinstance(part, _Either):
+            elif isinstance(part, Either):
                 # An option that ends in text, or is empty, has to be joined to what follows.
                 is_open = any(_is_open(option, bool(texts)) for option in part.options)
                 options = (self._write(o + rest if is_open else o, texts) for o in part.options)
@@ -236,9 +191,9 @@ class _Writer:
                     return " ".join(filter(None, written))
             elif texts and part.most != 0:
                 most = part.most and part.most - 1
-                once = [*part.parts, _Repeat(part.parts, max(0, part.least - 1), most)]
+                once = [*part.parts, Repeat(part.parts, max(0, part.least - 1), most)]
                 ways = [once] if part.least else [once, []]
-                return " ".join([*written, self._write([_Either(ways), *rest], texts)])
+                return " ".join([*written, self._write([Either(ways), *rest], texts)])
             elif part.most != 0:
                 body = self._named("rule", self._write(part.parts, ()))
                 written.append(f"{body}{{{part.least},{'' if part.most is None else part.most}}}")
@@ -247,17 +202,10 @@ class _Writer:
             texts = []
         return " ".join(filter(None, [*written, self._terminal(texts)])) or '""'
 
-    def _pieces(self, literal: str) -> list[str | int]:
-        """Its text, and the special tokens that it spells."""
-        names = sorted((name for name in self._specials if name in literal), key=len, reverse=True)
-        pieces = re.split(f"({'|'.join(map(re.escape, names))})", literal) if names else [literal]
-        return [self._specials.get(piece, piece) for piece in pieces if piece]
-
-    def _terminal(self, texts: Iterable[_Text], literal: str = "") -> str:
+    def _terminal(self, texts: Iterable[Text], literal: str = "") -> str:
         factors = []
         for text in texts:
-            factor = f"/{regex_to_lark(text.pattern or '(?:)', 'dw')}/"  # ASCII, as in xgrammar
-            ends_it = [literal] if text.pattern.startswith("(?s:.") else []
+            factor, ends_it = text.lark, [literal] if text.is_free else []
             if banned := "|".join(map(_escaped, filter(None, (*text.excludes, *ends_it)))):
                 factor = f"({factor} & ~{regex_terminal(f'(?s:.*)(?:{banned})(?s:.*)')})"
             factors.append(factor)
@@ -269,17 +217,25 @@ class _Writer:
         return self._names.setdefault(definition, f"{kind}_{len(self._names)}")
 
 
-def _is_open(parts: _Parts, after_text: bool) -> bool:
+def _pieces(vocabulary: Vocabulary, literal: str) -> list[str | int]:
+    """Its text, and the special tokens that it spells."""
+    specials = {name: token for name, token in vocabulary.spec.special_tokens if name in literal}
+    names = sorted(specials, key=len, reverse=True)
+    pieces = re.split(f"({'|'.join(map(re.escape, names))})", literal) if names else [literal]
+    return [specials.get(piece, piece) for piece in pieces if piece]
+
+
+def _is_open(parts: Parts, after_text: bool) -> bool:
     for part in parts:
-        if isinstance(part, _Either):
+        if isinstance(part, Either):
             after_text = any(_is_open(option, after_text) for option in part.options)
-        elif part != "" and not isinstance(part, _Repeat):
-            after_text = isinstance(part, _Text)
+        elif part != "" and not isinstance(part, Repeat):
+            after_text = isinstance(part, Text)
     return after_text
 
 
 def _spelled(piece: str | int) -> str:
-    return f"<[{piece}]>" if isinstance(piece, int) else json.dumps(piece, ensure_ascii=False)
+    return f"<[{piece}]>" if isinstance(piece, int) else terminals.literal(piece)
 
 
 def _escaped(text: str) -> str:

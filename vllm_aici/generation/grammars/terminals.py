@@ -6,7 +6,6 @@ are always safe, but make masks slow. So we begin with the largest parts that ha
 and take apart each terminal that could read on where another should end.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
@@ -18,6 +17,7 @@ from vllm_aici.generation.grammars.rules import Node, Rules
 from vllm_aici.generation.matcher import which_match_something
 from vllm_aici.generation.regexes.automaton import bits_of
 from vllm_aici.generation.regexes.charsets import ANY, ASCII, Chars
+from vllm_aici.generation.regexes.terminals import literal
 
 _MAX_HEIGHT = 100  # of a terminal, which llguidance builds by recursion
 _MAX_ROUNDS = 12  # after which every terminal is a single character
@@ -46,6 +46,13 @@ def to_lark(rules: Rules, start: str) -> str:
         regular -= overrunning
     regular &= {number for number in regular if isinstance(rules.nodes[number], Chars)}
     return writer.lark()
+
+
+def swallows(rules: Rules, start: str, terminals: set[int]) -> bool:
+    """Whether one of these terminals would always read on into one that should follow it."""
+    root = rules.names[start]
+    whole = {part for terminal in terminals for part in rules.below(terminal)}
+    return _Writer(rules, root, whole & _regular_nodes(rules, root)).swallows()
 
 
 def _check_ends(rules: Rules, root: int) -> None:
@@ -124,6 +131,18 @@ class _Writer:
         answers = which_match_something([*probes.values()], self._definitions)
         return {n for n, answer in zip(probes, answers, strict=True) if answer is not False}
 
+    def swallows(self) -> bool:
+        rules, terminals = self._reached()
+        exits = [
+            f"(T{number} /{_as_class(first)}/) & ~T{number}"
+            for number, following in zip(
+                terminals, self._succession(rules, terminals)[1], strict=True
+            )
+            for first in {self._chars[terminals[i]].first for i in bits_of(following)}
+            if first and not first & ~self._chars[number].last
+        ]
+        return False in which_match_something(exits, self._definitions)
+
     def _reached(self) -> tuple[list[int], list[int]]:
         """The rules and the terminals that the parser meets."""
         reached, todo = {self._root}, [self._root]
@@ -190,7 +209,7 @@ class _Writer:
         if not node.least == node.most == 1:
             return f"{self._name(node.parts[0])}{{{node.least},{node.most or ''}}}"
         if in_terminal and all(text := list(map(self._character, node.parts))):
-            return json.dumps("".join(text), ensure_ascii=False).replace("\x7f", r"\u007f")
+            return literal("".join(text))
         return " ".join(map(self._name, node.parts)) or '""'
 
     def _character(self, number: int) -> str:

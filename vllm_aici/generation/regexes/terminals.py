@@ -5,6 +5,7 @@ repetition. Whatever else it cannot say is left out, so that the terminal matche
 regex does, and a check has the last word.
 """
 
+import json
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -42,6 +43,11 @@ def terminal(node: Node, spell: Spelling = str, anywhere: bool = False) -> Termi
     writer = _Writer(spell)
     margin = writer.anything if anywhere else ""
     return Terminal(writer.write(margin, [node], margin, sees_start=True), writer.is_exact)
+
+
+def literal(text: str) -> str:
+    """The terminal for just this text."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def has_match(lark: str) -> bool | None:
