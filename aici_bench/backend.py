@@ -21,7 +21,7 @@ class Refused(BenchError):
 
 @dataclass(frozen=True)
 class Job:
-    """One greedy request. Without a controller or a constraint it ignores EOS."""
+    """One greedy request. It ignores EOS unless it has a constraint or a `controller`."""
 
     prompt: str
     max_tokens: int
@@ -33,8 +33,8 @@ class Job:
     grammar_backend: str = ""  # one of `Backend.grammar_backends`
     completion: bool = False  # a controller goes through /v1/completions, as its baselines do
     stream: bool = False  # for a plain request
-    controllers: str = ""  # a stack as JSON, for /v1/completions. It ignores EOS
-    period_s: float = 0.0  # a client that repeats it does so at most this often
+    controllers: str = ""  # a stack as JSON, for /v1/completions
+    chat: bool = False  # the prompt is a user's message, for /v1/chat/completions in its place
     beam_width: int = 0  # for vLLM's own beam search, on a live server
 
 
@@ -44,6 +44,7 @@ class Reply:
     usage: Usage = field(default_factory=Usage)  # zeros without a controller
     result: Any = None
     tokens: int = 0  # of a completion that is not streamed
+    forks: tuple[str, ...] = ()  # the text of each, from /v1/run
 
 
 @dataclass(frozen=True)

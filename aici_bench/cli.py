@@ -16,7 +16,16 @@ from aici_bench.formats import FORMATS, Report, printable
 from aici_bench.live import Live
 from aici_bench.measure import Row, Trials
 from aici_bench.simulation.simulated import Simulated
-from aici_bench.workloads import constrained, latency, llama, overhead, samplers, stacks
+from aici_bench.workloads import (
+    constrained,
+    extraction,
+    latency,
+    llama,
+    long_replies,
+    overhead,
+    samplers,
+    stacks,
+)
 from pyaici.endpoint import DEFAULT_URL, default_url
 
 
@@ -34,15 +43,17 @@ WORKLOADS = {
     "masks": Workload("A new mask every step", overhead.masks, _HIDDEN),
     "regex": Workload("Regex", constrained.regex),
     "burst": Workload("A burst of runs", constrained.burst),
-    "json": Workload("JSON Schema", constrained.json_schema),
-    "unseen": Workload("New schemas", constrained.new_schemas),
-    "sustained": Workload("Sustained JSON beside streams", constrained.sustained),
+    "json": Workload("Extraction to JSON", extraction.speed),
+    "fields": Workload("Right fields", extraction.accuracy),
+    "unseen": Workload("New schemas", extraction.new_schemas),
+    "sustained": Workload("Sustained JSON beside streams", extraction.sustained),
     "free": Workload("Free generation", overhead.free, _HIDDEN),
     "drafts": Workload("Speculation under a grammar", overhead.drafts, _HIDDEN),
     "stack": Workload("A stack of three", stacks.throughput),
     "template": Workload("Four-field template", latency.template),
     "fork": Workload("8-way fork", latency.fork),
     "backtrack": Workload("Backtrack", latency.backtrack),
+    "classify": Workload("Classification", latency.classify),
     "edit": Workload("An edit at 32k tokens", overhead.long_edit, "it reads the engine's clock"),
     "start": Workload("Start of a run, and of a fork", latency.start),
     "memory": Workload("Memory", overhead.memory, "it reads the server's processes"),
@@ -50,6 +61,7 @@ WORKLOADS = {
     "samplers": Workload("Under a sampler", samplers.steps, _HIDDEN),
     "formulas": Workload("The evaluator", samplers.evaluator, "it calls the worker's own code"),
     "beams": Workload("Beam search and guidance", samplers.beams),
+    "long": Workload("Long replies", long_replies.json_with_rewinds, "it kills shared workers"),
 }
 GGUF_WORKLOADS = {
     "llama-decode": Workload("Plain decoding", llama.decoding),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -24,8 +24,13 @@ class _Info(msgspec.Struct):
     sandbox: list[str]
 
 
+class _Message(msgspec.Struct):
+    content: str | None = None
+
+
 class _Choice(msgspec.Struct):
-    text: str
+    text: str = ""
+    message: _Message | None = None  # of a chat
 
 
 class _Usage(msgspec.Struct):
@@ -33,7 +38,7 @@ class _Usage(msgspec.Struct):
 
 
 class _Completion(msgspec.Struct):
-    choices: tuple[_Choice]
+    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
     usage: _Usage
 
 
@@ -80,22 +85,15 @@ class Live:
         starts: list[float] = []
         ready = threading.Barrier(len(jobs), lambda: starts.append(time.perf_counter()))
 
-        def repeat(http: Connection, job: Job, place: int) -> Batch:
+        def repeat(http: Connection, job: Job) -> Batch:
             ready.wait()
-            # Clients with a period are spread evenly over it.
-            first_s = due_s = job.period_s * place / max(1, num_paced)
-            replies: list[Reply] = []
-            while True:
-                if (early_s := starts[0] + due_s - time.perf_counter()) > 0:
-                    time.sleep(early_s)
+            replies = [self._send(http, job)]
+            while (spent_s := time.perf_counter() - starts[0]) < seconds:
                 replies.append(self._send(http, job))
-                due_s += job.period_s
-                if (end_s := max(time.perf_counter() - starts[0], due_s)) >= seconds:
-                    return Batch(end_s - first_s, replies)
+            return Batch(spent_s, replies)
 
-        num_paced = sum(job.period_s > 0 for job in jobs)
         with ThreadPoolExecutor(len(jobs)) as threads:
-            return list(threads.map(repeat, self._clients, jobs, range(len(jobs))))
+            return list(threads.map(repeat, self._clients, jobs))
 
     def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         """On any thread."""
@@ -126,26 +124,31 @@ class Live:
             "cache_salt": job.salt,
             "stream": job.stream,
         }
-        if job.beam_width:
-            http.call("completions", body | {"use_beam_search": True, "n": job.beam_width}, dict)
-            return Reply("")
         names = "controller", "controller_arg", "controller_input"
         fields = {name: getattr(job, name) for name in names}
         if job.controller and not job.completion:
             run: RunResult = http.call("run", body | fields, RunResult)
             if error := next((fork.error for fork in run.forks if fork.error), None):
                 raise BenchError(f"the controller failed: {error}")
-            return Reply(run.forks[0].text, run.usage, run.result)
-        if job.controllers:
-            body |= {"vllm_xargs": {"controllers": job.controllers}, "ignore_eos": True}
+            texts = tuple(fork.text for fork in run.forks)
+            return Reply(texts[0], run.usage, run.result, forks=texts)
+        if job.beam_width:
+            body |= {"use_beam_search": True, "n": job.beam_width}
         elif job.controller:
             body["vllm_xargs"] = fields
         else:
             body |= {"structured_outputs": job.constraint, "ignore_eos": not job.constraint}
-        if job.constraint and len(self.grammar_backends) > 1:
+        if job.controllers:
+            body["vllm_xargs"] = {"controllers": job.controllers}
+        elif job.constraint and len(self.grammar_backends) > 1:
             body["vllm_xargs"] = {GRAMMAR_BACKEND_KEY: job.grammar_backend}
+        if job.chat:
+            body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
+        path = "chat/completions" if job.chat else "completions"
         if job.stream:
-            http.fetch("completions", body)
+            http.fetch(path, body)
             return Reply("")
-        completion = http.call("completions", body, _Completion)
-        return Reply(completion.choices[0].text, tokens=completion.usage.completion_tokens)
+        completion = http.call(path, body, _Completion)
+        first = completion.choices[0]
+        text = (first.message.content or "") if first.message else first.text
+        return Reply(text, tokens=completion.usage.completion_tokens)

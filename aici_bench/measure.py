@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from textwrap import shorten
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -33,7 +34,7 @@ class Row(msgspec.Struct, frozen=True):
     high: float | None = None
     repeats: int = 0
     goal: str = ""
-    verdict: Literal["", "met", "missed", "not measured", "failed"] = ""
+    verdict: Literal["", "met", "missed", "not measured", "not comparable", "failed"] = ""
     note: str = ""
 
 
@@ -71,8 +72,13 @@ class Trials:
         comparison: Comparison = "ratio",
         goal: Goal | None = None,
         note: str = "",
+        replies: tuple[Sequence[object], Sequence[object]] = ((), ()),
     ) -> None:
-        """Each value is compared with the baseline's of the same repeat, so drift cancels."""
+        """Each value is compared with the baseline's of the same repeat, so drift cancels.
+
+        `replies` are what we and the baseline wrote meanwhile. Unless they are the same, the two
+        did different work, and the row gets no figure.
+        """
         name, others = baseline or ("", ())
         if baseline is None:
             comparison, figures = "value", values
@@ -97,6 +103,11 @@ class Trials:
             verdict="" if goal is None else "met" if goal.is_met_by(figure) else "missed",
             note=note,
         )
+        if differing := [pair for pair in zip(*replies, strict=True) if pair[0] != pair[1]]:
+            ours, theirs = (shorten(repr(reply), 60) for reply in differing[0])
+            note = f"{len(differing)} of {len(replies[0])} replies differ: {ours} against {theirs}"
+            none = dict.fromkeys(("figure", "low", "high"))
+            row = msgspec.structs.replace(row, **none, verdict="not comparable", note=note)
         self.rows.append(row)
 
     def skip(self, measure: str, reason: str) -> None:

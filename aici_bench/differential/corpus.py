@@ -63,7 +63,7 @@ def _ban(**arg: Any) -> Fields:
 
 
 _PYTHON = {"name": "pyctrl", "arg": "import pyaici.server as aici\naici.start(aici.rest())"}
-_JAVASCRIPT = {"name": "jsctrl", "arg": "start(async () => { await rest(); });"}
+_JAVASCRIPT = {"name": "jsctrl", "arg": 'import { rest } from "aici"; start(rest);'}
 # Replies often begin to spell these, so that their text is held back for a while.
 _NEAR_MISSES = ["The capital of Narnia", " is zqxj", '"name": "zqxj', "1, 2, zqxj", " the zqxj"]
 IDLE_CONTROLLERS = [
@@ -95,7 +95,7 @@ _OPTIONS: dict[str, list[Fields]] = {
         {"stop": [".", ","], "max_tokens": 7},
         {"stop": [" "], "min_tokens": 3},
     ],
-    "stop tokens": [{"stop_token_ids": list(range(20, 340, 2))}],
+    "stop tokens": [{"stop_token_ids": [*range(24, 74), *range(260, 330)]}],
     "min_tokens": [{"min_tokens": 10, "max_tokens": 12}, {"ignore_eos": True, "max_tokens": 12}],
     "penalties": [
         {"frequency_penalty": 2},

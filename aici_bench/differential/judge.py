@@ -4,6 +4,7 @@ Rounding depends on what else is in a batch, so two right replies can part where
 nearly tied. The judge has the model compare the two tokens at which they part, in a fresh request.
 """
 
+import math
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -21,8 +22,8 @@ Verdict = Literal[
     "different",  # the one verdict that is a fault
 ]
 _Side = Literal["stock", "ours", "neither"]
-# A reply that is still unfinished at this many times the request's limit counts as endless.
-_PATIENCE = 6
+# A reply that is still unfinished after this many tokens counts as endless.
+_PATIENCE = 128
 
 
 class Finding(NamedTuple):
@@ -40,7 +41,7 @@ class Judge:
         if stock.error:
             return Finding(case, "stock refuses it", stock.error)
         if ours.error:
-            return Finding(case, self._fault_of_stock(case) or "different", ours.error)
+            return Finding(case, "different", ours.error)
         if not stock.choices or stock.choices.keys() != ours.choices.keys():
             return Finding(case, "different", f"choices {[*ours.choices]}, not {[*stock.choices]}")
         excused = None
@@ -52,7 +53,7 @@ class Judge:
                     replace(mine, tokens=mine.tokens + theirs.tokens[-1:]),
                     stock.usage,
                 )
-            if detail := self._difference(theirs, mine):
+            if detail := self._difference(case, theirs, mine):
                 excused = Finding(case, self._explain(case, index, stock, theirs, mine), detail)
                 if excused.verdict == "different":
                     return excused
@@ -60,14 +61,18 @@ class Judge:
             return Finding(case, "different", f"usage {ours.usage}, not {stock.usage}")
         return excused or Finding(case, "same")
 
-    def _difference(self, stock: Choice, ours: Choice) -> str:
+    def _difference(self, case: Case, stock: Choice, ours: Choice) -> str:
         for name in "text", "reasoning", "calls", "tokens", "finish_reason", "stop_reason":
             if (mine := getattr(ours, name)) != (theirs := getattr(stock, name)):
                 return f"{name} {mine!r}, not {theirs!r}"
         if [*map(len, stock.logprobs)] != [*map(len, ours.logprobs)]:
             return f"log probabilities {ours.logprobs}, not {stock.logprobs}"
+        # Under a format they are shares of a mask, and two masks may differ in unlikely tokens.
+        scale = math.exp if case.has_format else float
         for position, rows in enumerate(zip(stock.logprobs, ours.logprobs, strict=True)):
-            if not all(abs(a - b) <= self._tolerance for a, b in zip(*rows, strict=True)):
+            if not all(
+                abs(scale(a) - scale(b)) <= self._tolerance for a, b in zip(*rows, strict=True)
+            ):
                 return f"log probabilities {rows[1]}, not {rows[0]}, at position {position}"
         return ""
 
@@ -87,7 +92,7 @@ class Judge:
             return "different"
         if side == "ours":
             return "stock blocks the model's choice"
-        return self._fault_of_stock(case) or "different"
+        return self._fault_of_stock(case)
 
     def _preferred(
         self, case: Case, index: int, prompt: list[int], before: list[int], stock: int, ours: int
@@ -115,14 +120,14 @@ class Judge:
             return "stock"
         return "neither" if wins_when_helped(stock) else "ours"
 
-    def _fault_of_stock(self, case: Case) -> Verdict | None:
-        if not case.has_format:
-            return None
-        fields = {**case.fields, "max_tokens": _PATIENCE * case.fields["max_tokens"], "stop": None}
+    def _fault_of_stock(self, case: Case) -> Verdict:
+        fields = {**case.fields, "max_tokens": _PATIENCE, "stop": None}
         choices = ask(self._live, replace(case, fields=fields)).choices.values()
         if any(choice.is_cut for choice in choices):
             return "stock's reply does not end"
-        return None if all(_is_valid(case, c) for c in choices) else "stock's reply is invalid"
+        return (
+            "different" if all(_is_valid(case, c) for c in choices) else "stock's reply is invalid"
+        )
 
     def _as_tokens(self, case: Case, stock: Choice, ours: Choice) -> list[list[int]]:
         """The prompt and both texts, for a route that gives no tokens."""

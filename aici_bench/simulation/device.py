@@ -6,26 +6,39 @@ which would compete with the engine for the interpreter's lock.
 """
 
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from vllm.tokenizers import cached_tokenizer_from_config
-from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import (
+    EMPTY_MODEL_RUNNER_OUTPUT,
+    DraftTokenIds,
+    LogprobsTensors,
+    ModelRunnerOutput,
+)
 
-from aici_bench.simulation.model import Model
+from aici_bench.extraction import documents
+from aici_bench.simulation.model import Model, Recital
 from aici_bench.simulation.runner import Runner
-from vllm_aici.backends.vllm.worker.messages import StepInput
+from vllm_aici.backends.vllm.worker.messages import Reload, StepInput
 from vllm_aici.protocol import Sampling
 
 # About what an 8B model takes on one large GPU.
 STEP_S = 0.010
 POSITION_S = 40e-6
+# Assumed, for the model runner. It takes in a request anew at each edit, and then launches kernels
+# that write the state of all that came in that step.
+ADMISSION_S = 50e-6
+STATE_WRITE_S = 200e-6
+BLOCK_COPY_S = 10e-6
 BLOCK_SIZE = 16
 NUM_BLOCKS = 1 << 15
 
@@ -45,19 +58,29 @@ class _Pending(Future):
         return super().result()
 
 
+@dataclass
+class _Request:
+    length: int  # the positions computed
+    prefill_length: int
+    recital: Recital | None
+    scored: Sequence[int]  # the end of its prompt, if it asks for log probabilities of that
+    top: int  # and for this many of the likeliest tokens
+    last_token: int = 0
+    drafts: list[int] = field(default_factory=list)  # of the server's own drafter
+
+
 class Device(Executor):
     def _init_executor(self) -> None:
         tekken = cached_tokenizer_from_config(self.model_config).tokenizer
         specials = tekken.num_special_tokens
         pieces = map(tekken.id_to_byte_piece, range(specials, tekken.n_words))
-        self.model = Model([b""] * specials + list(pieces))
+        replies = {d.question: tekken.encode(d.reply, bos=False, eos=True) for d in documents()}
+        self.model = Model([b""] * specials + list(pieces), replies)
         self.own_cpu_s = 0.0  # spent choosing tokens, which is not the engine's work
         self.last_sampling = Sampling()
         self._free_at = 0.0
         self._step = SchedulerOutput.make_empty()
-        self._prefill_lengths: dict[str, int] = {}
-        self._lengths: dict[str, int] = {}
-        self._drafts: dict[str, list[int]] = {}
+        self._requests: dict[str, _Request] = {}
         self._runner: Runner | None = None  # with the plugin on
 
     @classmethod
@@ -84,31 +107,29 @@ class Device(Executor):
         return [answers[method]] if method in answers else []
 
     def take_draft_token_ids(self) -> DraftTokenIds:
-        return DraftTokenIds(list(self._drafts), [drafts[:] for drafts in self._drafts.values()])
+        drafts = {key: each.drafts[:] for key, each in self._requests.items() if each.drafts}
+        return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def execute_model(self, step: SchedulerOutput, non_block: bool = False) -> Any:
         for request_id in step.finished_req_ids | (step.preempted_req_ids or set()):
-            for known in self._prefill_lengths, self._lengths, self._drafts:
-                known.pop(request_id, None)
+            self._requests.pop(request_id, None)
             if self._runner:
                 self._runner.remove(request_id)
         for new in step.scheduled_new_reqs:
-            self._prefill_lengths[new.req_id] = len(new.prefill_token_ids)
-            self._lengths[new.req_id] = new.num_computed_tokens
-            if self._runner:
-                self._runner.add(new.req_id)
+            self._admit(new)
         if not step.total_num_scheduled_tokens:
             return _Pending(EMPTY_MODEL_RUNNER_OUTPUT)
-        pass_s = STEP_S + POSITION_S * step.total_num_scheduled_tokens
-        self._free_at = max(self._free_at, time.perf_counter()) + pass_s
+        self._free_at = max(self._free_at, time.perf_counter()) + _duration_s(step)
         self._step = step
         if self._runner:
-            self._runner.prepare(step, self._lengths)
+            lengths = {key: self._requests[key].length for key in step.num_scheduled_tokens}
+            self._runner.prepare(step, lengths)
         return _Pending(None)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None, non_block: bool = False) -> Any:
         step, start = self._step, time.thread_time()
         output = ModelRunnerOutput(list(step.num_scheduled_tokens), self._sample(grammar_output))
+        output.prompt_logprobs_dict = self._score()
         self.own_cpu_s += (choosing_s := time.thread_time() - start)
         if self._runner:
             output.prompt_token_id_logprobs_dict = self._runner.readouts(grammar_output)
@@ -118,30 +139,73 @@ class Device(Executor):
         pending = _Pending(output, self._free_at)
         return pending if non_block else pending.result()
 
+    def _admit(self, new: NewRequestData) -> None:
+        tokens, params, prompt_len = new.prefill_token_ids, new.sampling_params, new.prompt_len
+        recital = self.model.recital_for(tokens[:prompt_len], tokens[prompt_len:])
+        if recital and isinstance(new, Reload) and new.awaits_token:
+            awaited = self._requests[new.req_id].last_token
+            recital.written[new.num_computed_tokens - prompt_len] = awaited
+        is_scored = params.prompt_logprobs is not None
+        scored = tokens[1 + (params.prompt_logprob_start or 0) :] if is_scored else ()
+        self._requests[new.req_id] = _Request(
+            new.num_computed_tokens, len(tokens), recital, scored, params.prompt_logprobs or 0
+        )
+        if self._runner:
+            self._runner.add(new.req_id)
+
     def _sample(self, grammar: GrammarOutput | None) -> list[list[int]]:
         masks, stride = {}, 1 + self.vllm_config.num_speculative_tokens
         if grammar is not None and (masked := grammar.structured_output_request_ids):
             blocks = grammar.grammar_bitmask.reshape(len(masked), stride, -1)
             masks = dict(zip(masked, blocks, strict=True))
-        sampled: list[list[int]] = []
-        for request_id, count in self._step.num_scheduled_tokens.items():
-            verified = len(self._step.scheduled_spec_decode_tokens.get(request_id, ()))
-            self._lengths[request_id] += count - verified
-            if self._lengths[request_id] < self._prefill_lengths[request_id]:
-                sampled.append([])
-            else:
-                sampled.append(self._draw(request_id, verified, masks.get(request_id)))
+        step, sampled = self._step, []
+        for request_id, count in step.num_scheduled_tokens.items():
+            request, rows = self._requests[request_id], [*masks.get(request_id, [None] * stride)]
+            verified = len(step.scheduled_spec_decode_tokens.get(request_id, ()))
+            drafts = request.drafts[:verified]
+            if guessed := getattr(step, "aici_drafts", {}).get(request_id):
+                # A controller's draft is kept only as far as it has given masks for it.
+                after = getattr(grammar, "draft_masks", {}).get(request_id, [])
+                rows[1:] = [mask and np.frombuffer(mask, np.int32) for mask in after]
+                drafts, verified = guessed[: len(after)], len(guessed)
+            request.length += count - verified
+            is_due = request.length >= request.prefill_length
+            sampled.append(self._draw(request, drafts, rows) if is_due else [])
         return sampled
 
-    def _draw(self, request_id: str, verified: int, masks: np.ndarray | None) -> list[int]:
-        """The drafter knows the model, and guesses that the last mask will stay."""
-        position, tokens = self._lengths[request_id], list[int]()
-        for draft in *self._drafts.get(request_id, ())[:verified], None:
-            mask = None if masks is None else masks[len(tokens)]
-            tokens.append(self.model.token(position + len(tokens), mask))
+    def _draw(self, request: _Request, drafts: list[int], masks: list[Any]) -> list[int]:
+        """The server's drafter knows the prose, and guesses that the last mask will stay."""
+        tokens: list[int] = []
+        for draft, mask in zip([*drafts, None], masks, strict=False):
+            tokens.append(self.model.token(request.length + len(tokens), mask, request.recital))
+            if request.recital:
+                request.recital.written.append(tokens[-1])
             if tokens[-1] != draft:
                 break
-        self._lengths[request_id] = last = position + len(tokens) - 1
-        if count := self.vllm_config.num_speculative_tokens:
-            self._drafts[request_id] = [self.model.token(last + 1 + i, mask) for i in range(count)]
+        request.length, request.last_token = request.length + len(tokens) - 1, tokens[-1]
+        ahead = range(self.vllm_config.num_speculative_tokens)
+        request.drafts = [self.model.token(request.length + 1 + i, mask) for i in ahead]
         return tokens
+
+    def _score(self) -> dict[str, LogprobsTensors]:
+        """For the prompts that ended in this step. The model is nearly sure of its own prose."""
+        found = {}
+        for request_id in self._step.num_scheduled_tokens:
+            request = self._requests[request_id]
+            if len(request.scored) and request.length >= request.prefill_length:
+                start = request.prefill_length - len(request.scored)
+                best = [self.model.token(at, None) for at in range(start, request.prefill_length)]
+                rows = zip(map(int, request.scored), best, strict=True)
+                ids = torch.tensor([[token] + [first] * request.top for token, first in rows])
+                is_best = ids == torch.tensor(best)[:, None]
+                logprobs = torch.where(is_best, -0.1, -14.0)
+                found[request_id] = LogprobsTensors(ids, logprobs, 2 - is_best[:, 0].long())
+                request.scored = ()
+        return found
+
+
+def _duration_s(step: SchedulerOutput) -> float:
+    admitted = len(step.scheduled_new_reqs)
+    runner_s = ADMISSION_S * admitted + STATE_WRITE_S * bool(admitted)
+    runner_s += BLOCK_COPY_S * len(step.kv_cache_block_copies or ())
+    return STEP_S + POSITION_S * step.total_num_scheduled_tokens + runner_s

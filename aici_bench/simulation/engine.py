@@ -40,6 +40,7 @@ class Steady:
     cpu_s: float  # of the engine's thread, in a round
     passes: float  # in a round
     pss_bytes: float  # of a sandbox
+    replies: list[list[int]]  # the tokens of each so far
 
 
 @dataclass
@@ -53,6 +54,12 @@ class _Flight:
     def progress(self) -> int:
         # A controller may hold text back, so its output says little.
         return len(self.run.sequences[0]) - len(self.run.prompt) if self.run else len(self.tokens)
+
+    @property
+    def reply(self) -> list[int]:
+        if self.run is None:
+            return self.tokens[:]
+        return self.run.sequences[0].tokens(len(self.run.prompt), len(self.run.sequences[0]))
 
 
 class Engine:
@@ -117,7 +124,7 @@ class Engine:
             share = len(flights) / (last - first)
             spent = [(now - then) * share for now, then in zip(self._clocks(), before, strict=True)]
             round_s, cpu_s, passes = spent
-            return Steady(round_s, cpu_s, passes, self._pss_bytes())
+            return Steady(round_s, cpu_s, passes, self._pss_bytes(), [f.reply for f in flights])
 
     def sampling_of(self, job: Job) -> Sampling:
         """What a controller has the model's workers do."""

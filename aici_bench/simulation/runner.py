@@ -74,9 +74,16 @@ class Runner:
 
     def prepare(self, step: SchedulerOutput, lengths: dict[str, int]) -> None:
         """`lengths` are those before the step."""
+        with torch.inference_mode(), self._known_shapes:
+            self._batch = self.prepare_inputs(step, lengths)
+
+    def prepare_inputs(self, step: SchedulerOutput, lengths: dict[str, int]) -> SimpleNamespace:
         drafts, counts = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens
-        self._batch = SimpleNamespace(
+        return SimpleNamespace(
             req_ids=list(counts),
+            num_reqs=len(counts),
+            query_start_loc_np=np.cumsum([0, *counts.values()]),
+            input_ids=_empty(step.total_num_scheduled_tokens, dtype=torch.int32),
             idx_mapping_np=np.array([self._slots[i] for i in counts]),
             cu_num_logits=_empty(len(counts) + 1, dtype=torch.int32),
             cu_num_logits_np=np.cumsum([0, *(1 + len(drafts.get(i, ())) for i in counts)]),
@@ -105,8 +112,12 @@ class Runner:
             )
             for processor in self.sampler.logits_processors:
                 processor.apply(logits, context)
-        shape = len(batch.req_ids), 1 + self.vllm_config.num_speculative_tokens
-        return [SimpleNamespace(sampled_token_ids=_empty(*shape, dtype=torch.int64))]
+        drafts = self.vllm_config.num_speculative_tokens
+        shape = (batch.num_reqs, 1 + drafts) if drafts else (num_rows, 1)
+        counts = _empty(batch.num_reqs, dtype=torch.int32)
+        output = SimpleNamespace(num_sampled=counts, num_rejected=counts, num_nans=None)
+        output.sampled_token_ids = _empty(*shape, dtype=torch.int64)
+        return [output]
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """`vllm serve` on the stand-in device. Run as a module, this is that server."""
 
 import contextlib
+import copy
 import functools
 import os
 import signal
@@ -22,7 +23,7 @@ _FLAGS = """
     --async-scheduling
     --enable-prefix-caching --block-size 16 --max-model-len 40960 --max-num-seqs 256
     --max-num-batched-tokens 16384 --no-enable-extensible-kv-cache --disable-uvicorn-access-log
-    --structured-outputs-config {"backend":"xgrammar","disable_any_whitespace":true} --plugin aici
+    --structured-outputs-config {"backend":"xgrammar"} --plugin aici
 """
 
 
@@ -67,6 +68,7 @@ class Server:
 
 def _verify(verify: Any, params: Any, model: Any, drafts: Any, grammars: Any, *rest: Any) -> None:
     if name := (params.extra_args or {}).get(GRAMMAR_BACKEND_KEY):
+        grammars = copy.copy(grammars)
         grammars.backend = "guidance" if name == "llguidance" else name
     verify(params, model, drafts, grammars, *rest)
 

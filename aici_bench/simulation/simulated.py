@@ -68,10 +68,13 @@ class Simulated:
         return self._engines[mode]
 
     def describe(self) -> dict[str, str]:
-        from aici_bench.simulation.device import BLOCK_SIZE, POSITION_S, STEP_S
+        from aici_bench.simulation.device import ADMISSION_S, BLOCK_SIZE, POSITION_S, STEP_S
 
         return {
-            "model": f"a stand-in, {STEP_S * 1e3:g} ms a step, {POSITION_S * 1e6:g} µs a position",
+            "model": (
+                f"a stand-in, {STEP_S * 1e3:g} ms a step, {POSITION_S * 1e6:g} µs a position, "
+                f"{ADMISSION_S * 1e6:g} µs for each request or edit that comes in"
+            ),
             "vocabulary": f"Tekken, {_VOCAB_SIZE} tokens",
             "block_size": str(BLOCK_SIZE),
         }

@@ -1,12 +1,13 @@
 """Workloads that time whole requests. They run on both back ends."""
 
+import json
 from collections.abc import Callable, Iterable
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from aici_bench.backend import Backend, Batch, BenchError, Job, new_salt
-from aici_bench.measure import Trials, at_most
+from aici_bench.measure import Comparison, Goal, Trials, at_most
 from aici_bench.workloads import programs
 
 PROMPT = "Here is a short story about a river."
@@ -15,6 +16,11 @@ LABELS = [f"\nThe rating for {topic} is " for topic in ("food", "service", "pric
 RATING = "[1-5]"
 # Each starts with another token, so that the forks share nothing after it.
 OPENINGS = [" Then,", " Later,", " But,", " Also,", " Still,", " Now,", " Again,", " Soon,"]
+
+
+class Timed(NamedTuple):
+    ms: float
+    text: str | tuple[str, ...]  # that of each fork, if there are several
 
 
 def first_run(backend: Backend, trials: Trials) -> None:
@@ -36,14 +42,9 @@ def first_run(backend: Backend, trials: Trials) -> None:
 def start(backend: Backend, trials: Trials) -> None:
     one_token = programs.job(programs.GENERATE, PROMPT, 4, max_tokens=1)
     backend.run([one_token])
-    times = trials.interleave(
-        {
-            "controller": lambda: _ms(backend.run([one_token])),
-            "plain": lambda: _ms(backend.run([Job(PROMPT, 1)])),
-        }
-    )
-    plain = "plain request", times["plain"]
-    trials.add("A run of one token", "ms", times["controller"], plain, "difference", at_most(10))
+    jobs = {"controller": one_token, "plain request": Job(PROMPT, 1)}
+    runs = trials.interleave({name: partial(_alone, backend, job) for name, job in jobs.items()})
+    report(trials, "A run of one token", runs, ["plain request"], at_most(10), "difference")
 
     count = 32
 
@@ -60,42 +61,36 @@ def template(backend: Backend, trials: Trials) -> None:
         return programs.job(programs.TEMPLATE, REVIEW, 64, salt, labels=LABELS, regex=RATING)
 
     def field(text: str, salt: str, grammar: str) -> Job:
-        constraint = {"regex": RATING} if grammar else None
-        return Job(text, 1, salt, constraint=constraint, grammar_backend=grammar)
+        return Job(text, 1, salt, constraint={"regex": RATING}, grammar_backend=grammar)
 
-    def loop(grammar: str) -> float:
-        text, salt, total = REVIEW, new_salt(), 0.0
+    def loop(grammar: str) -> Timed:
+        text, salt, total = "", new_salt(), 0.0
         for label in LABELS:
-            batch = backend.run([field(text + label, salt, grammar)])
+            batch = backend.run([field(REVIEW + text + label, salt, grammar)])
             text, total = text + label + batch.replies[0].text, total + _ms(batch)
-        return total
+        return Timed(total, text)
 
-    def one_regex(grammar: str) -> float:
+    def one_regex(grammar: str) -> Timed:
         whole = {"regex": "".join(label.replace("\n", r"\n") + RATING for label in LABELS)}
-        return _ms(
-            backend.run([Job(REVIEW, 128, new_salt(), constraint=whole, grammar_backend=grammar)])
-        )
+        job = Job(REVIEW, 128, new_salt(), constraint=whole, grammar_backend=grammar)
+        return _alone(backend, job)
 
     grammars = backend.grammar_backends
     backend.run([field(REVIEW, new_salt(), grammar) for grammar in grammars])
     passes = []
 
-    def controller() -> float:
+    def controller() -> Timed:
         batch = backend.run([program(new_salt())])
         passes.append(batch.replies[0].usage.steps)
-        return _ms(batch)
+        return Timed(_ms(batch), batch.replies[0].text)
 
     loops = {f"client loop, {grammar}": partial(loop, grammar) for grammar in grammars}
     regexes = {f"one regex, {grammar}": partial(one_regex, grammar) for grammar in grammars}
-    arms: dict[str, Callable[[], float]] = {"controller": controller, **loops, **regexes}
-    # It may say anything, but no loop can be faster.
-    floor = "client loop, no constraint"
-    times = trials.interleave(arms | {floor: partial(loop, "")})
+    arms: dict[str, Callable[[], Timed]] = {"controller": controller, **loops, **regexes}
+    runs = trials.interleave(arms)
     goal = at_most(0.85 if backend.name == "simulated" else 0.9)
-    ours = times["controller"]
-    trials.add("Four-field template", "ms", ours, fastest(times, loops), goal=goal)
-    trials.add("Four-field template", "ms", ours, (floor, times[floor]))
-    trials.add("Four-field template", "ms", ours, fastest(times, regexes))
+    report(trials, "Four-field template", runs, loops, goal)
+    report(trials, "Four-field template", runs, regexes, None)
     trials.add("Four-field template, forward passes", "passes", passes, goal=at_most(4))
 
 
@@ -103,50 +98,83 @@ def fork(backend: Backend, trials: Trials) -> None:
     lead, length = 3, 4
     arg = {"lead": lead, "length": length, "openings": OPENINGS}
 
-    def loop() -> float:
-        salt = new_salt()
-        first = backend.run([Job(REVIEW, lead, salt)])
-        text = REVIEW + first.replies[0].text
-        return _ms(first) + _ms(backend.run([Job(text + o, length, salt) for o in OPENINGS]))
+    def loop() -> Timed:
+        first = _alone(backend, Job(REVIEW, lead, salt := new_salt()))
+        starts = [f"{first.text}{opening}" for opening in OPENINGS]
+        rest = backend.run([Job(REVIEW + start, length, salt) for start in starts])
+        texts = (start + reply.text for start, reply in zip(starts, rest.replies, strict=True))
+        return Timed(first.ms + _ms(rest), tuple(sorted(texts)))
 
     goal = at_most(0.7 if backend.name == "live" else 1)
-    ours, theirs, surplus = _against_loop(backend, trials, programs.FORK, arg, loop)
-    trials.add("8-way fork", "ms", ours, ("client loop", theirs), goal=goal)
-    trials.add("8-way fork, positions computed in vain", "positions", surplus, goal=at_most(0))
+    _against_loop(backend, trials, "8-way fork", programs.FORK, arg, loop, goal)
 
 
 def backtrack(backend: Backend, trials: Trials) -> None:
     lead, length = 3, 3
     arg = {"lead": lead, "length": length, "opening": OPENINGS[0]}
 
-    def loop() -> float:
-        salt = new_salt()
-        first = backend.run([Job(REVIEW, lead, salt)])
-        text = REVIEW + first.replies[0].text
-        rest = [backend.run([Job(text + more, length, salt)]) for more in ("", OPENINGS[0])]
-        return sum(map(_ms, [first, *rest]))
+    def loop() -> Timed:
+        first = _alone(backend, Job(REVIEW, lead, salt := new_salt()))
+        dropped = _alone(backend, Job(f"{REVIEW}{first.text}", length, salt))
+        start = f"{first.text}{OPENINGS[0]}"
+        kept = _alone(backend, Job(REVIEW + start, length, salt))
+        return Timed(first.ms + dropped.ms + kept.ms, (f"{start}{kept.text}",))
 
-    ours, theirs, surplus = _against_loop(backend, trials, programs.BACKTRACK, arg, loop)
-    trials.add("Backtrack", "ms", ours, ("client loop", theirs))
-    trials.add("Backtrack, positions computed in vain", "positions", surplus, goal=at_most(0))
+    _against_loop(backend, trials, "Backtrack", programs.BACKTRACK, arg, loop, None)
+
+
+def classify(backend: Backend, trials: Trials) -> None:
+    """Stock has nothing that scores whole labels, so there is no baseline."""
+    arg = json.dumps({"labels": ["good", "bad", "mixed", "not a review"]})
+
+    def run() -> float:
+        return _ms(backend.run([Job(REVIEW, 16, new_salt(), "classify", arg)]))
+
+    trials.add("`classify` among four labels", "ms", trials.interleave({"ours": run})["ours"])
 
 
 def _against_loop(
-    backend: Backend, trials: Trials, body: str, arg: dict[str, Any], loop: Callable[[], float]
-) -> tuple[list[float], list[float], list[int]]:
-    """The controller's times, the loop's, and the positions computed beyond those needed."""
-    surplus = []
+    backend: Backend,
+    trials: Trials,
+    title: str,
+    body: str,
+    arg: dict[str, Any],
+    loop: Callable[[], Timed],
+    goal: Goal | None,
+) -> None:
+    surplus = []  # the positions computed beyond those needed
 
-    def controller() -> float:
+    def controller() -> Timed:
         batch = backend.run([programs.job(body, REVIEW, 64, new_salt(), **arg)])
         reply = batch.replies[0]
         if reply.result is None:
             raise BenchError("the controller was stopped before its end")
         surplus.append(reply.usage.computed_tokens - reply.result["needed"])
-        return _ms(batch)
+        return Timed(_ms(batch), tuple(sorted(reply.forks)))
 
-    times = trials.interleave({"controller": controller, "client loop": loop})
-    return times["controller"], times["client loop"], surplus
+    runs = trials.interleave({"controller": controller, "client loop": loop})
+    report(trials, title, runs, ["client loop"], goal)
+    trials.add(f"{title}, positions computed in vain", "positions", surplus, goal=at_most(0))
+
+
+def report(
+    trials: Trials,
+    measure: str,
+    runs: dict[str, list[Timed]],
+    rivals: Iterable[str],
+    goal: Goal | None,
+    comparison: Comparison = "ratio",
+) -> None:
+    """The arm named "controller" against the fastest of `rivals`."""
+    times = {name: [run.ms for run in each] for name, each in runs.items()}
+    baseline = fastest(times, rivals)
+    ours, theirs = ([run.text for run in runs[name]] for name in ("controller", baseline[0]))
+    trials.add(measure, "ms", times["controller"], baseline, comparison, goal, "", (ours, theirs))
+
+
+def _alone(backend: Backend, job: Job) -> Timed:
+    batch = backend.run([job])
+    return Timed(_ms(batch), batch.replies[0].text)
 
 
 def fastest(times: dict[str, list[float]], among: Iterable[str]) -> tuple[str, list[float]]:

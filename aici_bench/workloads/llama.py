@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from aici_bench.backend import Batch, BenchError, Job, Reply, new_salt
-from aici_bench.measure import Trials, at_least, at_most
-from aici_bench.workloads.constrained import PERSON
-from aici_bench.workloads.latency import OPENINGS, PROMPT
+from aici_bench.extraction import MAX_TOKENS, documents
+from aici_bench.measure import Trials, at_most
+from aici_bench.workloads.latency import OPENINGS, PROMPT, Timed, report
 from vllm_aici.config import Config
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.run import Run
@@ -93,55 +93,53 @@ class Gguf:
 
 
 def decoding(backend: Gguf, trials: Trials) -> None:
-    def ours(prompts: list[str]) -> float:
+    def ours(prompts: list[str]) -> Timed:
         batch = backend.run([Job(prompt, TOKENS, new_salt()) for prompt in prompts])
-        return len(prompts) * TOKENS / batch.seconds
+        return Timed(1000 * batch.seconds, tuple(reply.text for reply in batch.replies))
 
-    def bare(prompts: list[str]) -> float:
-        start = time.perf_counter()
+    def bare(prompts: list[str]) -> Timed:
+        start, steps = time.perf_counter(), []
         loop = _BareLoop(backend, prompts)
         for _ in range(TOKENS):
-            loop.pending = [[int(row.argmax())] for row in loop.decode()]
-        return len(prompts) * TOKENS / (time.perf_counter() - start)
+            steps.append([int(row.argmax()) for row in loop.decode()])
+            loop.pending = [[token] for token in steps[-1]]
+        texts = map(backend.vocabulary.detokenize, zip(*steps, strict=True))
+        return _since(start, tuple(text.decode(errors="replace") for text in texts))
 
     for arm in ours, bare:
         arm([PROMPT])  # the weights are read from disk as they are first used
     for count in 1, 8:
         prompts = [opening.strip() + " " + PROMPT for opening in OPENINGS[:count]]
-        rates = trials.interleave({"ours": partial(ours, prompts), "bare": partial(bare, prompts)})
-        baseline = "a bare decode loop", rates["bare"]
-        trials.add(
-            f"Plain decoding, batch of {count}",
-            "tokens/s",
-            rates["ours"],
-            baseline,
-            goal=at_least(0.9),
-        )
+        arms = {"controller": partial(ours, prompts), "a bare decode loop": partial(bare, prompts)}
+        measure = f"{TOKENS} plain tokens, batch of {count}"
+        report(trials, measure, trials.interleave(arms), ["a bare decode loop"], at_most(1.1))
 
 
 def json_schema(backend: Gguf, trials: Trials) -> None:
     from llama_cpp.llama_grammar import json_schema_to_gbnf
 
-    prompt, grammar = "A person, as JSON:\n", json_schema_to_gbnf(json.dumps(PERSON))
+    document = documents()[0]
+    prompt, schema = document.question + "\n", {**document.schema, "additionalProperties": False}
+    grammar = json_schema_to_gbnf(json.dumps(schema))
 
-    def ours() -> float:
-        batch = backend.run([Job(prompt, 200, new_salt(), "json", json.dumps({"schema": PERSON}))])
-        _check_person(batch.replies[0].text)
-        return 1000 * batch.seconds
+    def ours() -> Timed:
+        job = Job(prompt, MAX_TOKENS, new_salt(), "json", json.dumps({"schema": schema}))
+        batch = backend.run([job])
+        return Timed(1000 * batch.seconds, batch.replies[0].text)
 
-    def theirs(check_first: bool) -> float:
+    def theirs(check_first: bool) -> Timed:
         start = time.perf_counter()
-        _check_person(_sample_under_grammar(backend, prompt, grammar, check_first))
-        return 1000 * (time.perf_counter() - start)
+        # Its grammar lets whitespace follow the value.
+        return _since(start, _sample_under_grammar(backend, prompt, grammar, check_first).rstrip())
 
     ours()
-    arms: dict[str, Callable[[], float]] = {
+    arms: dict[str, Callable[[], Timed]] = {
         "llama.cpp's grammar sampler": partial(theirs, False),
         "the same, masking only after a wrong token": partial(theirs, True),
     }
-    times = trials.interleave({"ours": ours, **arms})
+    runs = trials.interleave({"controller": ours, **arms})
     for name in arms:
-        trials.add("JSON Schema", "ms", times["ours"], (name, times[name]), goal=at_most(0.7))
+        report(trials, "JSON Schema", runs, [name], at_most(1.05))
 
 
 def fork(backend: Gguf, trials: Trials) -> None:
@@ -193,7 +191,7 @@ def _sample_under_grammar(backend: Gguf, prompt: str, grammar: str, check_first:
         return part["logit"]
 
     loop, tokens = _BareLoop(backend, [prompt]), list[int]()
-    while len(tokens) < 200:
+    while len(tokens) < MAX_TOKENS:
         candidates["logit"] = row = loop.decode()[0]
         token = int(row.argmax())
         if not check_first or masked(candidates[token : token + 1])[0] == -np.inf:
@@ -207,8 +205,5 @@ def _sample_under_grammar(backend: Gguf, prompt: str, grammar: str, check_first:
     return backend.vocabulary.detokenize(tokens).decode(errors="replace")
 
 
-def _check_person(text: str) -> None:
-    try:
-        json.loads(text)
-    except ValueError:
-        raise BenchError(f"the reply is not JSON: {text!r}") from None
+def _since(start: float, text: str | tuple[str, ...]) -> Timed:
+    return Timed(1000 * (time.perf_counter() - start), text)

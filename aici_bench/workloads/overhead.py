@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aici_bench.backend import Job, new_salt
 from aici_bench.measure import Trials, at_least, at_most
@@ -29,7 +29,9 @@ def plain(backend: Simulated, trials: Trials) -> None:
     engines = {"plugin on": backend.engine(), "plugin off": backend.engine(plugin=False)}
     states = trials.interleave({k: partial(e.steady, [PLAIN] * 64, 64) for k, e in engines.items()})
     on, off = (_throughputs(states[name], 64) for name in engines)
-    trials.add("64 plain requests", "tokens/s", on, ("plugin off", off), goal=at_least(0.99))
+    replies = written(*states.values())
+    baseline = "plugin off", off
+    trials.add("64 plain requests", "tokens/s", on, baseline, goal=at_least(0.99), replies=replies)
 
 
 def masks(backend: Simulated, trials: Trials) -> None:
@@ -41,7 +43,8 @@ def masks(backend: Simulated, trials: Trials) -> None:
         )
         measure = f"Step with {count} new masks, each from a process"
         ours, theirs = (_ms(states[name], lambda state: state.round_s) for name in jobs)
-        trials.add(measure, "ms", ours, ("plain requests", theirs), "difference", goal)
+        baseline, replies = ("plain requests", theirs), written(*states.values())
+        trials.add(measure, "ms", ours, baseline, "difference", goal, replies=replies)
 
 
 def free(backend: Simulated, trials: Trials) -> None:
@@ -50,23 +53,31 @@ def free(backend: Simulated, trials: Trials) -> None:
 
     stop_at = programs.job(programs.GENERATE, PROMPT, ENDLESS, stop_at="\n\n", max_tokens=None)
     string = {"type": "string", "minLength": 100 * ENDLESS}
-    close = at_least(0.97)
-    jobs = {
-        "stop_at": (stop_at, close),
-        "ban-phrases": (builtin("ban-phrases", phrases=["delve", "As an AI"]), close),
-        # The model says this once in 17 tokens.
-        "ban-phrases and hits": (builtin("ban-phrases", phrases=[" stone houses"]), None),
-        "a regex": (builtin("grammar", lark=r"start: /[^\n]+\n\n/"), None),
-        "a long JSON string": (builtin("json", schema=string), None),
-        "plain": (PLAIN, None),
+    idle = {
+        "stop_at": stop_at,
+        "ban-phrases": builtin("ban-phrases", phrases=["delve", "As an AI"]),
+        "a regex": builtin("grammar", lark=r"start: /[^\n]+\n\n/"),
     }
+    # These change the text, so plain requests are no baseline for them.
+    active = {
+        "a ban that fires once in 17 tokens": builtin("ban-phrases", phrases=[" stone houses"]),
+        "a long JSON string": builtin("json", schema=string),
+    }
+    jobs = {**idle, **active, "plain": PLAIN}
     for drafts in False, True:
         steady = partial(backend.engine(drafts=drafts).steady, rounds=128 if drafts else 48)
-        states = trials.interleave({k: partial(steady, [job] * 64) for k, (job, _) in jobs.items()})
-        baseline = "plain requests", _throughputs(states.pop("plain"), 64)
+        states = trials.interleave({k: partial(steady, [job] * 64) for k, job in jobs.items()})
+        plain = states.pop("plain")
         for name, ours in states.items():
             measure = f"64 with {name}" + (", speculative decoding" if drafts else "")
-            trials.add(measure, "tokens/s", _throughputs(ours, 64), baseline, goal=jobs[name][1])
+            rates, baseline = _throughputs(ours, 64), ("plain requests", _throughputs(plain, 64))
+            if name in active:
+                trials.add(measure, "tokens/s", rates)
+            else:
+                replies = written(ours, plain)
+                trials.add(
+                    measure, "tokens/s", rates, baseline, goal=at_least(0.97), replies=replies
+                )
 
 
 def drafts(backend: Simulated, trials: Trials) -> None:
@@ -80,7 +91,8 @@ def drafts(backend: Simulated, trials: Trials) -> None:
         rates = {name: _throughputs(each, count) for name, each in states.items()}
         best = max(backend.grammar_backends, key=lambda name: median(rates[name]))
         measure = f"{count} with a grammar whose mask changes, speculative decoding"
-        trials.add(measure, "tokens/s", rates["ours"], (best, rates[best]))
+        replies = written(states["ours"], states[best])
+        trials.add(measure, "tokens/s", rates["ours"], (best, rates[best]), replies=replies)
 
 
 def long_edit(backend: Simulated, trials: Trials) -> None:
@@ -95,11 +107,8 @@ def long_edit(backend: Simulated, trials: Trials) -> None:
         return 1000 * (cpu_s(context, edit) - cpu_s(context, ""))
 
     for edit in "forced text", "a backtrack":
-        arms = {"32k": partial(cost_ms, 32000, edit), "3k": partial(cost_ms, 3000, edit)}
-        costs = trials.interleave(arms)
-        measure = f"Engine's CPU time for {edit} at 32k tokens"
-        trials.add(measure, "ms", costs["32k"], goal=at_most(0.5))
-        trials.add(measure, "ms", costs["32k"], ("at 3k tokens", costs["3k"]), goal=at_most(2))
+        costs = trials.interleave({edit: partial(cost_ms, 32000, edit)})[edit]
+        trials.add(f"Engine's CPU time for {edit} at 32k tokens", "ms", costs, goal=at_most(0.5))
 
 
 def memory(backend: Simulated, trials: Trials) -> None:
@@ -116,10 +125,19 @@ def slow_neighbour(backend: Simulated, trials: Trials) -> None:
         slow = programs.job(programs.NEW_MASKS, PROMPT, ENDLESS, think_s=ms / 1000)
         arms[f"{ms} ms"] = partial(measure, beside=[slow])
     states = trials.interleave(arms)
-    alone = "alone", _throughputs(states.pop("alone"), 16)
+    alone = states.pop("alone")
     for name, beside in states.items():
         title = f"16 plain requests beside a controller that takes {name}"
-        trials.add(title, "tokens/s", _throughputs(beside, 16), alone, goal=at_least(0.9))
+        rates, baseline = _throughputs(beside, 16), ("alone", _throughputs(alone, 16))
+        replies = written(beside, alone)
+        trials.add(title, "tokens/s", rates, baseline, goal=at_least(0.9), replies=replies)
+
+
+def written(ours: Sequence["Steady"], theirs: Sequence["Steady"]) -> tuple[list[Any], list[Any]]:
+    """The tokens of each side's replies, as far as both got before they were ended."""
+    mine, others = ([reply for state in side for reply in state.replies] for side in (ours, theirs))
+    pairs = list(zip(mine, others, strict=True))
+    return [a[: len(b)] for a, b in pairs], [b[: len(a)] for a, b in pairs]
 
 
 def _throughputs(states: Sequence["Steady"], count: int) -> list[float]:

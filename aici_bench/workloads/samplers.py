@@ -10,7 +10,7 @@ from aici_bench.backend import Backend, Job, new_salt
 from aici_bench.measure import Trials, at_most
 from aici_bench.simulation.simulated import Simulated
 from aici_bench.workloads.latency import PROMPT
-from aici_bench.workloads.overhead import ENDLESS, PLAIN
+from aici_bench.workloads.overhead import ENDLESS, PLAIN, written
 
 ROWS, CONTEXT = 256, 2048
 BEAMS, BEAM_TOKENS = 8, 32
@@ -21,10 +21,12 @@ def steps(backend: Simulated, trials: Trials) -> None:
     steady = backend.engine().steady
     arms = {name: partial(steady, [job] * 64, 64) for name, job in (jobs | {"": PLAIN}).items()}
     states = trials.interleave(arms)
-    plain = "plain requests", [1000 * state.round_s for state in states.pop("")]
+    plain = states.pop("")
+    baseline = "plain requests", [1000 * state.round_s for state in plain]
     for name, ours in states.items():
-        times = [1000 * state.round_s for state in ours]
-        trials.add(f"Step with 64 under {name}", "ms", times, plain, goal=at_most(1.1))
+        times, replies = [1000 * state.round_s for state in ours], written(ours, plain)
+        measure = f"Step with 64 under {name}"
+        trials.add(measure, "ms", times, baseline, goal=at_most(1.1), replies=replies)
 
 
 def evaluator(backend: Simulated, trials: Trials) -> None:
@@ -89,7 +91,12 @@ def beams(backend: Backend, trials: Trials) -> None:
     batches = trials.interleave({"beam-search": ours, "vLLM": partial(run, beam_width=BEAMS)})
     times = {name: [1000 * batch.seconds for batch in runs] for name, runs in batches.items()}
     measure, baseline = f"Beam search of width {BEAMS}", ("vLLM's own", times["vLLM"])
-    trials.add(measure, "ms", times["beam-search"], baseline, goal=at_most(0.4))
+    mine, theirs = (
+        [b.replies[0].text.removeprefix(PROMPT) for b in each] for each in batches.values()
+    )
+    trials.add(
+        measure, "ms", times["beam-search"], baseline, goal=at_most(0.4), replies=(mine, theirs)
+    )
 
     # The prompt once, and then one position for each beam in each step.
     prompt = run(controller="top-n-sigma").replies[0].usage

@@ -1,33 +1,28 @@
-"""A stack of three, against each of its members alone."""
+"""A stack of three that never intervenes, against plain requests."""
 
 import json
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from aici_bench.backend import Backend, Job, new_salt
+from aici_bench.backend import Backend, Job
 from aici_bench.measure import Trials, at_least
 from aici_bench.workloads.latency import PROMPT
 
 STACK: list[dict[str, Any]] = [
-    {"name": "reasoning-budget", "arg": {"max_tokens": 4, "wrap_up": ""}},
     {"name": "ban-phrases", "arg": {"phrases": ["delve", "As an AI", "tapestry"]}},
-    {"name": "dry"},
+    {"name": "ban-phrases", "arg": {"regexes": [r"\d{3}-\d{4}"]}},
+    {"name": "top-n-sigma"},  # it never removes the likeliest token
 ]
 
 
 def throughput(backend: Backend, trials: Trials) -> None:
     count, length = (32, 128) if backend.name == "simulated" else (4, 24)
-
-    def tokens_per_second(stack: list[dict[str, Any]]) -> float:
-        job = Job(PROMPT, length, controllers=json.dumps(stack))
-        batch = backend.run([replace(job, salt=new_salt())] * count)
-        return sum(reply.tokens for reply in batch.replies) / batch.seconds
-
-    stacks = {"stack": STACK} | {entry["name"]: [entry] for entry in STACK}
-    tokens_per_second(STACK)
-    rates = trials.interleave({name: partial(tokens_per_second, s) for name, s in stacks.items()})
-    ours = rates.pop("stack")
-    slowest = min(rates, key=lambda name: sum(rates[name]))
-    baseline = f"{slowest} alone", rates[slowest]
-    trials.add(f"A stack of three, {count} at once", "tokens/s", ours, baseline, goal=at_least(0.9))
+    plain = Job(PROMPT, length)
+    jobs = {"stack": replace(plain, controllers=json.dumps(STACK)), "plain requests": plain}
+    backend.run([jobs["stack"]])
+    batches = trials.interleave({k: partial(backend.run, [job] * count) for k, job in jobs.items()})
+    ours, theirs = ([count * length / batch.seconds for batch in batches[name]] for name in jobs)
+    mine, stock = ([reply.text for b in batches[name] for reply in b.replies] for name in jobs)
+    measure, baseline = f"An idle stack of three, {count} at once", ("plain requests", theirs)
+    trials.add(measure, "tokens/s", ours, baseline, goal=at_least(0.9), replies=(mine, stock))

@@ -7,21 +7,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from aici_bench.cli import WORKLOADS
-from aici_bench.workloads import constrained
+from aici_bench.extraction import documents
+from aici_bench.workloads import extraction
 from aici_bench.workloads.latency import LABELS, REVIEW
 from pyaici.cli import main
 
 INFO = {"model": "tiny", "versions": {"vllm": "0.35.0"}, "limits": {}, "sandbox": ["seccomp"]}
-ANSWERS = {
-    "THE_END": " a b",
-    "retired": '{"name":"A b","role":"cook","retired":true}',
-    "order_id": '{"order_id":"AB-1234","customer":{"full_name":"A","loyalty_member":true},'
-    '"line_items":[{"product":"x","quantity":1}],"shipping_method":"pickup"}',
-}
-
-
-def text_for(body):
-    return next((text for clue, text in ANSWERS.items() if clue in json.dumps(body)), "3")
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -47,9 +38,9 @@ class Handler(BaseHTTPRequestHandler):
             "usage": {"steps": 5, "computed_tokens": 42, "sampled_tokens": 5},
             "result": {"needed": 40},
         }
-        text = server.text or text_for(body)
+        choice = {"text": server.ours if "vllm_xargs" in body else server.stock}
         usage = {"completion_tokens": body["max_tokens"]}
-        completion = {"choices": [{"text": text}], "usage": usage}
+        completion = {"choices": [choice], "usage": usage}
         self.reply(json.dumps(run if self.path == "/v1/run" else completion))
 
     def reply(self, text, status=200):
@@ -63,7 +54,8 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
-    metrics = error = text = ""
+    metrics = error = ""
+    ours = stock = "3"
     hangs = False
 
 
@@ -90,7 +82,7 @@ def bench(server, capsys):
 
 
 def test_every_workload_has_rows(bench, monkeypatch):
-    monkeypatch.setattr(constrained, "_SUSTAINED_S", 0.05)
+    monkeypatch.setattr(extraction, "_SUSTAINED_S", 0.05)
     rows, progress = bench("--repeats", "1")
     assert list(dict.fromkeys(row["workload"] for row in rows)) == list(WORKLOADS)
     skipped = {row["workload"]: row["note"] for row in rows if row["verdict"] == "not measured"}
@@ -108,7 +100,7 @@ def test_the_client_loop_shares_a_cache_with_itself_alone(bench, server):
     for _, body in server.requests:
         by_salt.setdefault(body["cache_salt"], []).append(body["prompt"])
     loop = [REVIEW + "3".join(LABELS[:count]) for count in range(1, 5)]
-    assert [prompts for prompts in by_salt.values() if len(prompts) > 1] == 4 * [loop]
+    assert [prompts for prompts in by_salt.values() if len(prompts) > 1] == 2 * [loop]
 
 
 def test_a_used_server_has_no_first_request(bench, server):
@@ -125,19 +117,22 @@ def test_a_failure_ends_only_its_workload(bench, server):
     assert "fork failed: the controller failed: out of  fuel" in errors
 
 
-def test_an_invalid_reply_is_no_result(bench, server):
-    server.text = '{"name": 1}'
-    rows, _ = bench("--only", "regex,json", status=1)
-    assert [row["verdict"] for row in rows] == ["failed", "failed"]
-    assert rows[1]["note"].startswith("""controller: '{"name": 1}' does not fit its schema""")
+def test_different_replies_get_no_ratio(bench, server):
+    flags = "--only", "regex,json,stack", "--repeats", "1"
+    assert all(row["figure"] > 0 for row in bench(*flags)[0])
+    server.ours = " 3"
+    rows, _ = bench(*flags)
+    assert {(row["figure"], row["verdict"]) for row in rows} == {(None, "not comparable")}
+    assert rows[0]["note"] == "16 of 16 replies differ: ' 3' against '3'"
+    assert rows[0]["value"] > 0 and rows[0]["baseline_value"] > 0
 
 
-@pytest.mark.parametrize(("space", "mode"), [("", "compact"), (" ", "flexible")])
-def test_both_sides_get_the_same_whitespace(bench, server, space, mode):
-    server.text = space + ANSWERS["retired"]
-    bench("--only", "json", "--repeats", "1")
-    ours = [body["vllm_xargs"] for _, body in server.requests if "vllm_xargs" in body]
-    assert {json.loads(fields["controller_arg"])["whitespace"] for fields in ours} == {mode}
+def test_right_fields_are_counted_on_both_sides(bench, server):
+    server.stock = json.dumps(documents()[0].truth)
+    server.ours = json.dumps({**documents()[0].truth, "age": "34", "city": "MADRID"})
+    rows, _ = bench("--only", "fields")
+    found = [(row["value"], row["baseline_value"], row["verdict"]) for row in rows]
+    assert found == 2 * [(2, 3, "missed")]
 
 
 def test_schemas_of_a_file_are_each_new_to_the_server(bench, server, tmp_path):
@@ -145,7 +140,7 @@ def test_schemas_of_a_file_are_each_new_to_the_server(bench, server, tmp_path):
     path = tmp_path / "cases.jsonl"
     path.write_text("\r\n\r\n".join(map(json.dumps, cases)), encoding="utf-8-sig")
     (row,), _ = bench("--only", "unseen", "--unseen", str(path))
-    assert row["measure"].startswith("JSON, 2 at once")  # the reply, 3, is no string
+    assert row["measure"].startswith("`json`, 3 at once")
     salts = [body["cache_salt"] for _, body in server.requests[1:]]
     assert len(set(salts)) == len(salts)
 
