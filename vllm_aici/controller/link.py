@@ -1,8 +1,10 @@
 """A guest's connection to its host, and its place in the stack. It knows no tokens."""
 
 import builtins
+import contextlib
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
 from vllm_aici import protocol
@@ -77,6 +79,19 @@ class Link:
 
     def names(self, depth: int = 0) -> list[str]:
         return self.stack.names(self.entries[0].program, depth)
+
+    @contextlib.contextmanager
+    def calling_back(self, depth: int) -> Iterator[None]:
+        """Run a callback of the entry at `depth` as that entry, while an inner one runs."""
+        inner, self.depth = self.depth, depth
+        try:
+            yield
+        except Exception:
+            if self.private:  # it passes through inner entries, which would take the blame
+                self.private_error = self.for_operator(traceback.format_exc())
+            raise
+        finally:
+            self.depth = inner
 
     def leave_entry(self) -> None:
         self._fork_depths.discard(self.depth)

@@ -68,11 +68,8 @@ class BanScope:
     def count(self, rewinds: int, link: Link) -> None:
         self.rewinds += rewinds
         if self.on_rewind:
-            inner, link.depth = link.depth, self.depth  # it may set its own entry's result
-            try:
+            with link.calling_back(self.depth):
                 self.on_rewind(self.rewinds)
-            finally:
-                link.depth = inner
 
 
 class Generated(NamedTuple):
@@ -90,6 +87,7 @@ class Periodic:
 
     interval: int
     call: Callable[[], None]
+    depth: int = 0  # the entry of the stack that it belongs to
     seen: int = 0  # tokens sampled since it was last called
 
 
@@ -391,7 +389,8 @@ class Session:
         for periodic in self.periodics[:]:
             if periodic.seen >= periodic.interval:
                 periodic.seen = 0
-                periodic.call()
+                with self.link.calling_back(periodic.depth):
+                    periodic.call()
         due = min(periodic.interval - periodic.seen for periodic in self.periodics)
         return lease and structs.replace(lease, max_tokens=min(lease.max_tokens, due))
 

@@ -112,6 +112,7 @@ class every:  # lower case, as it is used like a function
 
     def __enter__(self) -> None:
         self._session = current()
+        self._periodic.depth = self._session.link.depth
         self._session.periodics.append(self._periodic)
 
     def __exit__(self, *exception: object) -> None:
