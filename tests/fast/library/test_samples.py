@@ -53,5 +53,5 @@ def test_each_field_has_help(name, monkeypatch):
     monkeypatch.setattr(pyaici.server, "log_level", 1)  # each controller assigns to it
     module = runpy.run_path(str(CONTROLLERS[name]))
     fields, _ = describe_argument(module["Arg"])
-    assert module["__doc__"] and fields
+    assert module["__doc__"] and len(fields) == len(module["Arg"].__struct_fields__)
     assert [field.name for field in fields if not field.help] == []
