@@ -20,7 +20,9 @@ def test_a_draft_changes_no_token(smollm):
         text = plain.result
         guesses = text, f"{text[:40]} no{text[40:]}", text[:4] + text[::-1]
         right, half, wrong = (rig.run(rig.job(WRITE, prompt, guess))[0] for guess in guesses)
-    assert [run.forks[0].token_ids for run in (right, half, wrong)] == [plain.forks[0].token_ids] * 3
+    assert [run.forks[0].token_ids for run in (right, half, wrong)] == [
+        plain.forks[0].token_ids
+    ] * 3
     assert right.usage.steps < plain.usage.steps / 3
     assert half.usage.drafted > half.usage.accepted > 0
 
