@@ -46,13 +46,12 @@ _MAX_FILL_TO_COPY = 0.75
 class Task:
     """A built-in or DeclCtrl controller, or a guest's job, for as long as workers run it."""
 
-    __slots__ = ("guest", "history", "key", "opening", "replies", "worker", "workers_lost")
+    __slots__ = ("guest", "history", "key", "opening", "worker", "workers_lost")
 
     def __init__(self, key: int, guest: "RoutedGuest", opening: Start | turns.Job) -> None:
         self.key = key
         self.guest = guest
         self.opening = opening
-        self.replies: list[HostMessage] = []
         self.history = History()
         self.worker: WorkerClient | None = None
         self.workers_lost = 0
@@ -147,7 +146,6 @@ class SharedPool:
     # The next three are for guests.
 
     def reply(self, task: Task, message: HostMessage) -> None:
-        task.replies.append(message)
         frame = task.history.add(message)
         if len(frame) > MAX_TASK_BYTES or len(task.history) > MAX_HISTORY_BYTES:
             self._make_private(task)
@@ -210,7 +208,7 @@ class SharedPool:
         if turn.result is not None:
             self._end(task)
             guest.debt_s = turn.debt_s
-            guest.send(Delegated(task.replies, turn.result, has_sampled=bool(task.history)))  # type: ignore[arg-type]
+            guest.send(Delegated(result=turn.result, has_sampled=bool(task.history)))
         elif not turn.messages:
             self._make_private(task)
         elif type(turn.messages[-1]) is Exit:
