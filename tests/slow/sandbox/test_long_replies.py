@@ -49,7 +49,7 @@ def test_a_long_reply_resumes_from_its_text(replays, fate):
 
 
 ITEMS = {"type": "array", "items": {"enum": ["ab", "ba", "abba", 7]}, "minItems": 12}
-UNIQUE = {"type": "array", "items": {"type": "string", "pattern": "^[ab]{1,3}$"}, "minItems": 8}
+UNIQUE = {"type": "array", "items": {"type": "string", "pattern": "^[ab]{1,5}$"}, "maxItems": 10}
 DELEGATES = f"""
 import pyaici.server as aici
 async def main():

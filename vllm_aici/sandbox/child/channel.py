@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from vllm_aici.config import Config
 from vllm_aici.errors import ControllerError
-from vllm_aici.protocol import Exit, Fork, Forked, GuestMessage, HostMessage, Start
+from vllm_aici.protocol import Exit, Fork, Forked, GuestMessage, HostMessage, Message, Start
 from vllm_aici.sandbox import budget, frames, timing
 
 _FLUSH_BYTES = 1 << 16
@@ -109,12 +109,12 @@ class StreamChannel(ABC):
             self._replay, self._silent_since = frame, time.monotonic()
             self._history.buffer += frame.history
         elif time.monotonic() > self._silent_since + timing.MAX_SILENCE_S:
-            self._say_now(frames.Replaying())
+            self.say_now(frames.Replaying())
             self._next_frame()
             self._silent_since = time.monotonic()
         message: HostMessage = frames.decode_reply(self._history.take() or b"")
         if not self._history.buffer and self._replay.fingerprint not in (None, self._fingerprint):
-            self._say_now(Exit(_DIVERGED))
+            self.say_now(Exit(_DIVERGED))
             self.read()  # the host now ends this process
         return message
 
@@ -127,7 +127,8 @@ class StreamChannel(ABC):
                 return frame
             self.branch()
 
-    def _say_now(self, message: frames.GuestFrame) -> None:
+    def say_now(self, message: Message) -> None:
+        """Write a message of the sandbox's own, which no replay mutes."""
         frame = bytearray(frames.encode(message))
         while frame:
             del frame[: self.write(frame)]

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from vllm_aici import isolation
 from vllm_aici.config import MAX_PROGRAM_BYTES, MAX_TASK_BYTES
 from vllm_aici.controller import generating, session
-from vllm_aici.protocol import Exit, Fork, GuestMessage, HostMessage, Sample, Start
+from vllm_aici.protocol import Exit, Fork, GuestMessage, HostMessage, Message, Sample, Start
 from vllm_aici.runtimes import main as runtimes
 from vllm_aici.sandbox import frames, timing, turns
 from vllm_aici.sandbox.turns import NO_SLOT, Job, Turn
@@ -32,7 +32,7 @@ _MAX_LAST_TURN_BYTES = MAX_PROGRAM_BYTES + MAX_TASK_BYTES
 class Stream(Protocol):
     def read(self, wait: bool = True) -> bytes: ...
 
-    def write(self, data: bytearray) -> int: ...
+    def say_now(self, message: Message) -> None: ...
 
     def take_fd(self) -> int:
         """The oldest descriptor that came with what has been read."""
@@ -180,12 +180,12 @@ class Worker:
         try:
             is_copy = self._stream.fork()
         except OSError:
-            self._send(turns.Copied(made=False))
+            self._stream.say_now(turns.Copied(made=False))
             return
         if is_copy:
             self._stand_by()
         else:
-            self._send(turns.Copied(made=True))
+            self._stream.say_now(turns.Copied(made=True))
 
     def _stand_by(self) -> None:
         """Sleep until this copy has to take over."""
@@ -246,13 +246,8 @@ class Worker:
         self._mark(0)
         self._reported_s = self._cpu_s
         if self._unreported or self._silent_s > timing.MAX_SILENCE_S:
-            self._send(turns.Turns(self._unreported, self._replay_s))
+            self._stream.say_now(turns.Turns(self._unreported, self._replay_s))
             self._unreported, self._silent_s = [], 0.0
-
-    def _send(self, message: turns.Turns | turns.Copied) -> None:
-        frame = bytearray(frames.encode(message))
-        while frame:
-            del frame[: self._stream.write(frame)]
 
 
 def _must_leave(task: Task) -> bool:

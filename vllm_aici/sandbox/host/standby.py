@@ -1,4 +1,14 @@
-"""Sleeping copies of a shared worker, which bound how much its loss makes the host replay."""
+"""Sleeping copies of a shared worker, which bound how much its loss makes the host replay.
+
+Once its live tasks have taken `MAX_REPLAY_S` of CPU time together, a worker forks a copy, and
+replaces that after each further as much. The price is that it then copies the pages that it writes
+to. When the worker is lost, the copy drops the task that was at work and those that have ended,
+makes a copy of its own, and replays only the replies since it was made.
+
+More is replayed where there is no recent copy: where forks are denied, where the copy was killed
+too, or where the worker has filled most of its memory. Tasks that were cheap only because their
+grammars were cached cause no copy, so their replay compiles those again.
+"""
 
 from dataclasses import dataclass
 
