@@ -1,4 +1,4 @@
-"""Shared workers under a real engine. The reference is vLLM's own structured outputs."""
+"""Losing sandboxes under a real engine. The reference is vLLM's own structured outputs."""
 
 import contextlib
 import json
@@ -6,7 +6,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import openai
 import psutil
+import pytest
 
 from tests.engine.serving import main_of
 
@@ -40,7 +42,8 @@ def workers(server):
                 yield process
 
 
-def test_runs_keep_their_tokens_when_their_worker_is_killed(server):
+@pytest.mark.parametrize("harm", [psutil.Process.kill, psutil.Process.suspend])
+def test_runs_keep_their_tokens_when_their_worker_is_lost(server, harm):
     def reference(prompt):
         return complete(server, prompt, structured_outputs={"regex": WORDS}).choices[0].text
 
@@ -55,7 +58,23 @@ def test_runs_keep_their_tokens_when_their_worker_is_killed(server):
     killed = list(workers(server))
     assert killed
     for worker in killed:
-        worker.kill()
+        harm(worker)
     endings = ["".join(chunk.choices[0].text for chunk in stream) for stream in streams]
     assert [a + b for a, b in zip(beginnings, endings, strict=True)] == 2 * expected
     assert list(workers(server)), "some run was still under way, and needed a new worker"
+
+
+def test_a_sandbox_that_is_killed_from_outside_is_the_servers_fault(server):
+    body = "await aici.gen_text(max_tokens=2)\nimport time\ntime.sleep(25)"
+    controller = {"controller": "pyctrl", "controller_arg": main_of(body)}
+    stream = complete(server, PROMPTS[0], stream=True, vllm_xargs=controller)
+    next(stream)
+    for process in psutil.Process(server.process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            is_sandbox = "sandbox.child.zygote" in " ".join(process.cmdline())
+            if is_sandbox and os.getsid(process.pid) != process.pid:  # not the zygote itself
+                process.kill()
+    with pytest.raises(openai.APIError, match="killed from outside") as failure:
+        list(stream)
+    assert failure.value.body["code"] == 500
+    assert complete(server, PROMPTS[0], vllm_xargs=PROGRAM).choices[0].text

@@ -28,7 +28,7 @@ class WorkerClient:
         self.due: set[int] = set()  # those whose turn it is
         self._orders: list[turns.Order] = []
         self._masks: dict[int, bytes] = {}
-        self._mark_fd = syscalls.memory_file(bytes(turns.MARK.size))
+        self._mark_fd = syscalls.memory_file(b"aici-mark", bytes(turns.MARK.size))
         with ExitStack() as undo:
             undo.callback(os.close, self._mark_fd)
             undo.callback(os.close, far_fd := os.dup(self._mark_fd))

@@ -27,7 +27,8 @@ class ZygoteClient:
     def __init__(self, spec: TokenizerSpec, config: Config) -> None:
         # Guests can read the zygote's memory, so it gets only the options that it needs.
         config = msgspec.structs.replace(config, admin_key="", store="", controllers="")
-        self._setup_fd = syscalls.memory_file(msgspec.msgpack.encode(Setup(spec, config)))
+        setup = msgspec.msgpack.encode(Setup(spec, config))
+        self._setup_fd = syscalls.memory_file(b"aici-setup", setup)
         # We keep both ends, so that requests to a dead zygote wait there for the next one.
         self._control, self._far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._requests: deque[list[socket.socket]] = deque()

@@ -102,12 +102,12 @@ def fork_sibling() -> bool:
     return syscall("clone", SIBLING_FLAGS) == 0
 
 
-def memory_file(content: bytes) -> int:
-    """The descriptor of a file that has no name, and can never change its size.
+def memory_file(name: bytes, content: bytes) -> int:
+    """The descriptor of a file that has no path, and can never change its size.
 
     A Python that was built for an old C library, as conda-forge's is, has no `os.memfd_create`.
     """
-    with open(syscall("memfd_create", b"aici", _MFD_CLOEXEC_ALLOW_SEALING), "wb") as file:
+    with open(syscall("memfd_create", name, _MFD_CLOEXEC_ALLOW_SEALING), "wb") as file:
         file.write(content)
         file.flush()
         fcntl.fcntl(file, _F_ADD_SEALS, _F_SEAL_SHRINK_GROW)
