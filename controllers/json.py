@@ -9,15 +9,12 @@ must the JSON text of a number, a boolean or null.
 The result is `{"value": ..., "retries": {path: count}}`.
 """
 
-import re
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 import pyaici.server as aici
-
-OPEN_ENDED = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "prefixItems"}
 
 
 class Arg(Struct, forbid_unknown_fields=True):
@@ -43,41 +40,9 @@ class Arg(Struct, forbid_unknown_fields=True):
     prefill: Annotated[str, Meta(description="Forced ahead of the JSON")] = ""
     confidence: Annotated[bool, Meta(description="Report each field's probability")] = False
 
-    def __post_init__(self) -> None:
-        for path, pattern in self.checks.items():
-            aici.require_private()  # Python's regexes backtrack
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"the check for {path} is not a regex: {error}") from None
-            if not may_hold(self.schema, path):
-                raise ValueError(f"the schema has no field {path} to check")
-
-
-def escaped(key: str) -> str:
-    return key.replace("~", "~0").replace("/", "~1")
-
-
-def may_hold(schema: Any, path: str) -> bool:
-    """Catch a misspelt path, which would check nothing. What is not plainly wrong passes."""
-    if not path or not isinstance(schema, dict) or schema.keys() & OPEN_ENDED:
-        return True
-    if isinstance(schema.get("properties"), dict) and not schema.get("additionalProperties"):
-        fields = {f"/{escaped(key)}": value for key, value in schema["properties"].items()}
-    elif schema.get("type") == "array":
-        fields = {"/*": schema.get("items")}
-    else:
-        return schema.get("type") not in ("string", "number", "integer", "boolean", "null")
-    return any(
-        f"{path}/".startswith(f"{step}/") and may_hold(value, path.removeprefix(step))
-        for step, value in fields.items()
-    )
-
 
 async def main() -> None:
     arg = aici.get_arg(Arg)
-    await aici.think()
-    await aici.FixedTokens(arg.prefill, special=False)
     constraint = aici.JsonConstraint(
         arg.schema,
         whitespace=arg.whitespace,
@@ -85,6 +50,8 @@ async def main() -> None:
         patterns=arg.checks,
         max_retries=arg.max_retries,
     )
+    await aici.think()
+    await aici.FixedTokens(arg.prefill, special=False)
     if arg.confidence:
         aici.track(logprobs=True)
     text = await aici.gen_text(

@@ -89,6 +89,20 @@ def test_a_backslash_that_was_meant_for_something_else_is_taken_back(schema, inv
     assert written(schema | STRING, invalid, '"ab"') == '"ab"'
 
 
+def test_a_look_ahead_may_pass_the_end_of_a_decoy():
+    constraint = JsonConstraint(BYTES, record(**{"é": INTEGER}))
+    constraint.checks()
+    assert constraint._matcher.after(list(b'{"\\q\x01"')).size
+
+
+def test_a_pattern_for_a_field_that_cannot_be_written_is_refused():
+    schema = {"$ref": "#/$defs/a", "$defs": {"a": record(**{"a/b": {"items": STRING}})}}
+    JsonConstraint(BYTES, schema, patterns={"/a~1b/*": "x"})
+    for path in "/a/b/*", "a~1b":
+        with pytest.raises(ValueError, match="the schema has no field"):
+            JsonConstraint(BYTES, schema, patterns={path: "x"})
+
+
 def test_keys_are_forced_only_where_the_layout_is():
     for whitespace, forced in ("flexible", b""), ("compact", b'first name":'):
         constraint = JsonConstraint(BYTES, record(**{"first name": INTEGER}), whitespace)

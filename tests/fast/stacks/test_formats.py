@@ -167,15 +167,14 @@ def test_a_tool_s_arguments_are_written_again_if_they_fail_a_check():
     lists = "true,true", "true,true,false", "true,false"
     wanted = [f"a <g>[false,false]; b <f>[{items}]; c" for items in lists]
     text, streamed = called(schemas, *wanted)
-    assert text.startswith(wanted[2]) and streamed == 0
+    assert text.startswith(wanted[2]) and streamed == len("a <g>[false,false]; b <f>")
 
 
 def test_a_tool_s_arguments_stream_where_a_grammar_says_all_and_are_validated():
     schemas = {"f": {"type": "string", "format": "date"}}
     text, streamed = called(schemas, '<f>"2024-02-29";')
     assert text.startswith('<f>"2024-02-29";') and streamed == 16
-    with pytest.raises(RuntimeError, match=r"not valid.*'format'"):
-        called(schemas, '<f>"2025-02-29";')
+    assert called(schemas, '<f>"2025-02-29";', '<f>"2025-02-28";')[0].startswith('<f>"2025-02-28";')
 
 
 def test_a_reply_is_judged_whatever_its_whitespace():

@@ -18,7 +18,7 @@ from vllm_aici.generation.regexes import compile_regex
 from vllm_aici.generation.regexes.outline import RegexOutliner, lone_regex
 from vllm_aici.generation.schema import compile_schema, decoys
 from vllm_aici.generation.schema.compiler import Style
-from vllm_aici.generation.schema.fields import FieldCheck
+from vllm_aici.generation.schema.fields import FieldCheck, compile_patterns
 from vllm_aici.generation.schema.outline import JsonOutliner
 from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.text import decode_text
@@ -194,7 +194,7 @@ class JsonConstraint(MatcherConstraint):
         Constraint.__init__(self, vocabulary, prefix=prefix)
         self._compiled = compile_schema(schema, whitespace, extra_keys)
         self._canonical = canonical
-        self._patterns = patterns
+        self._patterns = compile_patterns(patterns or {}, self._compiled.root)
         self._max_retries = max_retries
         self._has_decoys = False
         self.warnings = self._compiled.warnings
@@ -206,7 +206,11 @@ class JsonConstraint(MatcherConstraint):
         """It is made at its first use, because only a generation can take a decoy back."""
         vocabulary, compiled = self.vocabulary, self._compiled
         is_generating = self._own_checks == [] and self.can_roll_back and not self._canonical
-        self._has_decoys = is_generating and decoys.are_possible(vocabulary)
+        self._has_decoys = (
+            is_generating
+            and compiled.lark_with_decoys != compiled.lark
+            and decoys.are_possible(vocabulary)
+        )
         lark = compiled.lark_with_decoys if self._has_decoys else compiled.lark
         outliner = partial(JsonOutliner, vocabulary, compiled.root)
         return Matcher(

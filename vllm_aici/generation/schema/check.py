@@ -1,6 +1,7 @@
 """Validating JSON while it is written, in the places where its grammar allows too much."""
 
 import json
+import re
 from collections import Counter
 from typing import Any
 
@@ -18,6 +19,7 @@ _STUCK_ON_REPEATS, _STUCK_ON_OTHERS = 6, 2
 
 # More members or items can mend these, so only the closing bracket is at fault.
 _TOO_FEW = {"required", "contains", "minContains", "minProperties", "minItems"}
+_BLANK = re.compile(rb"\s*")
 _NOT_BLANK = tuple(bytes([byte]) for byte in b'"[]{}-0123456789tfn')
 
 
@@ -41,11 +43,10 @@ def fault_in(
         # More whitespace would only lead to the same value again.
         return Fault(start, end, reason, ways=_NOT_BLANK)
     # The value before it must stay as it is. A model that indents puts whitespace before a bracket.
-    closer, indent = (
-        b"}" if value.is_key else b"]",
-        bytes(text[value.holder + 1 : value.holder + 2]),
-    )
-    return Fault(value.previous, end, reason, ways=(b",", closer, *[indent] * indent.isspace()))
+    closer = b"}" if value.is_key else b"]"
+    indent = bytes(_BLANK.match(text, value.holder + 1)[0])  # type: ignore[index]
+    ends = (indent[:length] + closer for length in range(len(indent) + 1))
+    return Fault(value.previous, end, reason, ways=(b",", *ends))
 
 
 class SchemaCheck:

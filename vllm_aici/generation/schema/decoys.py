@@ -17,7 +17,7 @@ from vllm_aici.generation.schema import strings
 from vllm_aici.generation.schema.escapes import ESCAPE
 from vllm_aici.vocabulary import Vocabulary
 
-_END = b"\x01"
+END = b"\x01"
 END_TERMINAL = r"/\x01/"
 KEY_TERMINAL = r"/\x22[^\x00-\x1f\x22\x2c\x5c]{0,40}\x22/"
 _ANY_ESCAPE = r"(?:[!-t]|u[0-9A-Fa-f]{4})\x01"
@@ -30,7 +30,7 @@ _LENGTH = re.compile(re.escape(strings.of_length(0, None)).replace(r"\{0,\}", r"
 
 
 def are_possible(vocabulary: Vocabulary) -> bool:
-    return bool(vocabulary.index.prefixes_of(_END))
+    return bool(vocabulary.index.prefixes_of(END))
 
 
 def in_string(terminal: str) -> str:
@@ -53,7 +53,7 @@ class DecoyCheck:
         self._length = 0
 
     def inspect(self, text: bytes, final: bool) -> Fault | None:
-        end, self._length = text.find(_END, self._length), len(text)
+        end, self._length = text.find(END, self._length), len(text)
         if end >= 0:
             escape = _ENDED_ESCAPE.search(text, max(0, end - _LONGEST_ESCAPE), end)
             if (start := escape.start() if escape else _begun_key(text, end)) < end:

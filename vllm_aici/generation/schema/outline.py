@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from functools import cache
 
 from vllm_aici.generation.outlines import Outline, Stretch, fragments
+from vllm_aici.generation.schema import decoys
 from vllm_aici.generation.schema.scanner import Container, Scanner
 from vllm_aici.generation.schema.shapes import Parts, Shape
 from vllm_aici.vocabulary import Vocabulary
@@ -25,12 +26,14 @@ class JsonOutliner:
         self._vocabulary = vocabulary
         self._root = root
         self._scanner = Scanner()
-        self._counted = 0  # the offset up to which a string's characters have been counted
-        self._length = 0  # and their number
+        # Offsets in the latest string, each with the number of characters before it.
+        self._counts: list[tuple[int, int]] = []
 
     def __call__(self, text: bytes) -> Outline | None:
         """`None` where an earlier value may have a say."""
         scanner = self._scanner
+        if text.find(decoys.END, scanner.seen) >= 0:  # only a look ahead gets so far
+            return None
         scanner.scan(text)
         shape: Shape | None = self._root
         places: list[Hashable] = []
@@ -53,8 +56,8 @@ class JsonOutliner:
 
     def rewind(self, length: int) -> None:
         self._scanner.rewind(length)
-        if length < self._counted:
-            self._counted = 0
+        while self._counts and self._counts[-1][0] > length:
+            self._counts.pop()
 
     def _place(self, container: Container, parts: Parts) -> Hashable | None:
         """All that the grammar knows of what `container` holds so far."""
@@ -87,14 +90,13 @@ class JsonOutliner:
 
     def _count(self, text: bytes, start: int) -> tuple[int, bytes]:
         """The whole characters of the string at `start`, and the bytes that begin the next one."""
-        if self._counted <= start:
-            self._counted, self._length = start + 1, 0
-        rest = _CHARACTER_ESCAPE.sub(b"_", bytes(text[self._counted :]))
-        plain = rest.partition(b"\\")[0]
-        chars, size = codecs.utf_8_decode(plain)
-        self._length += len(chars)
-        self._counted = len(text) - (len(rest) - size)
-        return self._length, rest[size:]
+        if not self._counts or self._counts[0][0] != start + 1:
+            self._counts = [(start + 1, 0)]
+        offset, length = self._counts[-1]
+        rest = _CHARACTER_ESCAPE.sub(b"_", bytes(text[offset:]))
+        chars, size = codecs.utf_8_decode(rest.partition(b"\\")[0])
+        self._counts.append((len(text) - (len(rest) - size), length + len(chars)))
+        return length + len(chars), rest[size:]
 
 
 @cache

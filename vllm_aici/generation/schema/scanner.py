@@ -73,7 +73,7 @@ class Scanner:
     def __init__(self) -> None:
         self.open: list[Container] = []  # outermost first
         self.position = 0  # where the next lexeme starts
-        self._seen = 0  # the length of the text so far
+        self.seen = 0  # the length of the text so far
         self._read: list[_Lexeme] = []
 
     @property
@@ -86,7 +86,7 @@ class Scanner:
 
         A number, `true`, `false` or `null` closes at the byte after it, or when `final` is set.
         """
-        seen, self._seen = self._seen, len(text)
+        seen, self.seen = self.seen, len(text)
         closed: list[Value] = []
         while True:
             self.position = start = _GAP.match(text, self.position).end()  # type: ignore[union-attr]
@@ -122,7 +122,7 @@ class Scanner:
                 self.open[-1].key = key if isinstance(key := value.path[-1], str) else None
             if container:
                 self.open.append(container)
-        self.position, self._seen = min(self.position, length), min(self._seen, length)
+        self.position, self.seen = min(self.position, length), min(self.seen, length)
 
     def _take(self, text: bytes, start: int, end: int) -> _Lexeme:
         first, container = text[start], None
