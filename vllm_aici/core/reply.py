@@ -67,7 +67,7 @@ class Reply:
             eos_ids = self._vocabulary.eos_ids
             placed = [(at, token) for at, token in placed if token not in eos_ids or at == last]
         if lists_steps:
-            self.steps = [replace(sequence.steps[at], token=token) for at, token in placed]
+            self.steps = [_as_listed(sequence.steps[at], token) for at, token in placed]
             for position in range(start, end):
                 del sequence.steps[position]
         if sequence.own:
@@ -87,3 +87,11 @@ class Reply:
                 raise ControllerError("the text after heal() does not restore the prompt")
             owed = owed[len(piece) :]
         return None
+
+
+def _as_listed(step: Step, token: int) -> Step:
+    """Within the request's format, probabilities are shares of what its mask allowed."""
+    if (mass := step.log_mask_mass) is None:
+        return replace(step, token=token)
+    top = [(other, logprob - mass) for other, logprob in step.top_in_mask]
+    return Step(token, step.logprob - mass, top=top)

@@ -22,7 +22,7 @@ MAX_BIAS = 1e4
 def shape_of(sampling: Sampling) -> Hashable:
     formulas = tuple(program.formula for program in sampling.programs)
     readouts = sampling.track, sampling.entropy, sampling.top, sampling.top_of_result
-    return formulas, sampling.bias is None, readouts
+    return formulas, sampling.bias is None, readouts, sampling.top_in_mask
 
 
 def reads_raw(sampling: Sampling) -> bool:
@@ -53,6 +53,7 @@ class Batch:
         """Return rows that are safe to sample from. `logits`, in float32, may be overwritten."""
         xp, lib = self._xp, self._xp.lib
         peaks = []
+        in_mask = self._read_in_mask(inputs.raw, logits)
         if self._bias:
             xp.add_at(logits, *self._bias)
             peaks.append(lib.amax(logits, 1)[:, None])
@@ -65,7 +66,7 @@ class Batch:
             followers = followers[len(program.followers) :]
         self._columns = peaks + ([] if inputs.states is None else [inputs.states])
         if self._shape.track:
-            self._columns += self._read(inputs.raw, logits)
+            self._columns += self._read(inputs.raw, logits) + in_mask
         if peaks:
             # The host sees the peak, and fails the fork. Until then the row must do no harm.
             xp.fill_where(logits, ~(lib.abs(peaks[-1]) < MAX_LOGIT), 0.0)
@@ -102,6 +103,16 @@ class Batch:
             ids = xp.argtopk(scores, self._top)
             columns += xp.cast(ids, "float32"), xp.take(scores, ids)
         return columns
+
+    def _read_in_mask(self, raw: Array, masked: Array) -> list[Array]:
+        xp, count = self._xp, self._shape.top_in_mask
+        if count is None or not self._shape.track:
+            return []
+        logprobs = xp.where(masked == -math.inf, -math.inf, xp.log_softmax(raw))
+        if not count:
+            return [xp.logsumexp(logprobs)]
+        ids = xp.argtopk(logprobs, min(count, raw.shape[1]))
+        return [xp.logsumexp(logprobs), xp.cast(ids, "float32"), xp.take(logprobs, ids)]
 
     def _load_biases(self, biases: list[Bias]) -> tuple[Array, Array, Array]:
         ids = np.frombuffer(b"".join(bias.ids for bias in biases), np.int32)

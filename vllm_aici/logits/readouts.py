@@ -23,6 +23,10 @@ def decode(sampling: Sampling, token: int, row: list[float], vocab_size: int) ->
     def take(count: int) -> tuple[float, ...]:
         return tuple(itertools.islice(values, count))
 
+    def take_top(count: int) -> list[tuple[int, float]]:
+        count = min(count, vocab_size)
+        return list(zip(map(int, take(count)), take(count), strict=True))
+
     fault = ""
     if sampling.bias and not abs(next(values)) < MAX_LOGIT:
         fault = "the mask and the logit biases together allow no token"
@@ -39,11 +43,12 @@ def decode(sampling: Sampling, token: int, row: list[float], vocab_size: int) ->
     if sampling.track:
         log_kept = min(0.0, next(values))
         entropy = next(values) if sampling.entropy else None
-        k = min(sampling.top, vocab_size)
-        top = list(zip(map(int, take(k)), take(k), strict=True))
+        top = take_top(sampling.top)
+        log_mask_mass = None if sampling.top_in_mask is None else next(values)
+        top_in_mask = take_top(sampling.top_in_mask or 0)
         logprob = next(values)
         observed = dict(zip(names, take(len(names)), strict=True))
-        step = Step(token, logprob, log_kept, entropy, top, observed)
+        step = Step(token, logprob, log_kept, entropy, top, observed, log_mask_mass, top_in_mask)
     next_states = tuple(row[len(row) - num_states :])
     if not fault and any(map(math.isnan, next_states)):
         owners = [program for program in sampling.programs for _ in program.states]

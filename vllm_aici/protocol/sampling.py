@@ -78,6 +78,8 @@ class Sampling(Value, frozen=True):
     entropy: bool = False
     top: Annotated[int, Meta(ge=0, le=MAX_TOP)] = 0
     top_of_result: bool = False  # `Step.top` counts what masks, biases and programs changed
+    # With `track`, also read the model's distribution within the mask, and this many of its best.
+    top_in_mask: Annotated[int, Meta(ge=0, le=MAX_TOP)] | None = None
     programs: Annotated[tuple[LogitProgram, ...], Meta(max_length=16)] = ()  # outermost first
 
     @property
@@ -94,6 +96,8 @@ class Step(Value, frozen=True):
     entropy: float | None = None  # in nats
     top: list[tuple[int, float]] = []  # ids and log probabilities, best first
     observed: dict[str, float] = {}
+    log_mask_mass: float | None = None  # of the tokens in the mask, if `top_in_mask` asked for it
+    top_in_mask: list[tuple[int, float]] = []
 
     @property
     def dropped_mass(self) -> float:

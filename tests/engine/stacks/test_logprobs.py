@@ -73,7 +73,9 @@ def test_a_stack_of_three_with_a_format_and_logprobs_streams(server):
     assert budget["thinking_tokens"] <= 4 and "rewinds" in banned
     tokens = [token for chunk in chunks for token in chunk.get("token_ids") or ()]
     entries = [e for chunk in chunks if chunk.get("logprobs") for e in chunk["logprobs"]["content"]]
-    assert_the_models_own(server, tokens, entries)
+    # Within the format they are shares of its mask, as in stock. The differential compares those.
+    assert_the_models_own(server, tokens[:12], entries[:12])
+    assert entries[-1]["logprob"] == pytest.approx(0, abs=1e-4)  # only an EOS could follow
 
 
 def test_run_gives_them_with_each_sampled_piece(server):

@@ -18,6 +18,10 @@ async def generate_reply(session: Session) -> None:
     options, start = session.link.stack.options, len(session.tokens)
     if options.format and not session.link.chat.grammar_thinks:
         await think()
+    # Under a format, vLLM lists each token's share of what the mask allows.
+    listed = options.logprobs if options.format else None
+    if listed is not None:
+        session.update_sampling(top_in_mask=listed)
     # The sampler enforces these, and it never sees forced text.
     is_restricted = options.bad_words or options.allowed_token_ids is not None
     fast_forward = session.link.fast_forward and not is_restricted
@@ -31,6 +35,8 @@ async def generate_reply(session: Session) -> None:
     has_ended = stop.reason != "max_tokens" and not goes_on
     if stop.reason == "constraint" and not fast_forward:
         has_ended = _end_format(session, len(session.tokens) - start)
+    if listed is not None:
+        session.update_sampling(top_in_mask=None)
     session.last_stop, session.cut_short = stop, not has_ended
 
 
