@@ -21,7 +21,7 @@ class Refused(BenchError):
 
 @dataclass(frozen=True)
 class Job:
-    """One greedy request. It ignores EOS unless it has a constraint or a `controller`."""
+    """One greedy request. A plain completion ignores EOS, and so does one under a stack."""
 
     prompt: str
     max_tokens: int
@@ -35,6 +35,8 @@ class Job:
     stream: bool = False  # for a plain request
     controllers: str = ""  # a stack as JSON, for /v1/completions
     chat: bool = False  # the prompt is a user's message, for /v1/chat/completions in its place
+    prediction: str = ""  # of a chat's reply
+    ngrams: bool = False  # for the simulated server that has vLLM's n-gram speculation
     beam_width: int = 0  # for vLLM's own beam search, on a live server
 
 

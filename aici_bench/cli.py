@@ -23,6 +23,7 @@ from aici_bench.workloads import (
     llama,
     long_replies,
     overhead,
+    prediction,
     samplers,
     stacks,
 )
@@ -45,6 +46,7 @@ WORKLOADS = {
     "burst": Workload("A burst of runs", constrained.burst),
     "json": Workload("Extraction to JSON", extraction.speed),
     "fields": Workload("Right fields", extraction.accuracy),
+    "prediction": Workload("A file written again", prediction.rewrite),
     "unseen": Workload("New schemas", extraction.new_schemas),
     "sustained": Workload("Sustained JSON beside streams", extraction.sustained),
     "free": Workload("Free generation", overhead.free, _HIDDEN),

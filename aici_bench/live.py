@@ -137,7 +137,10 @@ class Live:
         elif job.controller:
             body["vllm_xargs"] = fields
         else:
-            body |= {"structured_outputs": job.constraint, "ignore_eos": not job.constraint}
+            body["structured_outputs"] = job.constraint
+            body["ignore_eos"] = not (job.constraint or job.chat)
+        if job.prediction:
+            body["prediction"] = {"type": "content", "content": job.prediction}
         if job.controllers:
             body["vllm_xargs"] = {"controllers": job.controllers}
         elif job.constraint and len(self.grammar_backends) > 1:

@@ -18,7 +18,7 @@ __all__ = ["Case", "Finding", "cases", "run"]
 
 
 def run(
-    live: Live, requests: Sequence[Case], tolerance: float, concurrency: int = 48
+    live: Live, requests: Sequence[Case], tolerance: float, concurrency: int = 64
 ) -> list[Finding]:
     """`tolerance` is what rounding may change in a log probability."""
     if live.has_drafter():
@@ -27,7 +27,11 @@ def run(
     judge = Judge(live, tolerance)
 
     def compare(case: Case) -> Finding:
-        return judge.compare(case, ask(live, case), ask(live, case, controlled=True))
+        stock = ask(live, case)
+        case = case.given("".join(choice.text for choice in stock.choices.values()))
+        return judge.compare(case, stock, ask(live, case, controlled=True))
 
+    # The longest go first, or they would be left to finish in a batch of their own.
+    by_length = sorted(requests, key=lambda case: -case.fields["max_tokens"])
     with ThreadPoolExecutor(concurrency) as threads:
-        return list(threads.map(compare, requests))
+        return list(threads.map(compare, by_length))

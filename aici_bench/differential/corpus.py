@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -26,6 +26,8 @@ class Case:
     stream: bool = False
     controlled: Fields = field(default_factory=dict)  # what puts it under a controller
     replaces_format: bool = False  # that controller brings the schema itself
+    # From stock's text, a `prediction` to send beside that controller.
+    predict: Callable[[str], str] | None = None
 
     @property
     def name(self) -> str:
@@ -43,6 +45,12 @@ class Case:
             return jsonschema_rs.is_valid(self.schema, value, validate_formats=True)
         except ValueError:
             return False
+
+    def given(self, stock_text: str) -> "Case":
+        if self.predict is None:
+            return self
+        prediction = {"type": "content", "content": self.predict(stock_text)}
+        return replace(self, controlled={**self.controlled, "prediction": prediction})
 
     def first_token(self) -> "Case":
         return replace(self, fields={**self.fields, "max_tokens": 1})
@@ -160,7 +168,7 @@ def cases(controllers: Sequence[Fields] = IDLE_CONTROLLERS) -> list[Case]:
     Each of `controllers` is what to add to a request: a `stack`, or a preset as the `model`.
     """
     turns, by_kind = itertools.cycle(controllers), dict[str, list[Case]]()
-    for case in itertools.chain(_texts(), _formats(), _calls()):
+    for case in itertools.chain(_texts(), _formats(), _calls(), _predictions()):
         by_kind.setdefault(case.kind, []).append(
             replace(case, controlled=case.controlled or next(turns))
         )
@@ -205,6 +213,12 @@ def _formats() -> Iterator[Case]:
         fields = {"max_tokens": 16, "response_format": {"type": "json_object"}}
         case = Case("json_object", question, fields, {"type": "object"})
         yield from _on_routes(replace(case, stream=turn == 1), 4 * turn, routes=2)
+    # A format writes round a stop token until it is complete. Some of these are in most replies.
+    stops = {"max_tokens": 12, "stop_token_ids": [*range(26, 32), *range(280, 330)]}
+    for turn, pattern in enumerate([r"[^\n]{12,20}!", r"[A-Za-z ]{3,}"]):
+        fields = {**stops, "structured_outputs": {"regex": pattern}}
+        case = Case("stop tokens", _QUESTIONS[1 - turn], fields, pattern=pattern)
+        yield from _on_routes(case, turn, routes=2)
     options = itertools.cycle([_LOGPROBS, {"max_tokens": 3}, {"seed": 5, "temperature": 1}, {}])
     for turn, (question, kind, source, pattern) in enumerate(_GRAMMARS):
         for shift, more in enumerate(({}, next(options))):
@@ -220,7 +234,21 @@ def _calls() -> Iterator[Case]:
     named = {"type": "function", "function": {"name": "weather"}}
     for turn, choice in enumerate([named, "required", "auto", "none"]):
         tools = [tool("weather", WEATHER), tool("switch", SWITCH)]
-        fields = {"max_tokens": 40 if turn < 2 else 6, "tools": tools, "tool_choice": choice}
+        fields = {"max_tokens": 48 if turn < 2 else 6, "tools": tools, "tool_choice": choice}
         schema = {"anyOf": [WEATHER, SWITCH]} if turn < 2 else None
         case = Case("tools", "What is the weather in Oslo?", fields, schema)
         yield from _on_routes(case, 3 * turn, routes=3)
+
+
+def _predictions() -> Iterator[Case]:
+    guesses: dict[str, Callable[[str], str]] = {
+        "right": lambda text: f"{text} And more.",
+        "half-right": lambda text: f"{text[: len(text) // 3]} zqxj{text[len(text) // 2 :]}",
+        "wrong": lambda text: f"zqxj {text[::-1]}",
+    }
+    variants: list[Fields] = [{}, {**_LOGPROBS, "frequency_penalty": 1}, {"stop": ["5"]}]
+    for name, predict in guesses.items():
+        for turn, fields in enumerate(variants):
+            case = Case(f"{name} prediction", _COUNT, {"max_tokens": 14, **fields}, predict=predict)
+            # The first has no controller but the prediction.
+            yield replace(case, stream=turn == 2, controlled={} if turn else stack())

@@ -25,6 +25,7 @@ from vllm.v1.outputs import (
     ModelRunnerOutput,
 )
 
+from aici_bench import rewriting
 from aici_bench.extraction import documents
 from aici_bench.simulation.model import Model, Recital
 from aici_bench.simulation.runner import Runner
@@ -74,7 +75,9 @@ class Device(Executor):
         tekken = cached_tokenizer_from_config(self.model_config).tokenizer
         specials = tekken.num_special_tokens
         pieces = map(tekken.id_to_byte_piece, range(specials, tekken.n_words))
-        replies = {d.question: tekken.encode(d.reply, bos=False, eos=True) for d in documents()}
+        texts = {document.question: document.reply for document in documents()}
+        texts[rewriting.QUESTION] = rewriting.REPLY
+        replies = {end: tekken.encode(text, bos=False, eos=True) for end, text in texts.items()}
         self.model = Model([b""] * specials + list(pieces), replies)
         self.own_cpu_s = 0.0  # spent choosing tokens, which is not the engine's work
         self.last_sampling = Sampling()
@@ -107,7 +110,7 @@ class Device(Executor):
         return [answers[method]] if method in answers else []
 
     def take_draft_token_ids(self) -> DraftTokenIds:
-        drafts = {key: each.drafts[:] for key, each in self._requests.items() if each.drafts}
+        drafts = {key: each.drafts[:] for key, each in self._requests.items()}
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     def execute_model(self, step: SchedulerOutput, non_block: bool = False) -> Any:
@@ -174,7 +177,6 @@ class Device(Executor):
         return sampled
 
     def _draw(self, request: _Request, drafts: list[int], masks: list[Any]) -> list[int]:
-        """The server's drafter knows the prose, and guesses that the last mask will stay."""
         tokens: list[int] = []
         for draft, mask in zip([*drafts, None], masks, strict=False):
             tokens.append(self.model.token(request.length + len(tokens), mask, request.recital))
@@ -183,8 +185,11 @@ class Device(Executor):
             if tokens[-1] != draft:
                 break
         request.length, request.last_token = request.length + len(tokens) - 1, tokens[-1]
-        ahead = range(self.vllm_config.num_speculative_tokens)
-        request.drafts = [self.model.token(request.length + 1 + i, mask) for i in ahead]
+        count = self.vllm_config.num_speculative_tokens
+        if request.recital and count:
+            request.drafts = request.recital.looked_up(count)
+        else:  # the drafter knows the prose, and guesses that the last mask will stay
+            request.drafts = [self.model.token(request.length + 1 + i, mask) for i in range(count)]
         return tokens
 
     def _score(self) -> dict[str, LogprobsTensors]:

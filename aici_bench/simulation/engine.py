@@ -14,7 +14,6 @@ from typing import Any
 
 import psutil
 from vllm import EngineArgs, SamplingParams
-from vllm.config import SpeculativeConfig
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest, FinishReason
@@ -22,7 +21,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from aici_bench.backend import GRAMMAR_BACKEND_KEY, BenchError, Job
 from aici_bench.simulation.device import BLOCK_SIZE, Device
-from aici_bench.simulation.server import offer_both_grammar_backends
+from aici_bench.simulation.server import add_speculation, offer_both_grammar_backends
 from vllm_aici.core.run import Run
 from vllm_aici.protocol import Sampling
 from vllm_aici.sandbox.host.pool import JailedPool
@@ -83,13 +82,7 @@ class Engine:
             additional_config={"aici": {"store": str(folder / "store")}} if plugin else {},
         ).create_engine_config()
         if drafts:
-            # Added last, because vLLM checks it against a model runner, and none will run.
-            config.speculative_config = SpeculativeConfig(
-                method="ngram",
-                num_speculative_tokens=NUM_DRAFTS,
-                target_model_config=config.model_config,
-                target_parallel_config=config.parallel_config,
-            )
+            add_speculation(config, NUM_DRAFTS)
         config.cache_config.enable_extensible_kv_cache = False
         offer_both_grammar_backends()
         self._llm = LLMEngine(config, Device, log_stats=False)

@@ -13,6 +13,7 @@ _CLOSE_EVERY = 7
 # A mask that rules out prose mostly leaves few tokens. Where it leaves many, these are enough.
 _SEARCHED_WORDS = 256
 _RECOGNISED_BYTES = 160
+_NGRAM_LENGTHS = 4, 3, 2
 
 
 @dataclass
@@ -21,7 +22,17 @@ class Recital:
 
     text: bytes
     tokens: list[int]  # of the text, and then an EOS
+    prompt: Sequence[int]
     written: list[int]
+
+    def looked_up(self, count: int) -> list[int]:
+        """As n-gram speculation drafts: what followed the longest earlier match of the end."""
+        tokens = [*self.prompt, *self.written]
+        text = "".join(map(chr, tokens))
+        for length in _NGRAM_LENGTHS:
+            if (start := text.find(text[-length:], 0, -1)) >= 0:
+                return tokens[start + length : start + length + count]
+        return []
 
 
 class Model:
@@ -48,7 +59,9 @@ class Model:
     def recital_for(self, prompt: Sequence[int], written: Sequence[int]) -> Recital | None:
         text = self._text_of(prompt[-_RECOGNISED_BYTES:])
         reply = next((reply for end, reply in self._replies.items() if text.endswith(end)), None)
-        return None if reply is None else Recital(self._text_of(reply), reply, [*map(int, written)])
+        if reply is None:
+            return None
+        return Recital(self._text_of(reply), reply, [*map(int, prompt)], [*map(int, written)])
 
     def token(self, position: int, mask: np.ndarray | None, recital: Recital | None = None) -> int:
         """`mask` is a row of vLLM's bitmask."""

@@ -17,6 +17,8 @@ from aici_bench.live import Live
 from vllm_aici.wrapping import wrap
 
 _START_TIMEOUT_S = 600
+_NGRAMS_VARIABLE = "AICI_BENCH_NGRAMS"
+_NGRAM_DRAFTS = 5
 _FLAGS = """
     --host 127.0.0.1 --served-model-name stand-in --tokenizer-mode mistral --config-format hf
     --enforce-eager --distributed-executor-backend aici_bench.simulation.device.Device
@@ -28,11 +30,11 @@ _FLAGS = """
 
 
 class Server:
-    def __init__(self, folder: Path, timeout_s: float) -> None:
+    def __init__(self, folder: Path, timeout_s: float, ngrams: bool) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        log = folder / "server.log"
+        log = folder / f"server-{port}.log"
         command = [sys.executable, "-m", __name__, "serve", str(folder), *_FLAGS.split()]
         with log.open("w") as output:
             self._process = subprocess.Popen(
@@ -41,6 +43,7 @@ class Server:
                 stderr=subprocess.STDOUT,
                 env={
                     **os.environ,
+                    _NGRAMS_VARIABLE: "1" if ngrams else "",
                     "CPU_ASYNC_SCHEDULING": "1",
                     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
                 },
@@ -81,8 +84,28 @@ def offer_both_grammar_backends() -> None:
     wrap(SamplingParams, "verify", _verify)
 
 
+def add_speculation(config: Any, num_drafts: int) -> Any:
+    """Once the config is made, since vLLM checks it against a model runner, and none will run."""
+    from vllm.config import SpeculativeConfig
+
+    config.speculative_config = SpeculativeConfig(
+        method="ngram",
+        num_speculative_tokens=num_drafts,
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+    )
+    return config
+
+
+def _with_ngrams(create: Any, *args: Any, **kwargs: Any) -> Any:
+    return add_speculation(create(*args, **kwargs), _NGRAM_DRAFTS)
+
+
 if __name__ == "__main__":
+    from vllm import EngineArgs
     from vllm.entrypoints.cli.main import main
 
     offer_both_grammar_backends()
+    if os.environ.get(_NGRAMS_VARIABLE):
+        wrap(EngineArgs, "create_engine_config", _with_ngrams)
     main()

@@ -47,7 +47,7 @@ class Simulated:
         self._timeout_s = timeout_s
         self._progress = progress
         self._engines: dict[tuple[bool, bool, bool], Engine] = {}
-        self._server: Server | None = None
+        self._servers: dict[bool, Server] = {}  # by whether it has n-gram speculation
         self._folder = tempfile.TemporaryDirectory(prefix="aici-bench-")
         self._path = Path(self._folder.name)
         tekken = importlib.resources.files("mistral_common") / "data" / "tekken_240718.json"
@@ -80,24 +80,25 @@ class Simulated:
         }
 
     def is_fresh(self) -> bool:
-        return self._server is None
+        return not self._servers
 
     def run(self, jobs: Sequence[Job]) -> Batch:
-        return self._client().run(jobs)
+        return self._client(jobs).run(jobs)
 
     def sustain(self, jobs: Sequence[Job], seconds: float) -> list[Batch]:
-        return self._client().sustain(jobs, seconds)
+        return self._client(jobs).sustain(jobs, seconds)
 
     def close(self) -> None:
         for engine in self._engines.values():
             engine.close()
-        if self._server:
-            self._server.client.close()
-            self._server.close()
+        for server in self._servers.values():
+            server.client.close()
+            server.close()
         self._folder.cleanup()
 
-    def _client(self) -> Live:
-        if self._server is None:
+    def _client(self, jobs: Sequence[Job]) -> Live:
+        (ngrams,) = {job.ngrams for job in jobs}
+        if ngrams not in self._servers:
             self._progress("starting a server")
-            self._server = Server(self._path, self._timeout_s)
-        return self._server.client
+            self._servers[ngrams] = Server(self._path, self._timeout_s, ngrams)
+        return self._servers[ngrams].client

@@ -14,7 +14,7 @@ from aici_bench.workloads.latency import PROMPT, fastest
 
 # No model says the last word, so every reply runs to its limit.
 WORDS = r"( [a-z]+[,.]?)+ THE_END"
-OURS = "controller"
+OURS, NGRAMS = "controller", "n-gram speculation"
 
 Pair = tuple[Job, Job]  # ours, and the baseline's
 
@@ -54,9 +54,15 @@ def compare(
     goal: Goal | None,
     renew: Callable[[Job], Job] = lambda job: job,
     in_turn: bool = False,
+    ngrams: bool = False,
 ) -> None:
-    """Time all the jobs of each side, against the fastest of the baseline's grammar back ends."""
+    """Time all the jobs of each side, against the fastest of the baseline's grammar back ends.
+
+    With `ngrams`, a second row is against the first of them under vLLM's n-gram speculation.
+    """
     arms = [arms_of(backend, pair) for pair in pairs]
+    for each in arms if ngrams else ():
+        each[NGRAMS] = replace(each[backend.grammar_backends[0]], ngrams=True)
 
     def run(name: str) -> Batch:
         jobs = [renew(each[name]) for each in arms]
@@ -66,14 +72,17 @@ def compare(
         return Batch(sum(batch.seconds for batch in alone), [batch.replies[0] for batch in alone])
 
     # Each side at its best has seen the grammars before, unless they are renewed.
-    backend.run([renew(job) for each in arms[:3] for job in each.values()])
+    for name in arms[0]:
+        backend.run([renew(each[name]) for each in arms[:3]])
     batches = trials.interleave({name: partial(run, name) for name in arms[0]})
     times = {name: [1000 * batch.seconds for batch in each] for name, each in batches.items()}
-    baseline = fastest(times, backend.grammar_backends)
-    ours, theirs = ([r for b in batches[name] for r in b.replies] for name in (OURS, baseline[0]))
-    note = f"{mean(reply.tokens for reply in theirs):.0f} tokens a reply"
-    replies = [reply.text for reply in ours], [reply.text for reply in theirs]
-    trials.add(measure, "ms", times[OURS], baseline, goal=goal, note=note, replies=replies)
+    goals = {fastest(times, backend.grammar_backends)[0]: goal}
+    for rival, bound in (goals | ({NGRAMS: at_most(1)} if ngrams else {})).items():
+        ours, theirs = ([r for b in batches[name] for r in b.replies] for name in (OURS, rival))
+        note = f"{mean(reply.tokens for reply in theirs):.0f} tokens a reply"
+        replies = [reply.text for reply in ours], [reply.text for reply in theirs]
+        baseline = rival, times[rival]
+        trials.add(measure, "ms", times[OURS], baseline, goal=bound, note=note, replies=replies)
 
 
 def _counts(backend: Backend) -> list[int]:

@@ -43,18 +43,21 @@ def through_gen(document: Document) -> Job:
 
 
 def speed(backend: Backend, trials: Trials) -> None:
-    counts = [16, 40, 256] if backend.name == "simulated" else [40]
-    backend.run([replace(each.job(), max_tokens=1, constraint=None) for each in documents()])
-    for title, ours in (
-        ("`response_format` under an idle ban", under_a_ban),
-        ("`json`", through_json),
-    ):
-        pairs = _pairs(ours, _IN_TURN)
-        compare(backend, trials, f"{title}, one at a time", pairs, at_most(1.05), in_turn=True)
-        for count in counts:
-            compare(
-                backend, trials, f"{title}, {count} at once", _pairs(ours, count), at_most(1.05)
-            )
+    is_simulated = backend.name == "simulated"
+    goals = {1: 0.5, 16: 0.65, 40: 0.7, 256: 1.0} if is_simulated else {1: 0.65, 16: 1.05, 40: 1.05}
+    # Every side finds the prompts in the cache.
+    prompts = [replace(each.job(), max_tokens=1, constraint=None) for each in documents()]
+    for ngrams in {False, is_simulated}:
+        backend.run([replace(job, ngrams=ngrams) for job in prompts])
+    for count, goal in goals.items():
+        in_turn = count == 1
+        how = "one at a time" if in_turn else f"{count} at once"
+        pairs = _pairs(under_a_ban, _IN_TURN if in_turn else count)
+        measure = f"`response_format` under an idle ban, {how}"
+        compare(
+            backend, trials, measure, pairs, at_most(goal), in_turn=in_turn, ngrams=is_simulated
+        )
+    compare(backend, trials, "`json`, 40 at once", _pairs(through_json, 40), at_most(1.05))
 
 
 def accuracy(backend: Backend, trials: Trials) -> None:

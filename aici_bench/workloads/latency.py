@@ -43,7 +43,7 @@ def start(backend: Backend, trials: Trials) -> None:
     one_token = programs.job(programs.GENERATE, PROMPT, 4, max_tokens=1)
     backend.run([one_token])
     jobs = {"controller": one_token, "plain request": Job(PROMPT, 1)}
-    runs = trials.interleave({name: partial(_alone, backend, job) for name, job in jobs.items()})
+    runs = trials.interleave({name: partial(alone, backend, job) for name, job in jobs.items()})
     report(trials, "A run of one token", runs, ["plain request"], at_most(10), "difference")
 
     count = 32
@@ -73,7 +73,7 @@ def template(backend: Backend, trials: Trials) -> None:
     def one_regex(grammar: str) -> Timed:
         whole = {"regex": "".join(label.replace("\n", r"\n") + RATING for label in LABELS)}
         job = Job(REVIEW, 128, new_salt(), constraint=whole, grammar_backend=grammar)
-        return _alone(backend, job)
+        return alone(backend, job)
 
     grammars = backend.grammar_backends
     backend.run([field(REVIEW, new_salt(), grammar) for grammar in grammars])
@@ -99,7 +99,7 @@ def fork(backend: Backend, trials: Trials) -> None:
     arg = {"lead": lead, "length": length, "openings": OPENINGS}
 
     def loop() -> Timed:
-        first = _alone(backend, Job(REVIEW, lead, salt := new_salt()))
+        first = alone(backend, Job(REVIEW, lead, salt := new_salt()))
         starts = [f"{first.text}{opening}" for opening in OPENINGS]
         rest = backend.run([Job(REVIEW + start, length, salt) for start in starts])
         texts = (start + reply.text for start, reply in zip(starts, rest.replies, strict=True))
@@ -114,10 +114,10 @@ def backtrack(backend: Backend, trials: Trials) -> None:
     arg = {"lead": lead, "length": length, "opening": OPENINGS[0]}
 
     def loop() -> Timed:
-        first = _alone(backend, Job(REVIEW, lead, salt := new_salt()))
-        dropped = _alone(backend, Job(f"{REVIEW}{first.text}", length, salt))
+        first = alone(backend, Job(REVIEW, lead, salt := new_salt()))
+        dropped = alone(backend, Job(f"{REVIEW}{first.text}", length, salt))
         start = f"{first.text}{OPENINGS[0]}"
-        kept = _alone(backend, Job(REVIEW + start, length, salt))
+        kept = alone(backend, Job(REVIEW + start, length, salt))
         return Timed(first.ms + dropped.ms + kept.ms, (f"{start}{kept.text}",))
 
     _against_loop(backend, trials, "Backtrack", programs.BACKTRACK, arg, loop, None)
@@ -172,7 +172,7 @@ def report(
     trials.add(measure, "ms", times["controller"], baseline, comparison, goal, "", (ours, theirs))
 
 
-def _alone(backend: Backend, job: Job) -> Timed:
+def alone(backend: Backend, job: Job) -> Timed:
     batch = backend.run([job])
     return Timed(_ms(batch), batch.replies[0].text)
 
