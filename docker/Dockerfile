@@ -38,13 +38,14 @@ ENV PATH=/opt/aici/venv/bin:$PATH
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     python3 -m pip install --no-cache-dir /wheel/*.whl \
     && useradd --uid 10001 --create-home aici
-COPY docker/health.py /opt/aici/
+COPY docker/health.py docker/serve.sh /opt/aici/
 COPY examples /opt/aici/examples
 ENV HOME=/home/aici HEALTH_PORT=8000
 USER 10001
 EXPOSE 8000
 HEALTHCHECK --start-period=10m CMD ["python3", "/opt/aici/health.py"]
-ENTRYPOINT ["vllm", "serve", "--plugin=aici", "--block-size=32", "--enforce-eager"]
+ENV SERVE_FLAGS="--block-size=32 --enforce-eager"
+ENTRYPOINT ["/opt/aici/serve.sh"]
 
 
 FROM ${PYTHON_IMAGE} AS llama-build
@@ -81,10 +82,10 @@ WORKDIR /opt/aici
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     python3 -m pip install --no-cache-dir /wheel/*.whl \
     && useradd --uid 10001 --create-home aici
-COPY docker/health.py /opt/aici/
+COPY docker/health.py docker/serve.sh /opt/aici/
 COPY examples /opt/aici/examples
 ENV HOME=/home/aici HEALTH_PORT=8000
 USER 10001
 EXPOSE 8000
 HEALTHCHECK --start-period=10m CMD ["python3", "/opt/aici/health.py"]
-ENTRYPOINT ["vllm", "serve", "--plugin=aici"]
+ENTRYPOINT ["/opt/aici/serve.sh"]

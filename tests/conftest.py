@@ -1,4 +1,4 @@
-"""Which tests share a process, when `-n` starts several."""
+"""Which tests share a process when `-n` starts several, and which wait for ci/regression."""
 
 from pathlib import Path
 
@@ -9,8 +9,25 @@ TESTS = Path(__file__).parent
 SERVERS = (
     "engine/served/",
     "engine/stacks/",
+    "engine/test_drafters.py",
     "engine/test_families.py",
     "engine/test_lifecycle.py",
+    "engine/test_presets.py",
+    "engine/test_transfer.py",
+)
+# Each of these starts an engine of its own, for something that few changes can break.
+RARE_MODES = (
+    *("real-sync", "tight", "no-prefix-cache", "float16", "tensor-parallel", "pipeline-parallel"),
+    *("llama4", "gpt-oss", "gpu-runner-gemma", "hybrid", "hybrid-cached", "hybrid-tight"),
+    *("eagle", "draft-model"),
+)
+REGRESSION = (
+    *(f"engine/modes/test_modes.py::test_mode[{name}]" for name in RARE_MODES),
+    "engine/test_families.py::TestHarmony",
+    "engine/test_families.py::TestImages",
+    "engine/test_families.py::test_mistral",
+    "engine/test_lifecycle.py::test_a_short_soak",
+    "engine/test_patched.py",
 )
 
 
@@ -19,6 +36,8 @@ def pytest_collection_modifyitems(items):
     """A file's tests stay together, for its fixtures. Each mode starts an engine of its own."""
     for item in items:
         path = item.path.relative_to(TESTS).as_posix()
+        if item.nodeid.removeprefix("tests/").startswith(REGRESSION):
+            item.add_marker(pytest.mark.regression)
         if not path.startswith("engine/modes/"):
             item.add_marker(
                 pytest.mark.xdist_group("servers" if path.startswith(SERVERS) else path)

@@ -118,10 +118,11 @@ def _create_engine_config(create: Any, engine_args: Any, *args: Any, **kwargs: A
         return create(engine_args, *args, **kwargs)
     check_vllm_version()
     Config.parse(additional["aici"])
-    from vllm_aici.backends.vllm.setup import tokenizer_spec
+    from vllm_aici.backends.vllm.setup import AdditionalConfig, tokenizer_spec
     from vllm_aici.backends.vllm.support import check_modes
 
     vllm_config = create(engine_args, *args, **kwargs)
+    vllm_config.additional_config = AdditionalConfig(vllm_config.additional_config)
     check_modes(vllm_config)
     tokenizer_spec(vllm_config)  # refuses an unsupported tokenizer before the weights load
     return vllm_config

@@ -99,6 +99,12 @@ def eventually(condition, timeout_s=60):
         time.sleep(0.1)
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def engine_flags(folder):
     return [
         *("--dtype", "float32", "--enforce-eager", "--block-size", "32", "--max-model-len", "2048"),
@@ -110,9 +116,7 @@ def engine_flags(folder):
 @contextlib.contextmanager
 def serve(folder: Path, *flags, model=MODEL, env=None):
     """Run `vllm serve --plugin aici`, with its log and its store in `folder`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [
         *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)),
         *("--host", "127.0.0.1", "--port", str(port), "--api-key", API_KEY),

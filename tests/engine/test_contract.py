@@ -1,19 +1,17 @@
-"""What the plugin assumes of vLLM. After an upgrade, start with what fails here."""
+"""How the plugin attaches to vLLM, and what it refuses. `test_internals.py` has the names."""
 
-import ast
 import copy
-import functools
+import ctypes
 import importlib.metadata
-import inspect
 import logging
-import pkgutil
-import textwrap
+import pickle
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import msgspec
-import pydantic
+import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
@@ -27,123 +25,24 @@ from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequ
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.attention.backends.rocm_attn import RocmAttentionBackend
+from vllm.v1.core.kv_cache_planning import get_kv_cache_config_from_groups
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.worker_base import WorkerBase
 
-import vllm_aici
 from tests.engine.scripted.engine import model_folder
 from tests.engine.serving import MODEL
-from vllm_aici.backends.vllm import compat, hooks
+from vllm_aici.backends.vllm import hooks
 from vllm_aici.backends.vllm.api_server import frontend
 from vllm_aici.backends.vllm.engine.carriers import TRUNCATION_KEY
 from vllm_aici.backends.vllm.support import check_modes, check_request
 from vllm_aici.plugin import UNTESTED_VARIABLE, check_vllm_version
 from vllm_aici.protocol import Sampling
-
-PACKAGE = Path(vllm_aici.__file__).parent
-SOURCES = [PACKAGE / "plugin.py", *PACKAGE.glob("backends/vllm/**/*.py"), *PACKAGE.glob("api/*.py")]
-
-
-def read_internals():
-    """Return the parameters of each member of each owner; `None` for what is no method."""
-    internals = {}
-    for line in Path(__file__).with_name("vllm_internals.txt").read_text().splitlines():
-        if line.startswith(" "):
-            for entry in line.split():
-                name, is_method, parameters = entry.removesuffix(")").partition("(")
-                internals[next(reversed(internals))][name] = parameters if is_method else None
-        elif not line.startswith("#"):
-            internals[line] = {}
-    return internals
-
-
-INTERNALS = read_internals()
-NEW_IN_0_36 = {"has_unmaterialized_hit", "packed_logprobs"}
-MISSING = NEW_IN_0_36 if compat.IS_0_35 else {"new_logprobs"}
-LISTED = {name for names in INTERNALS.values() for name in names}
-
-
-def resolve(owner):
-    return pkgutil.resolve_name(f"vllm.{owner}")
-
-
-def nodes(paths):
-    return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
-
-
-def defined_in(nodes):
-    """The names of methods, class attributes and attributes set on `self`."""
-    names = set()
-    for node in nodes:
-        match node:
-            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
-                names.add(name)
-            case ast.Attribute(ast.Name("self"), name, ast.Store()):
-                names.add(name)
-            case ast.ClassDef(body=body):
-                names.update(item.target.id for item in body if isinstance(item, ast.AnnAssign))
-    return names
-
-
-@functools.cache
-def members(owner):
-    names = set(vars(owner))
-    if inspect.ismodule(owner):
-        return set(dir(owner))
-    if owner.__module__.startswith("vllm."):
-        names |= defined_in(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(owner)))))
-        names = names.union(*map(members, owner.__bases__))
-    return names
-
-
-def test_vllm_has_every_internal_that_the_plugin_uses():
-    faults = []
-    for path, names in INTERNALS.items():
-        owner = resolve(path)
-        for name, expected in names.items():
-            if name in MISSING:
-                assert name not in members(owner)
-            elif name not in members(owner):
-                faults.append(f"{path} has no {name}")
-            elif expected is not None:
-                parameters = inspect.signature(getattr(owner, name)).parameters
-                found = ",".join(parameter for parameter in parameters if parameter != "self")
-                prefix, is_open, _ = expected.partition("...")
-                if not (f"{found},".startswith(prefix) if is_open else found == expected):
-                    faults.append(f"{path}.{name} takes ({found}), not ({expected})")
-    assert faults == []
-
-
-def test_every_import_from_vllm_resolves():
-    imports = [node for node in nodes(SOURCES) if isinstance(node, ast.ImportFrom)]
-    paths = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
-    theirs = [path for path in paths if path.startswith("vllm.")]
-    assert theirs and all(pkgutil.resolve_name(path) is not None for path in theirs)
-
-
-def test_the_list_names_all_that_the_source_uses():
-    """By name, without types: one that a class of ours has too can escape."""
-    source = nodes(SOURCES)
-    modules = {a.asname or a.name for n in source if isinstance(n, ast.Import) for a in n.names}
-    modules |= {name.partition(".")[0] for name in modules}
-    attributes = [node for node in source if isinstance(node, ast.Attribute)]
-    used = {node.attr for node in attributes if ast.unparse(node.value) not in modules}
-    used -= defined_in(nodes(PACKAGE.rglob("*.py")))
-    common = bytes, str, list, dict, set, Path, torch.Tensor, pydantic.BaseModel
-    used -= {name for kind in common for name in dir(kind)}
-    used = {name for name in used if not name.startswith(("__", "aici"))}
-    classes = [owner for owner in map(resolve, INTERNALS) if inspect.isclass(owner)]
-    theirs = set().union(*map(members, classes))
-    overridden = defined_in(nodes([PACKAGE / "backends/vllm/engine/scheduler.py"])) - {"__init__"}
-    unlisted = (used & theirs | overridden & members(Scheduler)) - LISTED
-    owners = {n: [c.__name__ for c in classes if n in members(c)] for n in sorted(unlisted)}
-    assert not unlisted, f"add these to vllm_internals.txt: {owners}"
-
-
-def test_the_list_names_nothing_else():
-    text = "".join(path.read_text() for path in SOURCES)
-    assert {name for name in LISTED if name not in text} == set()
 
 
 def engine_config(plugin=True, **options):
@@ -210,6 +109,17 @@ def test_offloading_transfer_and_pipelines_are_accepted(config):
     check_modes(config)
 
 
+def test_a_decode_server_needs_the_prefix_cache(config):
+    config = copy.copy(config)
+    vars(config)["cache_config"] = cache = copy.copy(config.cache_config)
+    vars(cache)["enable_prefix_caching"] = False
+    vars(config)["kv_transfer_config"] = transfer("NixlConnector", "kv_producer")
+    check_modes(config)
+    vars(config)["kv_transfer_config"] = transfer("NixlConnector", "kv_consumer")
+    with pytest.raises(ValueError, match="does not support --no-enable-prefix-caching with Nixl"):
+        check_modes(config)
+
+
 def test_an_unsupported_tokenizer_is_refused_with_the_configuration(tmp_path):
     model = Tokenizer(models.WordPiece({"?": 0, "a": 1}, unk_token="?"))
     model.decoder = decoders.WordPiece()
@@ -219,11 +129,12 @@ def test_an_unsupported_tokenizer_is_refused_with_the_configuration(tmp_path):
 
 
 def test_our_options_stay_out_of_the_compile_cache_key(config):
-    theirs, ours = engine_config(plugin=False), copy.copy(config)
-    vars(ours)["additional_config"] = {"aici": {"max_forks": 3}, "aici_chat_template": "x"}
-    assert ours.compile_factors() == theirs.compile_factors()
+    ours = copy.copy(config)
+    ours.additional_config = copy.copy(config.additional_config)
+    ours.additional_config.update(aici={"max_forks": 3}, aici_chat_template="x")
+    assert ours.compile_factors() == config.compile_factors()
     ours.additional_config["other"] = 1
-    assert ours.compile_factors()["additional"] == {"other": 1}
+    assert pickle.loads(pickle.dumps(ours)).compile_factors()["additional"] == {"other": 1}
 
 
 # Set on a finished configuration, since most need hardware or a model that a test does not have.
@@ -333,3 +244,49 @@ def test_beam_search_over_audio_is_refused_by_name(kind):
     assert kind.model_construct().to_beam_search_params(9)
     with pytest.raises(VLLMValidationError, match="beam search"):
         kind.model_construct(vllm_xargs={"controller": "json"}).to_beam_search_params(9)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "MODEL --served-model-name a b --block-size 64",
+        "--served-model-name a b --model MODEL --block-size 64",
+        "MODEL --config FILE --block-size 64",
+        "--config FILE --block-size 64",
+    ],
+)
+def test_the_images_entry_point_takes_what_vllm_serve_takes(arguments, tmp_path):
+    (tmp_path / "vllm").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "vllm").chmod(0o755)
+    (tmp_path / "serve.yaml").write_text("model: MODEL\nserved-model-name: [a, b]\n")
+    script = Path(__file__).parents[2] / "docker/serve.sh"
+    command = [script, *arguments.replace("FILE", str(tmp_path / "serve.yaml")).split()]
+    env = {"PATH": str(tmp_path), "SERVE_FLAGS": "--block-size=32 --enforce-eager"}
+    given = subprocess.check_output(command, env=env, text=True, timeout=60).splitlines()
+    parser = FlexibleArgumentParser()
+    make_arg_parser(parser.add_subparsers().add_parser("serve"))
+    args = parser.parse_args(given)
+    assert (args.model_tag or args.model, args.served_model_name) == ("MODEL", ["a", "b"])
+    assert (args.block_size, args.enforce_eager, "aici" in args.additional_config) == (64, 1, 1)
+
+
+@pytest.mark.parametrize("layout", KVCacheLayout)
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_pins_last_block_is_copied_whole_in_every_layout(config, layout, as_on_a_gpu):
+    """ROCm's default is LHBNC, where a block's keys and its values lie far apart."""
+    spec = kv.AttentionSpec(block_size=4, num_kv_heads=3, head_size=8, dtype=torch.float32)
+    layer = FullAttentionManager.layer_config(RocmAttentionBackend.customize_spec(spec))
+    group = kv.KVCacheGroup.from_layers({"first": layer, "second": layer})
+    cache_config = type(config.cache_config)
+    with mock.patch.object(cache_config, "get_resolved_kv_cache_layout", return_value=layout):
+        planned = get_kv_cache_config_from_groups(config, [group], 5)
+    caches = list(worker_utils.allocate_kv_cache(planned, torch.device("cpu"), layout).values())
+    expected = [cache.normal_().clone()[[0, 1, 2, 1, 4]] for cache in caches]
+    if as_on_a_gpu:  # there a kernel moves these ranges of bytes
+        for cache in caches:
+            runs = worker_utils._block_copy_runs(cache, np.array([[1], [3]]))
+            for source, target, size in runs.T.tolist():
+                ctypes.memmove(target, source, size)
+    else:
+        worker_utils.copy_kv_cache_blocks_inplace(caches, 5, [(1, 3)])
+    assert len(caches) == 2 and all(map(torch.equal, caches, expected))

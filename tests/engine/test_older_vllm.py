@@ -4,7 +4,13 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-NAMES = "test_contract", "scheduler/test_cases", "scheduler/test_extensions"
+NAMES = (
+    "test_contract",
+    "test_internals",
+    "scheduler/test_caches",
+    "scheduler/test_cases",
+    "scheduler/test_extensions",
+)
 TESTS = [f"tests/engine/{name}.py" for name in NAMES]
 SCRIPT = """import sys, pytest, vllm
 assert vllm.__version__ == "0.35.0", vllm.__version__

@@ -16,6 +16,7 @@ import transformers
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
 import pyaici
 from tests import conformance
@@ -244,7 +245,7 @@ for index in range(12):
     await aici.FixedTokens("some text between the fields "[: 1 + 5 * index % 29] * (1 + index % 2))
 aici.set_result([samples])"""
     before = engine.computed
-    (samples,) = run = pyaici.result_of(engine.run(body, engine.prompt(7, 50)))
+    (samples,) = run = pyaici.result_of(engine.run(body, engine.prompt(77, 50)))
     assert engine.computed - before == len(samples[-1][0]) > 3 * 64
     compare_with_plain_requests(engine, [run])
 
@@ -531,6 +532,59 @@ def adapters(engine):
         compare_with_plain_requests(engine, runs, **variant)
         tokens.append(json.dumps([tokens_of(run) for run in runs]))
     assert len(set(tokens)) == 3
+
+
+def other_plugins(engine):
+    """Another plugin's logits processor gets its own arguments, before an edit and after it."""
+
+    class Favourite(LogitsProcessor):
+        def __init__(self):
+            self.tokens = {}
+
+        def add_request(self, req_idx, sampling_params):
+            self.tokens[req_idx] = (sampling_params.extra_args or {}).get("favourite")
+            return self.tokens[req_idx] is not None
+
+        def apply(self, logits, ctx):
+            for row, slot in enumerate(ctx.idx_mapping_np.tolist()):
+                if self.tokens[slot] is not None:
+                    logits[row, self.tokens[slot]] += 100
+            return logits
+
+    (processors,) = engine.llm.collective_rpc(lambda w: w.model_runner.sampler.logits_processors)
+    processors.append(Favourite())
+    draws = "await aici.gen_tokens(max_tokens=3)\n"
+    params = controlled(main_of(f"label = aici.Label()\n{draws}await aici.backtrack(2)\n{draws}"))
+    params.extra_args["favourite"] = 77
+    assert list(engine.generate([engine.prompt(0, 9)], params)[0].outputs[0].token_ids) == [77] * 4
+    processors.pop()
+
+
+def scored_rows(engine):
+    """`score` runs the model's head on its own positions, and not on a neighbour's prompt."""
+    (model,) = engine.llm.collective_rpc(lambda worker: worker.model_runner.model)
+    scoring = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    prompts = [engine.prompt(60, 200), engine.prompt(61, 9)]
+    with mock.patch.object(model, "compute_logits", wraps=model.compute_logits) as head:
+        _, beside = engine.generate(prompts, [SamplingParams(max_tokens=1), scoring])
+    assert max(len(call.args[0]) for call in head.call_args_list) == 9
+    (alone,) = engine.generate(prompts[1:], scoring)
+    for token, *rows in zip(prompts[1], beside.prompt_logprobs, alone.prompt_logprobs, strict=True):
+        if rows[0] is not None:
+            assert rows[0][token].logprob == pytest.approx(rows[1][token].logprob, abs=1e-4)
+
+
+def logprobs_of_neighbours(engine):
+    """vLLM finds a request's log probabilities by its place in a batch of outputs."""
+    plain = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=2)
+    ours = controlled(main_of("await aici.gen_text(regex='[a-z]{8}')"), logprobs=5)
+    prompts, params = [engine.prompt(70 + i, 12) for i in range(4)], [ours, plain] * 2
+    for prompt, each, mixed in zip(prompts, params, engine.generate(prompts, params), strict=True):
+        alone = engine.generate([prompt], each)[0].outputs[0]
+        assert len(alone.logprobs) >= 8
+        for got, expected in zip(mixed.outputs[0].logprobs, alone.logprobs, strict=True):
+            values = {token: entry.logprob for token, entry in expected.items()}
+            assert {t: e.logprob for t, e in got.items()} == pytest.approx(values, abs=1e-3)
 
 
 def offline_errors(engine):

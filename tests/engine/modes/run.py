@@ -52,6 +52,7 @@ MODES = {
             *(*COMMON, "seeds", "vocabulary_edges", "salts", "offline_errors"),
             *("unresolved_names", *LOGITS, "readouts", "changes_of_sampling", "one_pass_a_token"),
             *("small_numbers", "greedy_truncation"),
+            *("other_plugins", "scored_rows", "logprobs_of_neighbours"),
         )
     ),
     "async": Mode(

@@ -7,7 +7,6 @@ configuration when it is called, and does nothing unless the plugin is switched 
 import functools
 from typing import Any
 
-from vllm.config import VllmConfig
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore
@@ -24,19 +23,8 @@ def install() -> None:
     # An engine process loads plugins inside `EngineCore.__init__`, too late to wrap that. This
     # is the last thing it calls before it picks a scheduler.
     wrap(EngineCore, "_initialize_kv_caches", _initialize_kv_caches)
-    wrap(VllmConfig, "compile_factors", _compile_factors)
     WorkerBase.aici_reserve_memory = _reserve_memory_in_worker
     WorkerBase.aici_install_sampler_hook = _install_sampler_hook
-
-
-def _compile_factors(collect: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-    """Keep our options out of torch.compile's cache key: none of them changes a graph."""
-    factors = collect(vllm_config, *args, **kwargs)
-    if isinstance(additional := vllm_config.additional_config, dict) and "aici" in additional:
-        del factors["additional"]
-        if theirs := {k: v for k, v in additional.items() if k.partition("_")[0] != "aici"}:
-            factors["additional"] = theirs
-    return factors
 
 
 def _init_input_processor(

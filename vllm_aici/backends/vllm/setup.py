@@ -1,6 +1,6 @@
 """Reads the plugin's options and the model's vocabulary from vLLM's configuration."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 from vllm.renderers.chat_utils.chat_template import load_chat_template
@@ -12,6 +12,13 @@ from vllm_aici.vocabulary import TokenizerSpec, spec_from_tokenizer
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+
+class AdditionalConfig(dict[str, Any]):
+    """Keeps our options out of torch.compile's cache key, since none of them changes a graph."""
+
+    def compile_factors(self) -> dict[str, Any]:
+        return {key: value for key, value in self.items() if key.partition("_")[0] != "aici"}
 
 
 def config_of(vllm_config: "VllmConfig") -> Config | None:

@@ -36,11 +36,15 @@ _MOVERS = {
 
 
 def unsupported_connectors(config: "VllmConfig") -> list[str]:
-    return [
-        f"the KV connector {name} as {role}"
-        for name, role in _connectors(config)
-        if not (name in _MOVERS or (name in _OFFLOADERS and role == "kv_both"))
-    ]
+    found = []
+    for name, role in _connectors(config):
+        if name not in _MOVERS:
+            if name not in _OFFLOADERS or role != "kv_both":
+                found.append(f"the KV connector {name} as {role}")
+        elif role != "kv_producer" and not config.cache_config.enable_prefix_caching:
+            # A run could not take over the blocks received, and would compute its prompt again.
+            found.append(f"--no-enable-prefix-caching with {name} as {role}")
+    return found
 
 
 def follows_every_request(config: "VllmConfig") -> bool:

@@ -2,8 +2,8 @@
 
 Recurrent state cannot be cut back, so a backtrack starts from an earlier state in the prefix cache.
 vLLM saves one at the end of a prompt, and one at the request's `shared_prefix_boundary`, where it
-also ends a prefill chunk. We move that boundary along, to the end of each block that the controller
-may yet remove. A backtrack then computes less than a block again.
+also ends a prefill chunk (in `_mamba_block_aligned_split`). We move that boundary along, to the end
+of each block that the controller may yet remove. A backtrack then computes less than a block again.
 """
 
 from typing import TYPE_CHECKING
