@@ -3,7 +3,7 @@
     {"labels": ["positive", "negative", "neutral"]}
 
 Each label is scored together with the end of the reply. Without that, "no" would collect the
-probability of "not sure" too.
+probability of "not sure" too. A label that an outer controller bans has none.
 """
 
 import math
@@ -37,14 +37,16 @@ async def main() -> None:
             token for token, _ in await aici.top_logprobs(1) if aici.detokenize([token]).isspace()
         ]
     await aici.FixedTokens(arg.prefill, special=False)
-    labels = [gap + aici.tokenize(label, special=False) for label in arg.labels]
+    if not (allowed := [label for label in arg.labels if not aici.is_banned(label)]):
+        raise RuntimeError("every label is banned")
+    labels = [gap + aici.tokenize(label, special=False) for label in allowed]
     endings = [aici.tokenize(arg.end)] if arg.end else [[eos] for eos in aici.eos_tokens()]
     scores = await aici.score([label + ending for label in labels for ending in endings])
 
     top = max(scores)
     weights = dict.fromkeys(arg.labels, 0.0)
     for index, logprob in enumerate(scores):
-        weights[arg.labels[index // len(endings)]] += math.exp(logprob - top)
+        weights[allowed[index // len(endings)]] += math.exp(logprob - top)
     total = sum(weights.values())
     best = max(weights, key=weights.__getitem__)
     probabilities = {label: weight / total for label, weight in weights.items()}

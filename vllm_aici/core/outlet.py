@@ -5,7 +5,6 @@ If a controller has yet to set its result at that point, the stop's token waits,
 unseen until it has one.
 """
 
-import codecs
 import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -13,6 +12,7 @@ from typing import Literal, NamedTuple
 from vllm_aici.core.events import Outcome
 from vllm_aici.core.run import Run
 from vllm_aici.errors import ControllerError
+from vllm_aici.generation.stops import Stops
 from vllm_aici.protocol import Program, Step
 
 Reason = Literal["stop", "length", "repetition"]
@@ -37,9 +37,8 @@ class Outlet:
         self._repeats = repeats
         self._options = run.spec.stack.options
         self._tokens: list[int] = []  # of the reply so far
-        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._tail = ""  # the end of its text, in which a stop string may have begun
-        self._longest_stop = max(map(len, self._options.stop), default=0)
+        self._text = bytearray()  # of those, if there are stop strings to look for
+        self._stops = Stops(stop.encode() for stop in self._options.stop)
         self._cut: tuple[Reason, str | int | None] | None = None
         self._last = Delivery([], [], None)  # the token that made the cut
         #: A stop string that ends in one of this many first tokens of the reply does not count.
@@ -86,12 +85,9 @@ class Outlet:
         piece = vocabulary.token_bytes(token)
         if not piece and options.shows_special_tokens:
             piece = vocabulary.spell([token]).encode()
-        text, found = self._tail + self._decode(piece), {}
-        for stop in options.stop:
-            if (start := text.find(stop, max(0, len(self._tail) - len(stop) + 1))) >= 0:
-                found[stop] = start + len(stop)
-        self._tail = text[-self._longest_stop :]
-        return min(found, key=found.__getitem__, default=None)
+        self._text += piece
+        match = self._stops.find(self._text, after=len(self._text) - len(piece))
+        return match.text.decode() if match else None
 
     def _ending(self) -> Ending | None:
         run = self._run

@@ -11,7 +11,7 @@ from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.finders import Finder, Pattern, Phrases
 from vllm_aici.generation.instruction import Ban
 from vllm_aici.generation.reading import Reading
-from vllm_aici.generation.search import Search, Span
+from vllm_aici.generation.search import Search
 
 # The most bytes that a text can spend on one byte of a phrase: decomposed, and then escaped.
 _MAX_EXPANSION = 18
@@ -67,7 +67,8 @@ class BanCheck:
         if ban.phrases and not ban.regexes:
             kept = kept[-_MAX_EXPANSION * max(map(len, ban.phrases)) :]
         self._text, self._shift = bytearray(kept), len(kept)
-        self._find(b"", final=False)
+        for search in self.searches if kept else ():
+            search.skip(kept)
 
     @property
     def pending_from(self) -> int:
@@ -77,25 +78,22 @@ class BanCheck:
         self, text: bytes | bytearray, final: bool, before: float = math.inf
     ) -> Fault | None:
         """Only a match that starts ahead of the offset `before` counts."""
-        if (span := self._find(text, final, before)) is None:
+        whole, shift, seen = self._text, self._shift, len(self._text)
+        whole += text[seen - shift :]
+        self._look_for_json(whole, seen)
+        spans = (search.scan(whole, final, shift, shift + before) for search in self.searches)
+        if (span := min(filter(None, spans), default=None)) is None:
             return None
         self.faults += 1
-        shown = self._text[span.start : span.end].decode(errors="replace")[:100]
+        shown = whole[span.start : span.end].decode(errors="replace")[:100]
         reason = "a ban" if self._ban.secret else f"the ban on {shown!r}"
         # What follows a match can be what makes it one, so only this very text is ruled out.
-        return Fault(span.start - self._shift, len(text) + final, reason, avoid=True)
+        return Fault(span.start - shift, len(text) + final, reason, avoid=True)
 
     def rewind(self, length: int) -> None:
         del self._text[self._shift + length :]
         for search in self.searches:
             search.rewind(self._shift + length)
-
-    def _find(self, text: bytes | bytearray, final: bool, before: float = math.inf) -> Span | None:
-        whole, shift, seen = self._text, self._shift, len(self._text)
-        whole += text[seen - shift :]
-        self._look_for_json(whole, seen)
-        spans = (search.scan(whole, final, shift, shift + before) for search in self.searches)
-        return min(filter(None, spans), default=None)
 
     def _look_for_json(self, text: bytes | bytearray, seen: int) -> None:
         if not self._unescapes and _OBJECT.search(text, max(0, seen - _OBJECT_BYTES)):

@@ -12,7 +12,7 @@ class Fault(NamedTuple):
     # By default the failed text's probability is taken off its tokens, and the model chooses again.
     # With `avoid`, it must choose another token at `start`, for as long as there is one.
     avoid: bool = False
-    ways: tuple[bytes, ...] = ()  # if given, only these may take the place of the byte at `start`
+    ways: tuple[bytes, ...] = ()  # if given, the text at `start` keeps its byte or has one of them
 
 
 class Check(Protocol):
@@ -47,7 +47,7 @@ class Resumed:
     def inspect(self, text: bytes, final: bool) -> Fault | None:
         shift = self._shift
         self._text += text[len(self._text) - shift :]
-        fault = self._check.inspect(self._text, final)  # type: ignore[arg-type]
+        fault = self._check.inspect(self._text, final)
         return fault and fault._replace(start=max(0, fault.start - shift), end=fault.end - shift)
 
     def rewind(self, length: int) -> None:

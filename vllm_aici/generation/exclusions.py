@@ -5,6 +5,7 @@ in tokens. A trie begins where the generation went back to, and follows the outp
 as that retraces a failed text. Sets of tokens are bits of an int.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -73,11 +74,15 @@ class Exclusions:
         for offset in range(max(0, len(text) - index.longest), len(text)):
             nodes[offset].excluded |= index.starting_with(text[offset:])
 
-    def confine(self, nodes: list[Node], text: bytes, ways: Iterable[bytes]) -> None:
-        """Avoid whatever does not go on with `text` and then one of `ways`."""
+    def confine(self, root: Node, ways: Iterable[bytes]) -> None:
+        """Avoid whatever does not go on from `root` with one of `ways`."""
         index = self._vocabulary.index
-        for offset, node in enumerate(nodes[: len(text) + 1]):
-            allowed = 0
-            for rest in (text[offset:] + way for way in ways):
-                allowed |= index.prefixes_of(rest) | index.starting_with(rest) if rest else -1
-            node.avoided |= ~allowed
+        allowed: defaultdict[Node, int] = defaultdict(int)
+        for way in ways:
+            node = root
+            for offset, byte in enumerate(way):
+                allowed[node] |= index.prefixes_of(way[offset:]) | index.starting_with(way[offset:])
+                if offset + 1 < len(way):
+                    node = node.children.setdefault(byte, Node())
+        for node, tokens in allowed.items():
+            node.avoided |= ~tokens

@@ -16,7 +16,7 @@ A *detour* is a run of private draws that only inform the machine: how likely a 
 
 from collections.abc import Callable, Iterable, Sequence
 
-from msgspec.structs import force_setattr
+from msgspec.structs import replace
 
 from vllm_aici.generation import tails
 from vllm_aici.generation.checks import Check
@@ -28,7 +28,7 @@ from vllm_aici.generation.planner import Planner
 from vllm_aici.generation.retries import Retries
 from vllm_aici.generation.stops import Reason, Stop
 from vllm_aici.generation.writing import Detour, Writing
-from vllm_aici.protocol import Sample, Sampled, Splice, allows
+from vllm_aici.protocol import Layout, Sample, Sampled, Splice, allows
 from vllm_aici.vocabulary import Vocabulary
 
 # Given the output so far, a mask to use in place of the machine's own, or `None` to keep that.
@@ -66,6 +66,7 @@ class Generation:
         self._drafts: Sequence[int] = ()
         self._rewinds_seen: int | None = None  # when the last `Sample` was made
         self._is_replayable = constraint is None or matcher_of(constraint) is not None
+        self._has_asked = False
         self._is_out_of_room = False
         self._rewritten_tails = 0
 
@@ -147,7 +148,10 @@ class Generation:
         writing, hold = self._writing, sample.hold
         held_from = len(self.output.tokens) if hold is None else hold - self._generate.start
         if self._rewinds_seen == writing.rewinds and held_from >= writing.settled:
-            force_setattr(sample, "continues", self._is_replayable)
+            sample = replace(sample, continues=self._is_replayable)
+        if not self._has_asked:
+            layout = Layout(getattr(self.constraint, "examples", b""), len(self.output.tokens))
+            sample, self._has_asked = replace(sample, layout=layout), True
         self._due, self._rewinds_seen = sample, None if writing.retraced else writing.rewinds
         writing.settle(held_from)
 
@@ -173,7 +177,7 @@ class Generation:
         """Add a token to the output. Return whether the generation simply goes on."""
         writing, output, generate = self._writing, self.output, self._generate
         is_stop_id = token in generate.stop_ids
-        if token in self._vocabulary.eos_ids:
+        if token in writing.eos_ids:
             self._finish(Stop("eos", self.complete, token), token)
             if self.stop and not writing.ending and (generate.keep_stop or not is_stop_id):
                 output.append(token)

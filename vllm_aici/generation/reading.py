@@ -113,6 +113,6 @@ def compositions(char: str) -> frozenset[str]:
     if not char.isascii():  # other scripts keep their marks in the block of their letters
         block = ord(char) & ~0xFF
         codes = chain(codes, _HANGUL_ENDINGS, range(block, block + 0x100))
-    joined = (unicodedata.normalize("NFC", char + chr(code)) for code in codes)
-    found = frozenset(each for each in joined if len(each) == 1)
+    # A mark may also push another out of the character, as a dot below does the accent of `é`.
+    found = frozenset(unicodedata.normalize("NFC", char + chr(code))[0] for code in codes) - {char}
     return found.union(*map(compositions, found))

@@ -74,9 +74,9 @@ class Retries:
         is_weighed = not fault.avoid and len(tokens) > 1
         if (is_weighed or fault.ways) and fault.start >= origin:
             # The text before the fault is right, and stays as it is.
-            own = output.between(fault.start, fault.start + 1)
-            ways = (own, *fault.ways) if fault.ways else (b"",)
-            exclusions.confine(nodes, output.between(origin, fault.start), ways)
+            ways = (output.between(fault.start, fault.start + 1), *fault.ways)
+            right = output.between(origin, fault.start)
+            exclusions.confine(nodes[0], [right + way for way in ways] if fault.ways else [right])
         writing.go_back(first)
         if not is_weighed:
             return None

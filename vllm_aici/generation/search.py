@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm_aici.generation.finders import OPEN, Finder
 from vllm_aici.generation.reading import Reading, compositions, is_mark
@@ -78,6 +78,17 @@ class Search:
         self._history.append(progress)
         return None
 
+    def skip(self, text: bytes) -> None:
+        """Begin after `text`, in which a match may start but not end.
+
+        A program's generations each begin after all the earlier ones, which are not read again.
+        """
+        memory = _latest_skipped(self.finder, self._reading)
+        if memory and text.startswith(memory[0]):
+            self._history = [memory[1]]
+        self.scan(text, False, after=len(text))
+        memory[:] = text, self._history[-1]
+
     def rewind(self, length: int) -> None:
         while self._history[-1].length > length:
             self._history.pop()
@@ -102,6 +113,12 @@ class Search:
             return True
         variants = (chars[:-1] + char for char in compositions(chars[-1]))
         return any(probe(variant, start, False) is not None for variant in variants)
+
+
+@lru_cache(maxsize=16)
+def _latest_skipped(finder: Finder, reading: Reading) -> list[Any]:
+    """Room for a text and the progress over it."""
+    return []
 
 
 @lru_cache(maxsize=16)

@@ -58,18 +58,25 @@ class Stops:
         """No future match starts before this offset of the first `length` bytes."""
         return min((search.pending_at(length) for search in self.searches), default=length)
 
-    def find(self, text: bytes | bytearray) -> Match | None:
-        """The match that starts first. Each `text` goes on from the last, unless it is rewound.
+    def find(self, text: bytes | bytearray, after: int = -1) -> Match | None:
+        """A match that ends past `after`. Each `text` goes on from the last, unless it is rewound.
 
-        A pattern takes the end of each for the end of the whole.
+        Of several texts, the first to end counts, and then the first listed, as in vLLM. A pattern
+        takes the end of `text` for the end of the whole, and counts if it starts earlier.
         """
         matches = []
         for search in self.searches:
-            if (span := search.scan(text, final=True)) is None:
+            if (span := search.scan(text, True, after)) is None:
                 continue
-            found = bytes(text[span.start : span.end])
-            reason = "stop_regex" if isinstance(search.finder, Pattern) else self._texts[found]
-            matches.append(Match(span.start, found, reason))
+            if isinstance(search.finder, Pattern):
+                matches.append(Match(span.start, bytes(text[span.start : span.end]), "stop_regex"))
+                continue
+            places = (
+                Match(text.find(stop, max(span.start, after + 1 - len(stop))), stop, reason)
+                for stop, reason in self._texts.items()
+            )
+            found = (match for match in places if match.start >= 0)
+            matches.append(min(found, key=lambda match: match.start + len(match.text)))
         return min(matches, key=lambda match: match.start, default=None)
 
     def rewind(self, length: int) -> None:

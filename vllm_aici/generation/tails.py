@@ -24,7 +24,7 @@ def look_ahead(
     `token` is the next, if it is drawn already. A tail that is still undecided after `MAX_OVERRUN`
     tokens, or at the end of the model's context, is not innocent.
     """
-    output, vocabulary = writing.output, writing.vocabulary
+    output = writing.output
     count, innocent, fault = len(output.tokens), length, None
     # A constraint that cannot go back must not see these tokens.
     constraint = writing.constraint if writing.can_roll_back else None
@@ -44,7 +44,7 @@ def look_ahead(
         if token is None:
             innocent = min(innocent, *(ban.pending_from for ban in writing.bans))
             break
-        is_over = token in vocabulary.eos_ids
+        is_over = token in writing.eos_ids
         is_over |= bool(constraint and not constraint.token_allowed(token))  # `followed_by` begins
         if not is_over:
             writing.append(token)

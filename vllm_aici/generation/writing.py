@@ -32,11 +32,13 @@ class Writing:
         # Without a constraint, the text that is to follow is a stop like any other.
         self.closer = b"" if constraint else generate.followed_by
         self.ending = vocabulary.tokenize(generate.followed_by) if generate.followed_by else []
-        self.stops = Stops(generate.stop_texts, generate.stop_regex, self.closer)
+        texts = sorted(generate.stop_texts, key=len, reverse=True)  # a cut leaves none of any
+        self.stops = Stops(texts, generate.stop_regex, self.closer)
         source = generate.source
-        is_json = isinstance(constraint, JsonConstraint) or bool(
-            source and source.kind == "format" and source.arguments[0] == "json"
-        )
+        kind = source.arguments[0] if source and source.kind == "format" else None
+        # Under a request's own format, its stop tokens end the text only where EOS could.
+        self.eos_ids = (*vocabulary.eos_ids, *(generate.stop_ids if kind else ()))
+        is_json = kind == "json" or isinstance(constraint, JsonConstraint)
         self.bans = [BanCheck(ban, is_json) for ban in generate.bans]
         # A user's constraint need not have more than AICI's five methods.
         self.rules: list[Check] = [*getattr(constraint, "checks", list)(), *checks]
@@ -89,6 +91,9 @@ class Writing:
         vocabulary, generate = self.vocabulary, self.generate
         if self.constraint is not None and constrained:
             mask = mask_of(self.constraint, vocabulary)
+            if len(self.eos_ids) > len(vocabulary.eos_ids):
+                stops = vocabulary.mask_of(generate.stop_ids)
+                mask = union(mask, stops) if self.complete else _without(mask, stops)
             if not self.may_close:
                 return mask
             closers = vocabulary.tokens_that_may_begin(generate.followed_by)
@@ -137,3 +142,9 @@ class Writing:
 def union(first: bytes, second: bytes) -> bytes:
     bits = int.from_bytes(first, "little") | int.from_bytes(second, "little")
     return bits.to_bytes(len(first), "little")
+
+
+def _without(first: bytes, second: bytes) -> bytes:
+    """`first` itself if nothing would be left, as where a grammar needs one of `second`."""
+    bits = int.from_bytes(first, "little") & ~int.from_bytes(second, "little")
+    return bits.to_bytes(len(first), "little") if bits else first

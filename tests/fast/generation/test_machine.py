@@ -151,7 +151,7 @@ def test_drafts_save_round_trips_and_change_nothing(source, texts, fields, monke
     for _ in range(10):
         assert drive(generate, model, drafter)[0] == expected
     if not generate.fast_forward:
-        assert draws.call_count - calls < 10 * calls / 2
+        assert draws.call_count - calls < 10 * calls * 0.6  # a retry goes token by token
 
 
 def test_a_stop_may_cut_text_that_a_check_has_read():

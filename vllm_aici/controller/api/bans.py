@@ -56,8 +56,6 @@ class ban:  # lower case, as it is used like a function
 def is_banned(text: str | bytes) -> bool:
     """Whether a ban in scope would object if the reply went on with `text`, and ended there."""
     session, data = current(), as_bytes("text", text)
-    for scope in session.bans:
-        before = session.vocabulary.detokenize(session.tokens[scope.start :] + session.healed)
-        if BanCheck(structs.replace(scope.ban, before=before)).inspect(data, final=True):
-            return True
-    return False
+    data = session.vocabulary.detokenize(session.healed) + data
+    bans = (session.ban_at(scope, len(session.tokens)) for scope in session.bans)
+    return any(BanCheck(ban).inspect(data, final=True) for ban in bans)
