@@ -74,11 +74,13 @@ class Exclusions:
         for offset in range(max(0, len(text) - index.longest), len(text)):
             nodes[offset].excluded |= index.starting_with(text[offset:])
 
-    def confine(self, root: Node, ways: Iterable[bytes]) -> None:
+    def confine(self, root: Node, ways: list[bytes]) -> None:
         """Avoid whatever does not go on from `root` with one of `ways`."""
         index = self._vocabulary.index
         allowed: defaultdict[Node, int] = defaultdict(int)
         for way in ways:
+            if any(way != other and way.startswith(other) for other in ways):
+                continue  # the shorter allows more
             node = root
             for offset, byte in enumerate(way):
                 allowed[node] |= index.prefixes_of(way[offset:]) | index.starting_with(way[offset:])
