@@ -61,8 +61,11 @@ class BanCheck:
         self.searches = searches_for(ban, unescapes=is_json)
         self.faults = 0
         self._ban = ban
-        self._unescapes = is_json
-        self._look_for_json(ban.before, 0)
+        self._json_from = 0 if is_json else None  # the offset from which escapes are read
+        self._plain = len(self.searches)
+        if not is_json and _OBJECT.search(ban.before):
+            self._json_from = 0
+            self.searches += searches_for(ban, unescapes=True)
         kept = ban.before
         if ban.phrases and not ban.regexes:
             kept = kept[-_MAX_EXPANSION * max(map(len, ban.phrases)) :]
@@ -80,8 +83,12 @@ class BanCheck:
         """Only a match that starts ahead of the offset `before` counts."""
         whole, shift, seen = self._text, self._shift, len(self._text)
         whole += text[seen - shift :]
-        self._look_for_json(whole, seen)
-        spans = (search.scan(whole, final, shift, shift + before) for search in self.searches)
+        if self._json_from is None and _OBJECT.search(whole, max(0, seen - _OBJECT_BYTES)):
+            self._json_from = seen
+            self.searches += searches_for(self._ban, unescapes=True)
+            for search in self.searches[self._plain :]:
+                search.skip(bytes(whole[:seen]))
+        spans = (search.scan(whole, final, before=shift + before) for search in self.searches)
         if (span := min(filter(None, spans), default=None)) is None:
             return None
         self.faults += 1
@@ -92,10 +99,7 @@ class BanCheck:
 
     def rewind(self, length: int) -> None:
         del self._text[self._shift + length :]
+        if self._json_from and self._json_from > len(self._text):
+            self._json_from, self.searches[self._plain :] = None, []
         for search in self.searches:
             search.rewind(self._shift + length)
-
-    def _look_for_json(self, text: bytes | bytearray, seen: int) -> None:
-        if not self._unescapes and _OBJECT.search(text, max(0, seen - _OBJECT_BYTES)):
-            self._unescapes = True
-            self.searches += searches_for(self._ban, unescapes=True)

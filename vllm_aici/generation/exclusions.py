@@ -6,7 +6,7 @@ as that retraces a failed text. Sets of tokens are bits of an int.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vllm_aici.vocabulary import Vocabulary
@@ -16,18 +16,12 @@ from vllm_aici.vocabulary import Vocabulary
 class Node:
     """A text that a failed one begins with."""
 
-    children: dict[int, "Node"] = field(default_factory=dict)  # by the next byte
+    children: dict[int, "Node"] = field(default_factory=dict)  # by the next step
     excluded: int = 0  # the tokens that cannot follow
     avoided: int = 0  # those that may follow only if no other can
     is_weighed: bool = False  # the failed text's probability is to be taken off the tokens here
     odds: dict[int, float] | None = None  # of the likeliest next tokens, once they are known
     biases: dict[int, float] = field(default_factory=dict)  # by which that is done
-
-    def after(self, piece: bytes) -> "Node | None":
-        node: Node | None = self
-        for byte in piece:
-            node = node and node.children.get(byte)
-        return node
 
     def narrow(self, allowed: int) -> int:
         allowed &= ~self.excluded
@@ -44,11 +38,14 @@ class Exclusions:
         """What is known of the output's first `count` tokens, if a failed text begins so."""
         return self._path.get(count)
 
+    def after(self, node: Node | None, token: int) -> Node | None:
+        for step in self._steps(token):
+            node = node and node.children.get(step)
+        return node
+
     def follow(self, count: int, token: int) -> None:
         """The output has added `token` to its first `count`."""
-        if (node := self._path.get(count)) and (
-            node := node.after(self._vocabulary.token_bytes(token))
-        ):
+        if count in self._path and (node := self.after(self._path[count], token)):
             self._path[count + 1] = node
 
     def forget(self, counts: Iterable[int]) -> None:
@@ -60,11 +57,12 @@ class Exclusions:
         """Enter the output's `tokens`, which follow its `first`. Return the node at each byte."""
         nodes = [self._path.setdefault(first, Node())]
         for count, token in enumerate(tokens, first + 1):
-            piece = self._vocabulary.token_bytes(token)
-            for index, byte in enumerate(piece, 1):
+            steps = self._steps(token)
+            for index, step in enumerate(steps, 1):
                 # An earlier trie that begins at the token's end becomes a branch of this one.
-                known = self._path.get(count) if index == len(piece) else None
-                nodes.append(nodes[-1].children.setdefault(byte, known or Node()))
+                known = self._path.get(count) if index == len(steps) else None
+                node = nodes[-1].children.setdefault(step, known or Node())
+                nodes[len(nodes) - (step < 0) :] = [node]
             self._path[count] = nodes[-1]
         return nodes
 
@@ -88,3 +86,7 @@ class Exclusions:
                     node = node.children.setdefault(byte, Node())
         for node, tokens in allowed.items():
             node.avoided |= ~tokens
+
+    def _steps(self, token: int) -> Sequence[int]:
+        """Its bytes. A special token has none, and is a step of its own."""
+        return self._vocabulary.token_bytes(token) or (-1 - token,)

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec.structs import replace
 
 from vllm_aici.generation import tails
-from vllm_aici.generation.checks import Check
+from vllm_aici.generation.checks import Check, Fault
 from vllm_aici.generation.constraints import Constraint, matcher_of
 from vllm_aici.generation.exclusions import Node
 from vllm_aici.generation.instruction import Generate
@@ -69,6 +69,7 @@ class Generation:
         self._has_asked = False
         self._is_out_of_room = False
         self._rewritten_tails = 0
+        self._uncut = generate.room  # tokens. The one that a stop splits is spelled anew
 
     def next(self) -> Splice | Sample | Stop:
         """What has to happen now. It takes a `Splice` to be applied."""
@@ -86,8 +87,10 @@ class Generation:
         """Take the host's reply to the last `Sample`."""
         due, self._due, self._drafts = self._due, None, sampled.drafts
         self.output.sent += sampled.tokens
-        if self._detour:
+        if due and due.private:
             self._go_on_detour(sampled)
+            return
+        if self._detour or self.stop:
             return
         if due and due.lease and due.hold is None and not sampled.retold:
             self._writing.settle(len(self.output.sent) - 1)
@@ -98,6 +101,40 @@ class Generation:
         self._due, eos = None, self._vocabulary.eos_ids[0]
         self._finish(Stop("eos", self.complete, eos), eos)
         return self.stop is not None
+
+    def revise(self, count: int, tokens: list[int]) -> None:
+        """Keep the first `count` tokens, which must still be held, and go on with `tokens`.
+
+        Like `refuse`, it is for a check outside the machine, and works after a `Stop` too.
+        """
+        kept = self._reopen(count)
+        tokens = self.output.tokens[kept:count] + tokens
+        self._writing.go_back(kept)
+        self._take_all(tokens)
+
+    def refuse(self, first: int, end: int, reason: str = "a watch") -> None:
+        """Rule out `output.tokens[first:end]`, as after any fault. If that is empty, ending is."""
+        writing, output = self._writing, self.output
+        end = min(end, self._reopen(first, end))
+        first, last = min(first, end), None
+        if first == end:
+            last = self._vocabulary.eos_ids[0]
+        elif not self._vocabulary.token_bytes(output.tokens[end - 1]):
+            last, end = output.tokens[end - 1], end - 1
+        writing.go_back(end)
+        fault = Fault(output.length_of(first), len(output.text) + (last is not None), reason)
+        self._detour = self._retries.rule_out(fault, last, first)
+
+    def _reopen(self, count: int, end: int | None = None) -> int:
+        """Return how many tokens up to `end`, or else `count`, are as the checks saw them."""
+        writing = self._writing
+        if count < writing.consumed and not writing.can_roll_back:
+            raise RuntimeError("the text cannot be taken back, as its constraint cannot roll back")
+        kept = min(count if end is None else end, self._uncut)
+        writing.settled, self._uncut = min(writing.settled, count, kept), self._generate.room
+        self.stop, self._due, self._detour, self._drafts = None, None, None, ()
+        self._is_out_of_room = False
+        return kept
 
     @property
     def complete(self) -> bool:
@@ -306,4 +343,5 @@ class Generation:
     def _stop_at(self, stop: Stop, length: int | None, is_out_of_room: bool) -> None:
         self.stop, self._is_out_of_room = stop, is_out_of_room
         if length is not None:
+            self._uncut = self.output.tokens_before(length)
             self.output.cut(length)

@@ -23,7 +23,9 @@ class Planner:
         generate = writing.generate
         # Any token can pass a limit on bytes or words.
         self._may_lease = generate.max_bytes is None and generate.max_words is None
-        self._matcher = matcher_of(writing.constraint) if self._may_lease else None
+        # A matcher's leases and drafts know no other end than EOS.
+        is_plain = self._may_lease and len(writing.eos_ids) == len(writing.vocabulary.eos_ids)
+        self._matcher = matcher_of(writing.constraint) if is_plain else None
         is_cut = not generate.keep_stop or bool(writing.closer)
         self._may_cut = writing.stops.spans_tokens and is_cut
 

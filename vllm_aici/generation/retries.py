@@ -40,8 +40,13 @@ class Retries:
         self._temperature: float | None = None
         self._respellings = 0  # that may still be weighed
 
-    def rule_out(self, fault: Fault, last: int | None = None) -> Detour | None:
-        """Go back. `last` is the token that led to the fault, if that is not the output's last."""
+    def rule_out(
+        self, fault: Fault, last: int | None = None, culprit: int | None = None
+    ) -> Detour | None:
+        """Go back to the token that the fault starts in, or to the one with the index `culprit`.
+
+        `last` is the token that led to the fault, if that is not the output's last.
+        """
         writing = self._writing
         output, exclusions = writing.output, writing.exclusions
         # The tokens after the one that completes the failed text play no part.
@@ -51,36 +56,35 @@ class Retries:
             count = output.tokens_before(fault.end - 1) + 1
         if count <= writing.floor:
             raise RuntimeError(f"no text can be written here, because of {fault.reason}")
-        culprit = min(output.tokens_before(fault.start), count - 1)
+        culprit = min(output.tokens_before(fault.start) if culprit is None else culprit, count - 1)
         first = max(culprit, writing.floor)
         tokens = output.tokens[first:count]
         if last is not None and count > len(output.tokens):
             tokens.append(last)
         nodes, origin = exclusions.trace(first, tokens), output.length_of(first)
+        ahead = [node for at in range(first, count) if (node := exclusions.at(at))]  # of each token
         self._reason = fault.reason
         # One wrong byte is a mask that came late, and nothing is written again.
         is_retry = fault.end - fault.start != 1
         self._temperature = writing.generate.retry_temperature if is_retry else None
 
-        may_avoid = fault.avoid and fault.start >= 0 and culprit == first
-        if may_avoid and not nodes[0].avoided >> tokens[0] & 1:
-            nodes[0].avoided |= 1 << tokens[0]
-            writing.go_back(first)
-            return None
-        before_last = nodes[output.length_of(count - 1) - origin]
-        before_last.excluded |= 1 << tokens[-1]
-        if is_doomed:
-            exclusions.doom(nodes, output.between(origin, fault.end))
         is_weighed = not fault.avoid and len(tokens) > 1
         if (is_weighed or fault.ways) and fault.start >= origin:
             # The text before the fault is right, and stays as it is.
             ways = (output.between(fault.start, fault.start + 1), *fault.ways)
             right = output.between(origin, fault.start)
             exclusions.confine(nodes[0], [right + way for way in ways] if fault.ways else [right])
+        may_avoid = fault.avoid and fault.start >= 0 and culprit == first
+        if may_avoid and not ahead[0].avoided >> tokens[0] & 1:
+            ahead[0].avoided |= 1 << tokens[0]
+        else:
+            ahead[-1].excluded |= 1 << tokens[-1]
+            if is_doomed:
+                exclusions.doom(nodes, output.between(origin, fault.end))
         writing.go_back(first)
         if not is_weighed:
             return None
-        for node in nodes[: min(fault.end - origin, len(nodes) - (nodes[-1] is not before_last))]:
+        for node in (*ahead, *nodes[: min(fault.end - origin, len(nodes) - 1)]):
             node.is_weighed = True
         self._respellings = _MAX_RESPELLINGS
         return self._weigh(tokens[:-1])
@@ -141,7 +145,7 @@ class Retries:
         self._set_biases(root)
 
     def _set_biases(self, root: Node) -> None:
-        nodes, token_bytes = [root], self._writing.vocabulary.token_bytes
+        nodes, after = [root], self._writing.exclusions.after
         for node in nodes:
             nodes += (child for child in node.children.values() if child.is_weighed)
         left: dict[Node | None, _Left] = {}
@@ -149,7 +153,7 @@ class Retries:
             if node.odds is None and not self._respellings:
                 left[node] = _Left(0.0, 0.0)
             elif node.odds and any(node.odds.values()):
-                ends = {token: node.after(token_bytes(token)) for token in node.odds}
+                ends = {token: after(node, token) for token in node.odds}
                 failed = {token: left[end] for token, end in ends.items() if end in left}
                 node.biases = {token: _log(max(share)) for token, share in failed.items()}
                 left[node] = _left_at(node, node.odds, failed)

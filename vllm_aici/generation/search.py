@@ -37,6 +37,7 @@ class Search:
         self._reading = reading
         self._minds_accents = reading.composes and not finder.is_ascii
         self._history = [_Progress()]
+        self._skipped = -1
 
     @property
     def pending_from(self) -> int:
@@ -69,7 +70,9 @@ class Search:
             if end == OPEN:
                 still_open.append(start)
             elif (offset := window + passage.place(end, round_up=True).byte) > after:
-                return Span(window + passage.place(start).byte, offset)
+                span = Span(window + passage.place(start).byte, offset)
+                if span != (self._skipped, self._skipped):
+                    return span
         first = still_open[0] if still_open else len(chars)
         shift, moved = passage.place(max(0, min(first, last) - self.finder.reach))
         begun = tuple(start - shift for start in still_open)
@@ -79,7 +82,7 @@ class Search:
         return None
 
     def skip(self, text: bytes) -> None:
-        """Begin after `text`, in which a match may start but not end.
+        """Begin after `text`. A match may start in it, but those that it has by itself are let be.
 
         A program's generations each begin after all the earlier ones, which are not read again.
         """
@@ -88,6 +91,8 @@ class Search:
             self._history = [memory[1]]
         self.scan(text, False, after=len(text))
         memory[:] = text, self._history[-1]
+        self.scan(text, True, after=len(text))
+        self._skipped = len(text)
 
     def rewind(self, length: int) -> None:
         while self._history[-1].length > length:

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from tests.constraint_tools import BYTES, vocabulary_of
+from tests.fast.generation.test_machine import wanting
 from vllm_aici.generation.instruction import Generate, Source
 from vllm_aici.generation.machine import Generation
 from vllm_aici.generation.stops import Stop
-from vllm_aici.protocol import Bias, Sampled, Sampling, Splice, Step
+from vllm_aici.protocol import Bias, Sampled, Sampling, Splice, Step, allows
 
 UNIQUE = {"type": "array", "uniqueItems": True}
 WORDS = UNIQUE | {"items": {"type": "string"}}
@@ -114,3 +115,24 @@ def test_a_reply_with_no_fault_reads_no_probabilities():
     samples = []
     write(WORDS, mixture({'["a", "b"]': 1}), samples=samples)
     assert all(sample.sampling == Sampling() and not sample.private for sample in samples)
+
+
+def test_a_finished_generation_can_be_revised_or_refused_from_outside():
+    def finish(generation, tokens):
+        while not isinstance(action := generation.next(), Stop):
+            if isinstance(action, Splice):
+                tokens[len(tokens) - action.backtrack :] = action.ff_tokens
+                continue
+            ranked = wanting("one two", "one 2!")(tokens)
+            tokens.append(next(token for token in ranked if allows(action.mask, token)))
+            generation.take(Sampled(0, tokens[-1:], tokens[-1]))
+        return BYTES.detokenize(tokens).decode()
+
+    generation, tokens = Generation(BYTES, Generate()), []
+    assert finish(generation, tokens) == "one two"
+    generation.revise(4, BYTES.tokenize("2"))
+    assert finish(generation, tokens) == "one 2!"
+    generation.refuse(6, 7)  # its EOS
+    assert finish(generation, tokens) == "one 2!_"
+    generation.refuse(4, 5)
+    assert finish(generation, tokens) == "one two"

@@ -91,6 +91,12 @@ def test_a_look_behind_sees_as_far_back_as_it_needs():
     assert drive(generate, wanting(start + "7", start + "x"))[0] == start + "x"
 
 
+def test_a_match_that_only_new_text_decides_counts():
+    model = wanting("b", "c")
+    assert drive(banning(regexes=["a(?=b)"], before="a"), model)[0] == "c"
+    assert drive(banning(regexes=["a(?!c)"], before="a"), model)[0] == "b"  # it was one already
+
+
 def test_the_first_stop_to_end_counts_and_then_the_first_listed():
     assert Stops([b"abcd", b"bc"]).find(b"xabcd").text == b"bc"
     assert Stops([b"bc", b"abc"]).find(b"xabcd").text == b"bc"
