@@ -13,6 +13,8 @@ import pytest
 import pyaici
 import pyaici.server as aici
 from pyaici import testing
+from vllm_aici.controller.api.typed.quotes import Sources
+from vllm_aici.controller.api.typed.schemas import Rewriter
 from vllm_aici.controller.api.typed.values import _Validators
 from vllm_aici.protocol import Program
 from vllm_aici.vocabulary import Vocabulary, byte_spec
@@ -205,7 +207,10 @@ def test_a_long_value_is_validated_seldom_and_its_fault_is_still_found():
     names = ["eve"] * 2000 + ["admin"] + ["eve"] * 100
     text = f"[{', '.join(map(account, names))}]".encode()
     kind = Annotated[list[Account], pydantic.BeforeValidator(count)]
-    check, said = _Validators(pydantic.TypeAdapter(kind), 8), bytearray()
+    check, said = (
+        _Validators(pydantic.TypeAdapter(kind), Rewriter({}, Sources(None)), 8),
+        bytearray(),
+    )
     while not (fault := check.inspect(said, final=False)):
         said += text[len(said) : len(said) + 16]
         assert len(said) < len(text)

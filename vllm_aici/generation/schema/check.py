@@ -19,6 +19,8 @@ _STUCK_ON_REPEATS, _STUCK_ON_OTHERS = 6, 2
 
 # More members or items can mend these, so only the closing bracket is at fault.
 _TOO_FEW = {"required", "contains", "minContains", "minProperties", "minItems"}
+# At these failures there may be no valid item left, so the model must end the list if it can.
+_LEAVES_OUT = range(12, 16)
 _BLANK = re.compile(rb"\s*")
 _NOT_BLANK = tuple(bytes([byte]) for byte in b'"[]{}-0123456789tfn')
 
@@ -146,6 +148,8 @@ class SchemaCheck:
         if earlier == MAX_RETRIES_AT_A_PLACE or self._retries.total() == MAX_RETRIES:
             raise RuntimeError(f"no valid JSON after {self._retries.total()} retries: {reason}")
         self._retries[place] += 1
+        if value.previous is not None and earlier in _LEAVES_OUT:
+            return fault_in(value, text, reason, False)._replace(avoid=True)
         return fault_in(value, text, reason, earlier >= patience, start)
 
 

@@ -20,7 +20,7 @@ Schema = dict[str, Any] | bool
 
 MAX_DEPTH = 100  # of the schema's own arrays and objects
 MAX_SUBSCHEMAS = 12_000  # that are in use
-QUOTE = "x-quote"  # a string that is a verbatim span of this keyword's text
+QUOTE = "x-quote"  # a string that is a verbatim span of this keyword's text, or of one of its texts
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
 _ONE_SCHEMA = {
@@ -226,7 +226,7 @@ class Document:
         elif keyword in _COUNTS and isinstance(value, float) and value.is_integer():
             value = int(value)
         elif keyword == QUOTE:
-            _expect(value, str, path)
+            value = _unique(value if isinstance(value, list) else [value], path)
         return {keyword: value}
 
     def _list(self, schemas: Any, path: str, scope: _Scope) -> list[Schema]:

@@ -38,7 +38,8 @@ def fitting(document: Document, branch: Branch, values: list[Any]) -> list[Any]:
     limits = [key for schema in own for key in schema if key != "type"]
     are_texts = "string" in types_of(branch) and all(isinstance(value, str) for value in values)
     sources = [schema[QUOTE] for schema in branch if QUOTE in schema]
-    values = [v for v in values if not isinstance(v, str) or all(v and v in s for s in sources)]
+    for texts in sources:
+        values = [v for v in values if not isinstance(v, str) or any(v and v in t for t in texts)]
     if not limits or (len(limits) == 1 and are_texts):  # as most are; it spares a validator
         return values
     return list(filter(document.validator({"allOf": [True, *own]}).is_valid, values))
@@ -57,6 +58,8 @@ def string(document: Document, branch: Branch) -> Terminal | None:
     parts, is_exact = [], True
     for schema in branch:
         if QUOTE in schema:
+            if not any(schema[QUOTE]):
+                return None
             parts.append(Terminal(strings.span_of(schema[QUOTE]), True))
         if "pattern" in schema:
             parts.append(strings.of_pattern(document.patterns[schema["pattern"]]))

@@ -7,6 +7,7 @@ intersected and complemented like the strings themselves, and no key can pass fo
 import json
 from collections.abc import Iterable
 from functools import cache
+from itertools import chain
 
 from vllm_aici.generation import quotes
 from vllm_aici.generation.matcher import MAX_PIECES, run_terminal
@@ -102,16 +103,23 @@ def one_of(texts: Iterable[str]) -> str:
     return f"/(?:{'|'.join(''.join(map(spell_char, text)) for text in texts)})/"
 
 
-def span_of(source: str) -> str:
-    """Any words and signs that stand together in `source`, and at least one.
+def span_of(sources: list[str]) -> str:
+    """Any words and signs that stand together in one of `sources`, and at least one.
 
-    llguidance takes one spelling of a source, so it is given one for each common style of escapes.
+    llguidance takes one spelling of a source, so it is given one for each common style of escapes,
+    as far as there is room.
     """
-    words = quotes.words(source)
-    runs: list[list[str]] = []
+    texts = [quotes.words(source) for source in sources if source]
+    runs: dict[tuple[str, ...], None] = {}
     for is_ascii, slash in (False, "/"), (True, "/"), (True, r"\/"), (False, r"\/"):
-        spellings = {word: json.dumps(word, ensure_ascii=is_ascii)[1:-1] for word in set(words)}
-        run = [spellings[word].replace("/", slash) for word in words]
-        if not runs or (run not in runs and len(run) * (len(runs) + 1) <= MAX_PIECES):
-            runs.append(run)
-    return f"(({' | '.join(map(run_terminal, runs))}) & {of_length(1, None)})"
+        spellings = {
+            word: json.dumps(word, ensure_ascii=is_ascii)[1:-1].replace("/", slash)
+            for word in set(chain(*texts))
+        }
+        more = runs | {tuple(map(spellings.__getitem__, words)): None for words in texts}
+        if runs and sum(map(len, more)) + len(more) > MAX_PIECES:
+            break
+        runs = more
+    # No string has a raw control character, so one between two runs keeps a quote to one of them.
+    pieces = [piece for run in runs for piece in ("\0", *run)][1:]
+    return f"({run_terminal(pieces)} & {of_length(1, None)})"

@@ -1,49 +1,43 @@
 """`gen(Type)`: a value of any type that Pydantic can describe, written under one grammar."""
 
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from msgspec import structs
 
 from vllm_aici.controller.api.decoding.sampling import overrides_of
 from vllm_aici.controller.api.thoughts import think
-from vllm_aici.controller.api.typed.schemas import schema_of, with_exact_decimals
+from vllm_aici.controller.api.typed.quotes import Quote as Quote
+from vllm_aici.controller.api.typed.quotes import Sources
+from vllm_aici.controller.api.typed.schemas import Rewriter, schema_of
 from vllm_aici.controller.api.variables import set_var
 from vllm_aici.controller.checks import check_count
 from vllm_aici.controller.generating import generate
 from vllm_aici.controller.session import ready
 from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.instruction import Generate, Source
-from vllm_aici.generation.schema.dialects import QUOTE
 from vllm_aici.generation.schema.scanner import Path, Scanner, Value, pointer
 
 if TYPE_CHECKING:
     import pydantic
 
 T = TypeVar("T")
+Documents = str | Mapping[str, str]
 #: In a typed program, the variable that says at which byte of fork 0's text the result begins.
 RESULT_OFFSET = "pyaici.result_offset"
 # Past this many bytes, validators run only each time that the text has grown by a 64th.
 _ALWAYS_VALIDATED = 4096
 
 
-@dataclass(frozen=True)
-class Quote:
-    """In `Annotated[str, Quote()]`: a verbatim span of `gen`'s `source`."""
-
-    def __get_pydantic_json_schema__(self, core_schema: Any, handler: Any) -> Any:
-        return {**handler(core_schema), QUOTE: True}
-
-
 @overload
-async def gen(kind: type[T], source: str | None = None, **options: Any) -> T: ...
+async def gen(kind: type[T], source: Documents | None = None, **options: Any) -> T: ...
 @overload
-async def gen(kind: object, source: str | None = None, **options: Any) -> Any: ...
+async def gen(kind: object, source: Documents | None = None, **options: Any) -> Any: ...
 async def gen(
     kind: Any,
-    source: str | None = None,
+    source: Documents | None = None,
     *,
     max_tokens: int | None = None,
     max_retries: int = 8,
@@ -55,6 +49,7 @@ async def gen(
 ) -> Any:
     """Have the model write a value as JSON, and return it validated.
 
+    `source` is the text that `Quote` and `Span` fields are copied from, or several by name.
     A field that fails a validator is written again, at most `max_retries` times.
     """
     import pydantic  # most controllers do without it
@@ -66,8 +61,10 @@ async def gen(
         check_count("max_tokens", max_tokens)
     overrides = overrides_of(temperature=temperature, top_p=top_p, top_k=top_k)
     adapter = pydantic.TypeAdapter(kind)
-    schema = schema_of(adapter, source)
-    validators = _Validators(adapter, check_count("max_retries", max_retries))
+    sources = Sources(source)
+    schema = schema_of(adapter, sources)
+    rewriter = Rewriter(schema, sources)
+    validators = _Validators(adapter, rewriter, check_count("max_retries", max_retries))
     await think()
     if kind == session.result_type and session.link.seq_id == 0:
         before = session.tokens[len(session.prompt) :] + session.healed
@@ -81,7 +78,7 @@ async def gen(
     if not stop.complete or (len(outcome.result) == limit and stop.reason != "eos"):
         raise RuntimeError(f"the value was cut off by max_tokens={max_tokens}")
     text = session.vocabulary.detokenize(outcome.result)
-    if (exact := with_exact_decimals(text, schema)) != text:
+    if (exact := rewriter.edited(text, exact_decimals=True)) != rewriter.edited(text):
         with suppress(Exception):  # a validator may have been written for numbers alone
             return adapter.validate_json(exact)
     return validators.value
@@ -97,7 +94,10 @@ class _Validators:
 
     pending_from = 0
 
-    def __init__(self, adapter: "pydantic.TypeAdapter[Any]", max_retries: int) -> None:
+    def __init__(
+        self, adapter: "pydantic.TypeAdapter[Any]", rewriter: Rewriter, max_retries: int
+    ) -> None:
+        self._rewriter = rewriter
         self.value: Any = None
         self._adapter = adapter
         self._max_retries = max_retries
@@ -108,7 +108,9 @@ class _Validators:
 
     def inspect(self, text: bytes, final: bool) -> Fault | None:
         closed = [value for value in self._scanner.scan(text, final) if not value.is_key]
-        self._closed.update((value.path, value) for value in closed)
+        for value in closed:
+            self._closed[value.path] = value
+            self._rewriter.read(value, text)
         is_due = len(text) < _ALWAYS_VALIDATED or len(text) > self._validated * 65 // 64
         if not (final or (closed and is_due)):
             return None
@@ -116,7 +118,7 @@ class _Validators:
         around = [container for container in self._scanner.open if container.start < end]
         brackets = bytes(b"]}"[container.is_object] for container in reversed(around))
         try:
-            self.value = self._adapter.validate_json(bytes(text[:end]) + brackets)
+            self.value = self._adapter.validate_json(self._rewriter.edited(text[:end]) + brackets)
         except Exception as error:
             if hasattr(error, "error_count"):
                 if fault := self._fault(error.errors(include_url=False), text, final):  # type: ignore[attr-defined]
@@ -128,6 +130,7 @@ class _Validators:
 
     def rewind(self, length: int) -> None:
         self._scanner.rewind(length)
+        self._rewriter.rewind(length)
         while self._closed and next(reversed(self._closed.values())).known_at > length:
             self._closed.popitem()
         # What is written again is validated as soon as it closes.
