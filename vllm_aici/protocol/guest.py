@@ -174,6 +174,12 @@ class Ask(Message, frozen=True):
     json: bytes
 
 
+class ReadConversation(Message, frozen=True):
+    """The reply is `Answered`, with that field of the request's `Conversation`."""
+
+    field: Literal["messages", "tools", "tool_choice"]
+
+
 class Score(Message, frozen=True):
     """The reply is `Scores`."""
 
@@ -217,6 +223,7 @@ Call = (
     | ListSequences
     | Gather
     | Ask
+    | ReadConversation
     | Score
     | TopLogprobs
     | Beams

@@ -24,9 +24,8 @@ class Start(Message, frozen=True):
 
 
 class Delegated(Message, frozen=True):
-    """The replies that the job got. Without a `result`, the guest must do the rest itself."""
+    """Without a `result` the guest does the job itself, and its channel replays what was said."""
 
-    replies: "list[Sampled | Resumed | Refused]" = []
     result: bytes | None = None
     has_sampled: bool = False  # the job had a reply, so the guest has made progress
 

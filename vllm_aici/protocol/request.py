@@ -91,3 +91,14 @@ class ChatFormat(Value, frozen=True):
     template_kwargs: bytes = b"{}"  # JSON
     thinks: bool = False  # its reasoning parser expects the reply to begin with thinking
     grammar_thinks: bool = False  # the request's own grammar applies from the reply's first token
+
+
+class Conversation(Value, frozen=True):
+    """A chat request's fields as JSON, in the form of chat completions.
+
+    They can be long and few controllers read them, so the host keeps them until one asks.
+    """
+
+    messages: bytes = b"[]"
+    tools: bytes = b"[]"
+    tool_choice: bytes = b"null"
