@@ -48,7 +48,13 @@ def format_constraint(
             grammar = "start: " + " | ".join(map(literal, options))
         case "structural_tag":
             return TaggedConstraint(
-                vocabulary, source, style, writes, prefix=prefix, canonical=exact
+                vocabulary,
+                source,
+                style,
+                extra_keys=not writes,
+                has_decoys=writes,
+                prefix=prefix,
+                canonical=exact,
             )
         case _:
             grammar = gbnf.any_to_lark(source)

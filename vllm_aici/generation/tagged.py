@@ -25,17 +25,17 @@ class TaggedConstraint(MatcherConstraint):
         vocabulary: Vocabulary,
         source: str,
         style: Style,
-        writes: bool,
         *,
+        extra_keys: bool = False,
+        has_decoys: bool = False,
         prefix: bytes = b"",
         canonical: bool = False,
     ) -> None:
-        """Unless it `writes`, it judges a text, in which objects may have undeclared keys."""
-        self._has_decoys = writes and decoys.are_possible(vocabulary)
+        self._has_decoys = has_decoys and decoys.are_possible(vocabulary)
         examples: list[bytes] = []
 
         def compile_json(schema: Any) -> tuple[Compiled, str]:
-            compiled = compile_schema(schema, style, extra_keys=not writes)
+            compiled = compile_schema(schema, style, extra_keys)
             if sum(map(len, examples)) + len(compiled.examples) < _MAX_EXAMPLE_BYTES:
                 examples.append(compiled.examples[1:-1])
             return compiled, compiled.lark_with_decoys if self._has_decoys else compiled.lark

@@ -29,6 +29,7 @@ class TokenizerSpec(Struct, frozen=True, kw_only=True):
     tool_chat_template: str | None = None  # where the model has another one for calls with tools
     template_tokens: tuple[tuple[str, str], ...] = ()  # such as ("bos_token", "<s>")
     reasoning: Reasoning | None = None  # as the server's reasoning parser reads it
+    tool_parser: str | None = None  # vLLM's name for the format of the model's calls
 
     def __repr__(self) -> str:
         return f"TokenizerSpec({self.encoder}, {self.vocab_size} logits, EOS {self.eos_ids})"

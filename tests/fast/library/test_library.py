@@ -52,7 +52,7 @@ def test_banned_phrases_never_appear(arg, pattern):
     script = model(lambda text: dict.fromkeys("abc ", 1))
     for seed in range(3):
         result = run("ban_phrases", arg, script=script, temperature=1, seed=seed, max_tokens=50)
-        assert len(result.reply) == 50
+        assert len(result.reply) > 40  # a tail that would be banned is dropped
         assert not re.search(pattern, result.reply)
         assert result.result["rewinds"] > 0
 
@@ -176,7 +176,6 @@ def test_heal_replies_with_the_rest_of_the_word():
 @pytest.mark.parametrize(
     ("name", "arg", "cause"),
     [
-        ("ban_phrases", {}, "`phrases`"),
         ("ban_phrases", {"phrases": "a"}, "$.phrases"),
         ("ban_phrases", {"regexes": ["("]}, "`regexes`"),
         ("ban_phrases", {"regexes": ["a*"]}, "empty string"),

@@ -1,10 +1,13 @@
 """A context-free grammar over characters, and the parser that GBNF and plain Lark share."""
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from vllm_aici.generation.regexes import syntax
 from vllm_aici.generation.regexes.charsets import Chars
+
+_ESCAPED = '"\\' + "".join(map(chr, range(0x20)))
 
 
 class Node(NamedTuple):
@@ -59,6 +62,20 @@ class Rules:
             self.names[name] = len(self.nodes)
             self.nodes.append(Node())
         return self.names[name]
+
+    def escape_for_json(self) -> None:
+        """Make it the grammar of its texts as they stand within a JSON string."""
+        for number, chars in enumerate(self.nodes[:]):
+            if isinstance(chars, Chars) and (escaped := [c for c in _ESCAPED if c in chars]):
+                # The characters of an escape must not be taken for ones that need escaping.
+                self._numbers.clear()
+                texts = (json.dumps(char)[1:-1] for char in escaped)
+                options = [self.add_regex(literal(text)) for text in texts]
+                plain = chars - Chars.of(_ESCAPED)
+                self.nodes[number] = Node(
+                    "any", (*options, *[self.add(plain)] * bool(plain.ranges))
+                )
+        self._numbers.clear()
 
     def parts(self, number: int) -> tuple[int, ...]:
         node = self.nodes[number]

@@ -85,8 +85,11 @@ class Translation:
             case "repeat":
                 most = None if node["max"] < 0 else node["max"]
                 return [Repeat(self._read(node["content"], ends), node["min"], most)]
-            case "triggered_tags":
-                text = Text(excludes=(*node["triggers"], *excludes), is_free=True)
+            case "triggered_tags" | "token_triggered_tags":
+                tokens = [*node.get("trigger_tokens", ()), *node.get("exclude_tokens", ())]
+                names = [t if isinstance(t, str) else self._vocabulary.spell([t]) for t in tokens]
+                triggers = names if tokens else node["triggers"]
+                text = Text(excludes=(*triggers, *excludes), is_free=True)
                 return self._tags(node, text, around=[text])
             case "tags_with_separator":
                 return self._tags(node, node["separator"], around=[])
@@ -118,9 +121,13 @@ class Translation:
     def _literal(self, value: str | dict[str, Any]) -> str | Rule:
         if isinstance(value, str):
             return value
-        token = value["token"]
-        (token,) = self._vocabulary.tokenize(token) if isinstance(token, str) else [int(token)]
-        return Rule(f"<[{token}]>")
+        if isinstance(token := value["token"], str):
+            return token
+        return (
+            self._vocabulary.spell([token])
+            if self._vocabulary.token_bytes(token)
+            else Rule(f"<[{token}]>")
+        )
 
     def _json(self, schema: Any) -> Rule:
         compiled, lark = self._compile_json(schema)

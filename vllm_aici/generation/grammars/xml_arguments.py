@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import reduce
+from functools import cached_property, reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -61,27 +61,38 @@ class Argument(NamedTuple):
 
 
 class Arguments:
-    def __init__(self, schema: Any, style: Style, excludes: tuple[str, ...]) -> None:
-        self.validator: jsonschema_rs.Validator = compile_schema(schema).validator
+    def __init__(self, schema: Any, style: Style, excludes: tuple[str, ...] = ()) -> None:
+        self._schema = schema
         self.is_exact = True  # whether all that the grammar allows is valid
         self._root: Schema = schema if isinstance(schema, dict) else {}
         self.style = style
         # The parsers of these styles also end a value where another parameter begins.
-        cuts = [style.before_key] if style.closer == "</parameter>" else []
-        self._excludes = (style.closer, *cuts, *excludes)
-        self._objects = self._choices(self._root)
+        self._cuts = [style.before_key] if style.closer == "</parameter>" else []
+        self._excludes = (style.closer, *self._cuts, *excludes)
+
+    @cached_property
+    def validator(self) -> jsonschema_rs.Validator:
+        return compile_schema(self._schema).validator
+
+    @cached_property
+    def _objects(self) -> list[Schema]:
+        return self._choices(self._root)
 
     def parts(self, json_rule: Callable[[Any], Rule], any_order: bool) -> Parts:
-        self.is_exact &= len(self._objects) == 1 and not any_order
+        """Raises `RuntimeError` for a bad schema."""
+        compile_schema(self._schema)
+        is_one = len(self._objects) == 1
+        self.is_exact &= is_one and not any_order
         return [Either([self._object(each, json_rule, any_order) for each in self._objects])]
 
     def read(self, text: bytes) -> Iterator[Argument]:
         before, after, closer, lead = (re.escape(part.encode()) for part in self.style[:4])
         after = after.replace(re.escape(b"{raw}"), b"(?P<raw>true|false)")
         lead = rb"\s*" + lead if lead else b""
+        closer = b"(?:%b|(?=%b))" % (closer, before) if self._cuts else closer
         element = b"(?s)%b(?P<key>.*?)%b%b(?P<value>.*?)%b" % (before, after, lead, closer)
         for found in re.finditer(element, text):
-            key, (start, end) = found["key"].decode(), found.span("value")
+            key, (start, end) = found["key"].decode(errors="replace").strip(), found.span("value")
             if self.style.has_lines:
                 start += text.startswith(b"\n", start, end)
                 end -= text.endswith(b"\n", start, end)
@@ -91,13 +102,23 @@ class Arguments:
 
     def _parsed(self, key: str, text: str, raw: bytes | None) -> Any:
         """Where the style does not say, a value is JSON if its schema has a type for that."""
-        fields = (each.get("properties", {}).get(key, _extra(each)) for each in self._objects)
-        kinds = {_kind(choice) for field in fields for choice in self._choices(field)}
-        with suppress(ValueError):
+        kinds: set[str | None] = set()
+        with suppress(AttributeError, TypeError):  # a reply is read even under a bad schema
+            fields = (each.get("properties", {}).get(key, _extra(each)) for each in self._objects)
+            kinds = {_kind(choice) for field in fields for choice in self._choices(field)}
+        word = text.strip().lower()
+        if raw != b"true" and "null" in kinds and text.lower() == "null":
+            return None
+        with suppress(ValueError, RecursionError):
             value = json.loads(text)
             kind = _kind({"const": value})
             if raw == b"false" or (raw is None and kind != "string" and kind in kinds):
                 return value
+        if raw != b"true" and "boolean" in kinds and word in ("true", "false", "1", "0"):
+            return word in ("true", "1")
+        if "number" in kinds and "string" not in kinds:
+            with suppress(ValueError):
+                return int(text)
         return text
 
     def _object(self, schema: Schema, json_rule: Callable[[Any], Rule], any_order: bool) -> Parts:
