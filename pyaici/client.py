@@ -54,6 +54,7 @@ class RunOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     logprobs: int | None
     response_format: dict[str, Any] | None
+    prediction: dict[str, Any] | None
     user: str | None
 
 
@@ -241,6 +242,10 @@ class Client(_Base):
     def info(self) -> dict[str, Any]:
         return self._send(self._get("controllers/info"), dict)
 
+    def presets(self) -> dict[str, Any]:
+        """The `presets` in force, and as `error` why their file is not, if it is bad."""
+        return self._send(self._get("controllers/presets"), dict)
+
     def close(self) -> None:
         self._http.close()
 
@@ -324,6 +329,9 @@ class AsyncClient(_Base):
 
     async def info(self) -> dict[str, Any]:
         return await self._send(self._get("controllers/info"), dict)
+
+    async def presets(self) -> dict[str, Any]:
+        return await self._send(self._get("controllers/presets"), dict)
 
     async def aclose(self) -> None:
         await self._http.aclose()

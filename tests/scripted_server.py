@@ -9,9 +9,12 @@ import msgspec
 import uvicorn
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
+from prometheus_client import CollectorRegistry
 
 from vllm_aici.api.app import add_routes
 from vllm_aici.api.auth import KeyMiddleware
+from vllm_aici.api.metrics import Metrics
+from vllm_aici.api.rollout import Rollout
 from vllm_aici.api.service import request_info
 from vllm_aici.api.stream import RunStream
 from vllm_aici.backends.scripted import ScriptedModel
@@ -69,9 +72,9 @@ class ScriptedService:
         return self.host.answer(run_id, ask_id, json)
 
 
-def _app(service, config, key):
+def _app(service, rollout, key):
     app = FastAPI()
-    add_routes(app, service, Registry(config))
+    add_routes(app, service, rollout)
     app.get("/v1/models")(lambda: {"data": [{"id": "scripted"}]})
 
     async def guarded(scope, receive, send):
@@ -91,8 +94,10 @@ def serve(store, key, root_path, script):
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         service = ScriptedService(config, pool, script)
+        rollout, metrics = Rollout(Registry(config)), Metrics("scripted", CollectorRegistry())
+        rollout.start(metrics, service.vocabulary, CONTEXT_LENGTH, "scripted".__eq__)
         outer = FastAPI()
-        outer.mount(root_path, _app(service, config, key))
+        outer.mount(root_path, _app(service, rollout, key))
         server = uvicorn.Server(uvicorn.Config(outer, log_level="error"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

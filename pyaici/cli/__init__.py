@@ -23,6 +23,7 @@ _COMMANDS = {
     "untag": ("pyaici.cli.untag", "remove tags"),
     "delete": ("pyaici.cli.delete", "delete a stored controller that has no tags"),
     "tags": ("pyaici.cli.tags", "list the controllers that can be called by name"),
+    "presets": ("pyaici.cli.presets", "list the presets in force, or check a file of them"),
     "describe": ("pyaici.cli.describe", "show a controller's help and its argument's fields"),
     "detect": ("pyaici.cli.detect", "test a text for a watermark, with no server"),
     "jsinit": ("pyaici.cli.jsinit", "start a JavaScript controller in this folder"),

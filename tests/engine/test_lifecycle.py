@@ -154,10 +154,16 @@ def test_limits_keys_and_tags_across_a_restart(tiny_server, tmp_path):
             assert "--aici-max-waiting" in "".join(errors)
             assert server.run(greeter)["forks"][0]["text"] == "hello "
             processes = descendants(server)
+            own = {"controller": "pyctrl", "controller_arg": BUSY}
+            body = {"prompt": "hi", "stream": True, "vllm_xargs": own}
+            text = streams.enter_context(server.http.stream("POST", "/v1/completions", json=body))
             server.process.terminate()
-            for events in waiting:
+            for events in map(list, waiting):
                 ends = [f for e in events for f in e.get("forks", []) if f["finish_reason"]]
-                assert len(ends) == 3 and all(fork["error"] for fork in ends)
+                assert [fork["finish_reason"] for fork in ends] == ["fail"] * 3
+                assert events[-1]["status"] == 500 and "shutting down" in ends[0]["error"]
+            last = json.loads(next(text.iter_lines()).removeprefix("data: "))
+            assert last["error"]["code"] == 500
             server.process.wait(TIMEOUT_S)
         assert_all_end(processes)
     assert "admin-secret" not in (tmp_path / "server.log").read_text()

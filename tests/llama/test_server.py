@@ -73,7 +73,11 @@ def test_stops(server):
     assert ending(logit_bias={"2": 100}) == ("", "stop", None)
     assert ending(logit_bias={"2": 100}, extra_body={"ignore_eos": True})[1] == "length"
     forced = under(main_of("await aici.FixedTokens('é日. b')"))
-    assert ending(stop=".", max_tokens=20, extra_body=forced) == ("é日", "stop", ".")
+    # A stop counts only where the model wrote it.
+    assert ending(stop=".", max_tokens=20, extra_body=forced) == ("é日. b", "stop", None)
+    both = under(main_of("await aici.FixedTokens('é the日')\nawait aici.rest()"))
+    options = {"logit_bias": ONLY_THE, "max_tokens": 20, "extra_body": both}
+    assert ending(stop="the", **options) == ("é the日 ", "stop", "the")
 
 
 def test_several_prompts_and_seeded_choices(server):
@@ -151,6 +155,26 @@ def test_bad_requests(server, fields, status, message):
     response = server.http.post("/v1/completions", json={"prompt": "a", **fields})
     assert response.status_code == status
     assert re.search(message, response.json()["error"]["message"])
+
+
+def test_fields_that_ask_for_nothing_and_the_developer_role(server):
+    def ids(role, **fields):
+        messages = [{"role": role, "content": "Be brief."}, *CAPITAL]
+        reply = chat(server, messages=messages, extra_body={"return_token_ids": True, **fields})
+        return reply.prompt_token_ids, reply.choices[0].token_ids
+
+    no_ops = {"min_tokens": 0, "top_logprobs": 0, "logprobs": False, "tools": [], "bad_words": []}
+    no_ops |= {"tool_choice": "auto", "skip_special_tokens": True, "length_penalty": 1, "stop": ""}
+    prompt, reply = ids("system")
+    assert ids("developer", **no_ops) == (prompt, reply) and len(reply) == 12
+    messages = [{"role": "system", "content": "Be brief."}, *CAPITAL]
+    first, *rest = chat(
+        server, messages=messages, stream=True, extra_body={"return_token_ids": True}
+    )
+    assert first.prompt_token_ids == prompt
+    assert [token for chunk in rest for token in chunk.choices[0].token_ids] == reply
+    with pytest.raises(openai.BadRequestError, match="min_tokens"):
+        ids("system", min_tokens=1)
 
 
 def test_images_are_refused(server):

@@ -8,12 +8,13 @@ from fastapi.responses import JSONResponse
 
 from vllm_aici import __version__, config
 from vllm_aici.api import modules, playground, run
+from vllm_aici.api.auth import current_caller
+from vllm_aici.api.rollout import Rollout
 from vllm_aici.api.service import Service
 from vllm_aici.errors import RETRY_HEADERS, Refusal
-from vllm_aici.registry import Registry
 
 
-def add_routes(app: FastAPI, service: Service, registry: Registry) -> None:
+def add_routes(app: FastAPI, service: Service, rollout: Rollout) -> None:
     @app.get("/v1/controllers/info")
     async def info() -> dict[str, Any]:
         engine = await service.describe()
@@ -36,8 +37,13 @@ def add_routes(app: FastAPI, service: Service, registry: Registry) -> None:
             "modules": engine.modules,
         }
 
-    for router in run.router(service, registry), modules.router(registry), playground.router():
-        app.include_router(router)
+    @app.get("/v1/controllers/presets")
+    async def presets() -> dict[str, Any]:
+        return rollout.describe(current_caller.get())
+
+    app.include_router(run.router(service, rollout))
+    app.include_router(modules.router(rollout.registry))
+    app.include_router(playground.router())
     app.add_exception_handler(Refusal, _refuse)
 
 

@@ -4,9 +4,12 @@ Those routes are an engine's own, and know nothing of us. So a middleware refuse
 that they would ignore, and writes each run's results into their replies, as the field `aici`.
 """
 
+import contextlib
 import json
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -15,17 +18,20 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm_aici.api.bodies import inspecting
-from vllm_aici.core.events import Outcome
+from vllm_aici.core.events import Outcome, RunSpec
 from vllm_aici.core.transcript import outcome_fields
 from vllm_aici.errors import Refusal
+from vllm_aici.registry.presets import Assignment, Presets, Table
 from vllm_aici.registry.stacks import FIELDS
 from vllm_aici.text import RepeatedKey, check_keys, decode_text
 
 _OWN_ROUTES = "/v1/run", "/v1/controllers"
+_TAKE_PREDICTIONS = "/completions", "/invocations"
+_Predicting = msgspec.defstruct("_Predicting", [("prediction", Any, None)])
 _PLACES = "vllm_xargs", "extra_body"
 _TopLevel = msgspec.defstruct("_TopLevel", [(name, Any, None) for name in (*FIELDS, *_PLACES)])
 # An event without one of these ends no choice and no response, and need not be parsed.
-_ENDINGS = b'"finish_reason":"', b'"type":"message_delta"', b'"response":{'
+_ENDINGS = b'"finish_reason":"', b'"type":"message_delta"', b'"response":{', b'"choices":[]'
 
 
 @dataclass
@@ -36,11 +42,18 @@ class Prompt:
 
 @dataclass
 class Exchange:
-    preset: str = ""
-    names_preset: bool = False  # as its model; otherwise `preset` is the default
+    table: Table = field(default_factory=Table)  # the presets in force when it arrived
+    named_preset: str = ""  # its model, if that is one of them
+    user: str | None = None
+    spec: RunSpec | None = None  # of its latest run
     prompts: list[Prompt] = field(default_factory=list)  # those that run under controllers
     expects_runs: bool = False  # known before a stream starts, as `prompts` is not
     refusal: Refusal | None = None
+
+    @cached_property
+    def assignment(self) -> Assignment:
+        """Ask only once the route has looked the request's model up."""
+        return self.table.assign(self.named_preset, self.user)
 
     def choices(self) -> list[Outcome | None]:
         prompts = sorted(self.prompts, key=lambda prompt: (len(prompt.name), prompt.name))
@@ -58,19 +71,45 @@ def aici_field(outcome: Outcome) -> dict[str, Any]:
     return {**outcome_fields(outcome), "logs": outcome.logs}
 
 
+def prediction_details(outcomes: Iterable[Outcome | None]) -> dict[str, int]:
+    """For `usage.completion_tokens_details`. It is empty if the request had no prediction."""
+    counts = [outcome.prediction for outcome in outcomes if outcome and outcome.prediction]
+    names = "accepted_prediction_tokens", "rejected_prediction_tokens"
+    return dict(zip(names, map(sum, zip(*counts, strict=True)), strict=False))
+
+
 class ExchangeMiddleware:
-    def __init__(self, app: ASGIApp, default_preset: str) -> None:
+    def __init__(self, app: ASGIApp, presets: Presets) -> None:
         self._app = app
-        self._default_preset = default_preset
+        self._presets = presets
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or any(own in scope["path"] for own in _OWN_ROUTES):
             current_exchange.set(None)  # a connection's next request can inherit its context
             await self._app(scope, receive, send)
             return
-        exchange = Exchange(self._default_preset)
+        exchange = Exchange(self._presets.table)
         current_exchange.set(exchange)
-        await self._app(scope, inspecting(receive, _check_body), _Annotator(exchange, send).send)
+
+        def inspect(body: bytes) -> None:
+            _check_body(body)
+            if not scope["path"].endswith(_TAKE_PREDICTIONS):
+                _refuse_prediction(body)
+            if exchange.table.has_shares:
+                with contextlib.suppress(ValueError, RecursionError):
+                    exchange.user = user_of(msgspec.json.decode(decode_text(body)))
+
+        await self._app(scope, inspecting(receive, inspect), _Annotator(exchange, send).send)
+
+
+def user_of(fields: Any) -> str | None:
+    """Who a request is for, as OpenAI's or Anthropic's clients say it."""
+    match fields:
+        case {"user": str(user)} | {"safety_identifier": str(user)}:
+            return user
+        case {"metadata": {"user_id": str(user)}}:
+            return user
+    return None
 
 
 def names_controller(body: bytes) -> bool:
@@ -90,6 +129,13 @@ def _controller_fields(body: bytes) -> dict[str, Any]:
         return {}  # the route says what is wrong with it
     fields = msgspec.structs.asdict(given)
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _refuse_prediction(body: bytes) -> None:
+    if b'"prediction"' in body:
+        with contextlib.suppress(ValueError, RecursionError):
+            if msgspec.json.decode(decode_text(body), type=_Predicting) != _Predicting():
+                raise HTTPException(400, "only chat, completions and /v1/run take a prediction")
 
 
 def _check_body(body: bytes) -> None:
@@ -144,6 +190,10 @@ class _Annotator:
         document = json.loads(text)
         if "choices" in document:
             ended = (choice for choice in document["choices"] if choice.get("finish_reason"))
+            usage, details = document.get("usage"), prediction_details(self._exchange.choices())
+            if usage and details:
+                known = usage.get("completion_tokens_details") or {}
+                usage["completion_tokens_details"] = known | details
             by_index = dict(enumerate(self._exchange.choices()))
             places = [(choice, by_index.get(choice.get("index", 0))) for choice in ended]
         elif not document.get("error"):

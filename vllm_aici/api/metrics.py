@@ -1,19 +1,24 @@
 """The plugin's part of vLLM's `/metrics`."""
 
-from prometheus_client import Counter, Gauge
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
+
+from vllm_aici.api.preset_metrics import PresetMetrics
 
 
 class Metrics:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, registry: CollectorRegistry = REGISTRY) -> None:
+        self.presets = PresetMetrics(model, registry)
         self._model = model
         labels = ["model_name", "engine"]
 
-        def counter(name: str, text: str) -> Counter:
-            return Counter(f"vllm:aici_{name}", text, labels)
+        def counter(name: str, text: str, *more: str) -> Counter:
+            return Counter(f"vllm:aici_{name}", text, [*labels, *more], registry=registry)
 
-        self._runs = Counter("vllm:aici_runs", "Runs that ended.", [*labels, "finished_reason"])
+        self._runs = counter("runs", "Runs that ended.", "finished_reason")
         self._gauges = {
-            name: Gauge(f"vllm:aici_{name}", text, labels, multiprocess_mode="mostrecent")
+            name: Gauge(
+                f"vllm:aici_{name}", text, labels, registry=registry, multiprocess_mode="mostrecent"
+            )
             for name, text in {
                 "live_sequences": "Live forks.",
                 "waiting_runs": "Runs that wait for their client to answer an ask.",
@@ -37,6 +42,7 @@ class Metrics:
         }
 
     def record(self, engine: int, gauges: dict[str, int], counts: dict[str, int]) -> None:
+        self.presets.record(counts)
         labels = self._model, str(engine)
         for name, value in gauges.items():
             self._gauges[name].labels(*labels).set(value)

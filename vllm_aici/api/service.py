@@ -5,6 +5,7 @@ from typing import Annotated, Any, NamedTuple, Protocol
 import msgspec
 from fastapi import Request
 from msgspec import Meta
+from msgspec.structs import replace
 
 from vllm_aici.api.stream import RunStream
 from vllm_aici.config import Config
@@ -14,8 +15,8 @@ from vllm_aici.errors import Refusal
 from vllm_aici.protocol import ReplyOptions, RequestInfo, Sampling
 from vllm_aici.registry import as_text
 from vllm_aici.registry.access import Caller
-from vllm_aici.registry.formats import reply_format
-from vllm_aici.registry.stacks import FIELDS, Stacks, parse
+from vllm_aici.registry.formats import predicted_text, reply_format
+from vllm_aici.registry.stacks import FIELDS, Preset, Stacks, parse
 
 Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 Stop = Annotated[str, Meta(min_length=1, max_length=4096)]
@@ -46,6 +47,7 @@ class RunRequest(msgspec.Struct, forbid_unknown_fields=True):
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=64)] | None = None
     response_format: dict[str, Any] | None = None
+    prediction: Any = None
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     ignore_eos: bool | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
@@ -90,23 +92,19 @@ class Service(Protocol):
         """Resume an `ask`. Return whether it was open."""
 
 
-def run_spec(stacks: Stacks, run_id: str, body: RunRequest, caller: Caller) -> RunSpec:
+def run_spec(
+    stacks: Stacks, run_id: str, body: RunRequest, preset: Preset | None, caller: Caller
+) -> RunSpec:
     """With no controller, this also moves the argument to `body.prompt`, as AICI has it."""
-    named = body.controllers is not None or body.model in stacks.presets
-    if body.controller_arg is None if body.controller is not None else not named:
-        raise Refusal("give controller and controller_arg, neither of them null, or controllers")
     if body.controller == "none" and (text := as_text(body.controller_arg)):
         if body.prompt or body.messages is not None:
             other = "prompt" if body.prompt else "messages"
             raise Refusal(f"for none, controller_arg is the prompt; give it or {other}, not both")
         body.prompt, body.controller_arg = text, ""
     fields = {name: value for name in FIELDS if (value := getattr(body, name)) is not None}
-    preset = stacks.preset_for(body.model)
     resolved = stacks.resolve(parse(fields), preset, caller)
-    if preset and body.logprobs is not None:
-        raise Refusal(f"under the preset {preset}, only the OpenAI endpoints give logprobs")
-    if body.model == preset:
-        body.model = None
+    if (name := resolved.preset) and body.logprobs is not None:
+        raise Refusal(f"under the preset {name}, only the OpenAI endpoints give logprobs")
     if body.tools and body.messages is None:
         raise Refusal("tools go into the chat template, so they need messages")
     if body.messages is not None and body.prompt:
@@ -117,17 +115,13 @@ def run_spec(stacks: Stacks, run_id: str, body: RunRequest, caller: Caller) -> R
         ignore_eos=body.ignore_eos is True,
         keep_stop=False,
     )
-    program, arg, stack = resolved.arranged(options)
-    can_ask, ignore_eos = body.stream is not False, body.ignore_eos is not False
-    return RunSpec(
-        program,
-        arg,
-        run_id,
-        reply=bool(preset),
+    return replace(
+        resolved.spec(options, predicted_text(body.prediction)),
+        run_id=run_id,
+        reply=bool(resolved.preset),
         top_logprobs=body.logprobs,
-        can_ask=can_ask,
-        ignore_eos=ignore_eos,
-        stack=stack,
+        can_ask=body.stream is not False,
+        ignore_eos=body.ignore_eos is not False,
     )
 
 

@@ -103,6 +103,7 @@ class Outcome(Struct, frozen=True):
     results: list[bytes | None] = []  # JSON, for each entry of the stack
     warnings: list[str] = []
     logs: str = ""  # of the fork that is the linear reply
+    prediction: tuple[int, int] | None = None  # of the request's: tokens accepted and rejected
 
     @property
     def result(self) -> bytes | None:

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from vllm_aici.core.events import RunSpec
+from vllm_aici.core.events import RunSpec, Usage
 
-Metric = Literal["events", "rewinds", "held_micros", "preset_failures"]
+Metric = Literal["events", "rewinds", "held_micros", "preset_failures", "drafted", "accepted"]
 OTHER = "other"  # stands for any label that a client could have chosen, or that is one too many
 MAX_NAMES = 64  # of `count`, in one run
 
@@ -33,6 +33,7 @@ class Tally:
         self.counts: Counter[Series] = Counter()
         self._preset = spec.stack.preset
         self._labels = spec.labels
+        self._is_taken = False
         # The host cannot tell which entry an edit came from. So that goes to all of a preset's
         # entries, and without a preset to the outermost.
         outer = spec.labels[: max(1, spec.stack.private)]
@@ -52,6 +53,16 @@ class Tally:
     def drop_entries(self, count: int) -> None:
         """The run goes on without this many of its outermost entries."""
         self._labels = self._labels[count:]
+
+    def take(self, usage: Usage) -> dict[str, int]:
+        """For `Context.counts`, when the run has ended. A second call gives nothing."""
+        if self._is_taken:
+            return {}
+        self._is_taken = True
+        if self._preset and usage.drafted:
+            self.add("drafted", usage.drafted)
+            self.add("accepted", usage.accepted)
+        return {series.encode(): n for series, n in self.counts.items()}
 
     def total(self, metric: Metric) -> int:
         return sum(n for series, n in self.counts.items() if series.metric == metric)

@@ -84,8 +84,7 @@ class Supervisor:
         run.abort(error)
         self.act(run)
         self._time_hold(run, False)
-        self.context.counts.update({s.encode(): n for s, n in run.tally.counts.items()})
-        run.tally.counts.clear()
+        self.context.counts.update(run.tally.take(run.usage))
 
     def answer(self, run: Run, ask_id: int, json: bytes | None) -> bool:
         # A timer may fire just before its run ends, and nobody expects a report from it then.

@@ -29,6 +29,7 @@ class Builder:
         self._rebuilding: set[str] = set()
         self._known_key: str | None = None
         self.describe = functools.lru_cache(maxsize=64)(self._describe)
+        self.check_argument = functools.lru_cache(maxsize=64)(self._check_argument)
 
     def cache_key(self) -> str:
         """The first call loads wasmtime, which is too slow for the event loop."""
@@ -60,7 +61,7 @@ class Builder:
             ).start()
         return self._store.code_path(module_id)
 
-    def check_argument(self, entry: Entry) -> None:
+    def _check_argument(self, entry: Entry) -> None:
         """As far as the type that a Python program gives `get_arg` can tell."""
         if entry.program.language == "python":
             function, fault = "vllm_aici.registry.introspect:check_argument", "bad program"

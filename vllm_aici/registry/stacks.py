@@ -1,4 +1,4 @@
-"""From a request's `controller` or `controllers`, and the operator's presets, to a stack.
+"""From a request's `controller` or `controllers`, and the preset that covers it, to a stack.
 
 The entries of a stack share a process, and can read each other. So a stored module stands beside
 another owner's code only if its own owner allows that. And inside a preset stand only controllers
@@ -7,16 +7,16 @@ that the operator vouches for: those built in, installed, or tagged with the adm
 
 import itertools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from vllm_aici.config import MAX_PROGRAM_BYTES, MAX_STACK_ENTRIES, MIB, flag
+from vllm_aici.core.events import RunSpec
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import Entry, Program, ReplyOptions, Stack
-from vllm_aici.registry.access import ADMIN, ANONYMOUS, Caller
+from vllm_aici.registry.access import ANONYMOUS, Caller
 from vllm_aici.registry.registry import Registry, as_text
 from vllm_aici.text import check_keys, decode_text
 
@@ -72,56 +72,63 @@ class Resolved(msgspec.Struct, frozen=True):
     entries: list[Entry]
     preset: str = ""
     private: int = 0  # how many of them are the preset's
+    labels: list[str] = []  # each entry's name in metrics. A client's own code has none
+    falls_back: bool = False  # if the preset's entries fail, the reply goes on without them
 
     def __post_init__(self) -> None:
         _check_length(len(self.entries), self.preset)
         for depth, (outer, inner) in enumerate(itertools.pairwise(self.entries)):
-            if not _may_call_rest(outer.program):
+            if not may_call_rest(outer.program):
                 name = f"the preset {self.preset}" if depth < self.private else outer.program.name
                 raise _must_be_last(name, inner.program.name)
 
     def arranged(self, options: ReplyOptions) -> tuple[Program | None, str, Stack]:
         """The outermost program, its argument, and what lies inside it."""
         stack = Stack(
-            [_loaded(entry) for entry in self.entries[1:]], options, self.preset, self.private
+            [loaded(entry) for entry in self.entries[1:]], options, self.preset, self.private
         )
         if self.entries:
             return self.entries[0].program, self.entries[0].arg, stack
         return _PLAIN if options.format or options.stop else None, "", stack
 
+    def spec(self, options: ReplyOptions, prediction: bytes = b"") -> RunSpec:
+        program, arg, stack = self.arranged(options)
+        program = program or (_PLAIN if prediction else None)
+        fallback = _PLAIN if self.falls_back else None
+        return RunSpec(
+            program, arg, stack=stack, prediction=prediction, labels=self.labels, fallback=fallback
+        )
+
+
+class Preset(msgspec.Struct, frozen=True):
+    name: str
+    entries: list[Entry]  # with their code, so that no change to the store can reach them
+    mode: Literal["enforce", "shadow"] = "enforce"
+    share: float = 1.0
+    on_error: Literal["fail", "plain"] = "fail"
+
+    def resolved(self, inner: Sequence[Entry] = (), labels: Sequence[str] = ()) -> Resolved:
+        """With these entries of a request inside."""
+        own = [entry.program.name[:50] for entry in self.entries]
+        # An empty preset has nothing to keep from the client.
+        name, falls_back = self.name if self.entries else "", self.on_error == "plain"
+        return Resolved([*self.entries, *inner], name, len(own), [*own, *labels], falls_back)
+
+
+_NO_PRESET = Preset("", [])
+
 
 class Stacks:
-    """Making one reads `--aici-presets`. A preset keeps the code that its names had then."""
-
     def __init__(self, registry: Registry) -> None:
-        config = registry.config
         self._registry = registry
-        self.default = config.default_preset
-        self.presets = self._read_presets(config.presets) if config.presets else {}
-        if self.default and self.default not in self.presets:
-            raise Refusal(f"{flag('default_preset')}: {flag('presets')} has no {self.default!r}")
-
-    def check_presets(self) -> None:
-        """Find a wrong argument now, since no client is told of it later. This blocks."""
-        for name, entries in self.presets.items():
-            for entry in entries:
-                try:
-                    self._registry.check_argument(entry)
-                except Refusal as error:
-                    where = f"{name!r}: {entry.program.name}"
-                    raise Refusal(f"{flag('presets')}: {where}: {error}") from None
-
-    def preset_for(self, model: str | None) -> str:
-        """The preset under which a request for this model runs, if any."""
-        return model if model in self.presets else self.default
 
     def resolve(
-        self, items: Sequence[Item], preset: str = "", caller: Caller = ANONYMOUS
+        self, items: Sequence[Item], preset: Preset | None = None, caller: Caller = ANONYMOUS
     ) -> Resolved:
         """The preset's entries, and inside them the request's own."""
-        private = self.presets[preset] if preset else []
-        _check_length(len(private) + len(items), preset)
-        entries = list(private)
+        preset = preset or _NO_PRESET
+        _check_length(len(preset.entries) + len(items), preset.name)
+        entries, labels = [], []
         for position, item in enumerate(items):
             text = "" if item.input is None else as_text(item.input)
             program, arg = self._registry.resolve(item.name, as_text(item.arg), text, caller)
@@ -131,16 +138,18 @@ class Stacks:
                 if arg:
                     raise Refusal("none takes no argument here; the request has the prompt")
                 break
-            if preset and not (caller.is_admin or self._registry.is_vouched_for(item.name)):
+            is_vouched_for = self._registry.is_vouched_for(item.name)
+            if preset.entries and not (caller.is_admin or is_vouched_for):
                 raise Refusal(
-                    f"{item.name} cannot run inside the preset {preset}, which takes only "
+                    f"{item.name} cannot run inside the preset {preset.name}, which takes only "
                     "controllers that are built in, or that the operator installed or tagged",
                     403,
                 )
             entries.append(Entry(replace(program, name=item.name), arg))
+            labels.append(item.name if is_vouched_for else "")
         if not caller.is_admin:
-            self._check_stackable([entry.program for entry in entries[len(private) :]], caller)
-        return Resolved(entries, preset, len(private))
+            self._check_stackable([entry.program for entry in entries], caller)
+        return preset.resolved(entries, labels)
 
     def _check_stackable(self, programs: list[Program], caller: Caller) -> None:
         """The library reads nobody's code, and whoever owns a module knows it already."""
@@ -158,20 +167,6 @@ class Stacks:
                     403,
                 )
 
-    def _read_presets(self, path: str) -> dict[str, list[Entry]]:
-        presets, where = {}, path
-        try:
-            text = Path(path).expanduser().read_text(encoding="utf-8-sig")
-            for name, stack in msgspec.json.decode(text, type=dict[str, list[Any]]).items():
-                where = f"{path}: {name!r}"
-                entries = self.resolve(_items(stack), caller=ADMIN).entries
-                if not name.strip() or not entries:
-                    raise Refusal("a preset needs a name, and at least one controller")
-                presets[name] = [_loaded(entry) for entry in entries]
-        except (Refusal, ValueError, OSError) as error:
-            raise Refusal(f"{flag('presets')}: {where}: {error}") from None
-        return presets
-
 
 def _check_length(length: int, preset: str) -> None:
     if length > MAX_STACK_ENTRIES:
@@ -179,7 +174,7 @@ def _check_length(length: int, preset: str) -> None:
         raise Refusal(f"a stack may have {MAX_STACK_ENTRIES} entries{within}")
 
 
-def _may_call_rest(program: Program) -> bool:
+def may_call_rest(program: Program) -> bool:
     """Where this cannot tell, the run fails once the program has ended."""
     if program.builtin:
         return b"aici.rest(" in program.source
@@ -190,7 +185,7 @@ def _must_be_last(outer: str, inner: str) -> Refusal:
     return Refusal(f"{outer} never calls rest(), so {inner[:80]} cannot follow it")
 
 
-def _loaded(entry: Entry) -> Entry:
+def loaded(entry: Entry) -> Entry:
     """With its code in `source`, since a guest is handed one file at most."""
     program = entry.program
     if not program.path:

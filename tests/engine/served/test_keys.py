@@ -4,6 +4,7 @@ import json
 
 import httpx
 import pytest
+from fastapi.testclient import TestClient
 
 from tests.engine.serving import TIMEOUT_S, eventually, main_of
 
@@ -30,15 +31,33 @@ def stranger(server):
         yield client
 
 
-def mounted_routes(store):
+def application(*flags):
     """From vLLM's own application, less its development mode, whose routes stop the engine."""
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.entrypoints.launchers.app import build_app
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    flags = ["--plugin", "aici", "--aici-store", str(store)]
-    app = build_app(make_arg_parser(FlexibleArgumentParser()).parse_args(flags), ("generate",))
+    args = make_arg_parser(FlexibleArgumentParser()).parse_args(list(flags))
+    return build_app(args, ("generate",))
+
+
+def mounted_routes(store):
+    app = application("--plugin", "aici", "--aici-store", str(store))
     return {(m, route.path) for route in app.routes for m in getattr(route, "methods", None) or ()}
+
+
+@pytest.mark.parametrize("route", ["completions", "chat/completions", "responses", "messages"])
+def test_a_server_with_the_plugin_switched_off_refuses_a_controller(route):
+    body = {"stream": True, "vllm_xargs": CONTROLLER}
+    response = TestClient(application()).post(f"/v1/{route}", json=body)
+    assert response.status_code == 400 and "--plugin aici" in response.text
+
+
+def test_each_port_has_its_own_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    apps = [application("--plugin", "aici", "--port", port) for port in ("8000", "8001")]
+    stores = [app.state.args.additional_config["aici"]["store"] for app in apps]
+    assert stores == [str(tmp_path / f"vllm-aici/servers/port-{port}") for port in (8000, 8001)]
 
 
 def test_no_mounted_route_runs_a_controller_without_the_key(server, stranger, tmp_path):

@@ -6,6 +6,9 @@ import pytest
 
 from vllm_aici.api.exchange import ExchangeMiddleware
 from vllm_aici.backends.vllm.api_server import overload
+from vllm_aici.config import Config
+from vllm_aici.registry import Registry
+from vllm_aici.registry.presets import Presets
 
 FULL = b'data: {"error": {"message": "full", "code": 429}}\n\n'
 FAILED = b'data: {"error": {"message": "1 / 0", "code": 400}}\n\n'
@@ -29,7 +32,7 @@ def exchange(first, has_controller=True, silence_s=0.0):
     async def send(message):
         sent.append(message)
 
-    served = ExchangeMiddleware(overload.OverloadMiddleware(app), "")
+    served = ExchangeMiddleware(overload.OverloadMiddleware(app), Presets(Registry(Config())))
     asyncio.run(served({"type": "http", "method": "POST", "path": "/"}, None, send))
     start, *bodies = sent
     return start["status"], b"".join(body["body"] for body in bodies), len(early)

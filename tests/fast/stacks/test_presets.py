@@ -6,11 +6,12 @@ import json
 import pytest
 
 from pyaici import testing
+from vllm_aici.api.rollout import Rollout
 from vllm_aici.config import Config, key_digest
 from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry
 from vllm_aici.registry.access import ADMIN
-from vllm_aici.registry.stacks import Item, Resolved, Stacks, parse
+from vllm_aici.registry.stacks import Item, Resolved, parse
 
 BAN = {"name": "ban-phrases", "arg": {"phrases": ["x"]}}
 SOURCE = b"import pyaici.server as aici\naici.start(aici.rest())\n"
@@ -22,8 +23,7 @@ def load(tmp_path):
         text = presets if isinstance(presets, str) else json.dumps(presets, indent=1)
         (tmp_path / "p.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
         config = Config(store=str(tmp_path), presets=str(tmp_path / "p.json"), **options)
-        stacks = Stacks(registry := Registry(config))
-        return stacks, registry
+        return Rollout(Registry(config))
 
     return load
 
@@ -46,9 +46,19 @@ def test_bad_fields_are_named(fields, cause):
 @pytest.mark.parametrize(
     "presets, options, cause",
     [
-        ("{", {}, "p.json"),
-        ({"a": BAN}, {}, "Expected `array`"),
-        ({"a": []}, {}, "at least one controller"),
+        ("{", {}, "p.json, line 1"),
+        ("", {}, "p.json, line 1"),
+        ("[]", {}, "must be an object"),
+        ('{\n// mine\n"a": []}', {}, "line 2: JSON has no comments"),
+        ('{\n"a": [],\n\n}', {}, "line 2: JSON allows no trailing comma|line 2: Illegal trailing"),
+        ('{"a": [], "a": []}', {}, "'a' is given twice"),
+        ({"a": BAN}, {}, "line 3: 'a': .*unknown field `name`"),
+        ({"a": [], "b": {"stack": [], "Mode": "shadow"}}, {}, "line 5: 'b': .*`Mode`"),
+        ({"a": {"stack": [], "mode": "Shadow"}}, {}, "line 4: 'a': .*'Shadow'"),
+        ({"a": {"stack": [], "share": 10}}, {}, "line 4: 'a': .*<= 1"),
+        ({"a": [{"name": "heal"}, {"Name": "heal"}]}, {}, "line 7: 'a': .*`Name`"),
+        ({"a": {"stack": [{"name": "heal"}, {"name": "Heal"}]}}, {}, "line 8: 'a': unknown contr"),
+        ({"a": [{"name": "none"}]}, {}, "none has no place"),
         ({"a": [{"name": "nope"}]}, {}, "'a': unknown controller 'nope'"),
         ({"a": [{"name": "classify"}, BAN]}, {}, "classify never calls"),
         ({"a": [BAN]}, {"default_preset": "b"}, "has no 'b'"),
@@ -57,38 +67,38 @@ def test_bad_fields_are_named(fields, cause):
 )
 def test_a_bad_file_stops_the_start(load, presets, options, cause):
     with pytest.raises(Refusal, match=cause):
-        load(presets, **options)[0].check_presets()
+        load(presets, **options)
 
 
 def test_only_what_the_operator_vouches_for_runs_inside_a_preset(load):
-    stacks, registry = load({"a": [BAN]}, admin_key=key_digest("k"))
-    stacks.check_presets()
+    rollout = load({"a": [BAN]}, admin_key=key_digest("k"))
+    stacks, registry, preset = rollout.stacks, rollout.registry, rollout.presets.table.presets["a"]
     module_id, _ = registry.upload(SOURCE, "m.py")
     registry.tag(module_id, ["blessed"], caller=ADMIN)
     python = next(tag.module_id for tag in registry.tags() if tag.tag == "pyctrl")
     registry.tag(python, ["interpreter"], caller=ADMIN)
     for name in "heal", "blessed":
-        resolved = stacks.resolve([Item(name)], "a")
+        resolved = stacks.resolve([Item(name)], preset)
         assert ([e.program.name for e in resolved.entries], resolved.private) == (
             ["ban-phrases", name],
             1,
         )
     for name in module_id, "pyctrl", "interpreter", "gh:microsoft/aici/pyctrl":
         with pytest.raises(Refusal, match="cannot run inside the preset a") as refused:
-            stacks.resolve([Item(name, "pass")], "a")
+            stacks.resolve([Item(name, "pass")], preset)
         assert refused.value.status == 403
 
 
 def test_tagged_only_covers_every_entry(load):
-    stacks, _ = load({}, tagged_only=True)
+    stacks = load({}, tagged_only=True).stacks
     with pytest.raises(Refusal, match="tagged"):
         stacks.resolve(parse({"controllers": [BAN, {"name": "pyctrl", "arg": "pass"}]}))
 
 
 def test_a_preset_counts_toward_the_limit(load):
-    stacks, _ = load({"a": [BAN] * 8})
+    rollout = load({"a": [BAN] * 8})
     with pytest.raises(Refusal, match="those of the preset a included"):
-        stacks.resolve([Item("heal")], "a")
+        rollout.stacks.resolve([Item("heal")], rollout.presets.table.presets["a"])
 
 
 FAILING = """import pyaici.server as aici

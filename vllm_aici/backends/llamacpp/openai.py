@@ -12,35 +12,40 @@ from msgspec.structs import replace
 
 from vllm_aici.api.auth import current_caller
 from vllm_aici.api.bodies import read_json
-from vllm_aici.api.exchange import aici_field
+from vllm_aici.api.exchange import aici_field, prediction_details, user_of
+from vllm_aici.api.rollout import Observation, Rollout
 from vllm_aici.api.run import MAX_BODY_BYTES
+from vllm_aici.api.shadow import PlainReply
 from vllm_aici.api.sse import EventResponse, while_connected
 from vllm_aici.backends.llamacpp import requests
 from vllm_aici.backends.llamacpp.choices import Choice, Delta
 from vllm_aici.backends.llamacpp.engine import Listener
 from vllm_aici.backends.llamacpp.requests import OpenAIRequest
 from vllm_aici.backends.llamacpp.service import LlamaService
-from vllm_aici.core.events import RunSpec
+from vllm_aici.core.events import Outcome, RunSpec
 from vllm_aici.core.run import Run
 from vllm_aici.errors import RETRY_HEADERS, ControllerError, Refusal
 from vllm_aici.protocol import ReplyOptions
-from vllm_aici.registry.formats import reply_format
-from vllm_aici.registry.stacks import Stacks, parse
+from vllm_aici.registry.formats import predicted_text, reply_format
+from vllm_aici.registry.stacks import Preset, Stacks, parse
 
 
-def router(service: LlamaService, stacks: Stacks) -> APIRouter:
+def router(service: LlamaService, rollout: Rollout) -> APIRouter:
     routes = APIRouter()
 
     async def respond(request: Request, chat: bool) -> Response:
         try:
             fields = await read_json(request, MAX_BODY_BYTES, dict[str, Any])
             body, prompts = requests.parse(fields, chat)
-            model = body.model if body.model in stacks.presets else service.model(body)
-            reply = _Reply(service, body, model or "")
-            await reply.start(_spec(stacks, body), prompts)
+            table = rollout.presets.table
+            model = body.model if body.model in table.presets else service.model(body)
+            assignment = table.assign(body.model, user_of(fields))
+            reply = _Reply(service, body, model or "", observation := rollout.observe(assignment))
+            with observation.refusals():
+                await reply.start(_spec(rollout.stacks, body, assignment.enforced), prompts)
             if body.stream:
-                return EventResponse(reply.chunks(), reply.abort)
-            whole = await while_connected(request, reply.whole(), reply.abort)
+                return EventResponse(reply.chunks(), reply.close)
+            whole = await while_connected(request, reply.whole(), reply.close)
             return Response(msgspec.json.encode(whole), media_type="application/json")
         except Refusal as refusal:
             headers = RETRY_HEADERS if refusal.status == 429 else {}
@@ -59,8 +64,7 @@ def router(service: LlamaService, stacks: Stacks) -> APIRouter:
     return routes
 
 
-def _spec(stacks: Stacks, body: OpenAIRequest) -> RunSpec:
-    preset = stacks.preset_for(body.model)
+def _spec(stacks: Stacks, body: OpenAIRequest, preset: Preset | None) -> RunSpec:
     resolved = stacks.resolve(parse(body.vllm_xargs), preset, current_caller.get())
     # `Choice` sees to the stops, so they alone need no controller.
     stops = body.stops if resolved.entries else []
@@ -68,9 +72,9 @@ def _spec(stacks: Stacks, body: OpenAIRequest) -> RunSpec:
     options = ReplyOptions(
         reply_format(body.response_format), stops, body.stop_token_ids, ignore_eos
     )
-    program, arg, stack = resolved.arranged(options)
-    stack = replace(stack, options=replace(options, stop=body.stops))
-    return RunSpec(program, arg, reply=True, ignore_eos=ignore_eos, stack=stack)
+    spec = resolved.spec(options, predicted_text(body.prediction))
+    stack = replace(spec.stack, options=replace(options, stop=body.stops))
+    return replace(spec, reply=True, ignore_eos=ignore_eos, stack=stack)
 
 
 def _error(refusal: Refusal) -> dict[str, Any]:
@@ -79,15 +83,19 @@ def _error(refusal: Refusal) -> dict[str, Any]:
 
 
 class _Reply:
-    abort: Callable[[], None]
+    _abort: Callable[[], None]
 
-    def __init__(self, service: LlamaService, body: OpenAIRequest, model: str) -> None:
+    def __init__(
+        self, service: LlamaService, body: OpenAIRequest, model: str, observation: Observation
+    ) -> None:
+        self._observation = observation
         self._service = service
         self._body = body
         self._chat = body.messages is not None
         self._deltas = asyncio.Queue[Delta]()
-        self._prompts: dict[int, list[int]] = {}  # by choice
-        self._num_choices = self._prompt_tokens = self._completion_tokens = 0
+        self._replies: list[PlainReply] = []  # by choice, as far as they have come
+        self._outcomes: list[Outcome] = []
+        self._prompt_tokens = 0
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -103,6 +111,7 @@ class _Reply:
         def post(delta: Delta) -> None:
             loop.call_soon_threadsafe(self._deltas.put_nowait, delta)
 
+        spec = replace(spec, request_id=str(self._head["id"]))
         listeners: dict[Run, Listener] = {}
         for prompt in prompts:
             tokens = await self._tokenize(prompt)
@@ -110,10 +119,14 @@ class _Reply:
             for i in range(body.n):
                 own = replace(body, seed=None if body.seed is None else body.seed + i)
                 run = self._service.make_run(spec, own, tokens)
-                self._prompts[len(listeners)] = tokens
+                reply = PlainReply(spec.request_id, tokens, [], run.request, spec.stack.options)
+                self._replies.append(reply._replace(chat=run.spec.chat))
                 listeners[run] = Choice(len(listeners), run, bool(body.stream), post)
-        self._num_choices = len(listeners)
-        self.abort = await self._service.submit(listeners)
+        self._abort = await self._service.submit(listeners)
+
+    def close(self) -> None:
+        self._abort()
+        self._observation.end()
 
     async def whole(self) -> dict[str, Any]:
         deltas = sorted([delta async for delta in self._read()], key=lambda delta: delta.choice)
@@ -127,7 +140,7 @@ class _Reply:
             **self._head,
             "object": "chat.completion.chunk" if self._chat else "text_completion",
         }
-        for index in range(self._num_choices if self._chat else 0):
+        for index in range(len(self._replies) if self._chat else 0):
             opening = self._choice(Delta(index, ""), "delta")
             opening["delta"]["role"] = "assistant"
             yield {**head, **self._chat_prompt(), "choices": [opening]}
@@ -150,13 +163,20 @@ class _Reply:
         return prompt
 
     async def _read(self) -> AsyncIterator[Delta]:
-        left = self._num_choices
+        left = len(self._replies)
         while left:
             delta = await self._deltas.get()
             if delta.error:
+                self._observation.end(delta.status)
                 raise Refusal(delta.error, delta.status)
+            self._observation.on_text()
+            (reply := self._replies[delta.choice]).tokens.extend(delta.tokens)
+            if delta.finish_reason and self._observation.in_shadow:
+                self._observation.on_reply(reply)
+            self._outcomes += [delta.outcome] if delta.outcome else []
             left -= delta.finish_reason is not None
-            self._completion_tokens += len(delta.tokens)
+            if not left:
+                self._observation.end(200)
             yield delta
 
     def _choice(self, delta: Delta, key: str) -> dict[str, Any]:
@@ -171,18 +191,21 @@ class _Reply:
             choice["aici"] = aici_field(delta.outcome)
         if self._body.return_token_ids:
             choice["token_ids"] = list(delta.tokens)
-            if not self._chat:  # in its first chunk alone
-                choice["prompt_token_ids"] = self._prompts.pop(delta.choice, None)
+            reply = self._replies[delta.choice]
+            if not self._chat and len(reply.tokens) == len(delta.tokens):  # in the first chunk
+                choice["prompt_token_ids"] = reply.prompt
         return choice
 
     def _chat_prompt(self) -> dict[str, list[int]]:
         is_asked = self._chat and self._body.return_token_ids
-        return {"prompt_token_ids": self._prompts[0]} if is_asked else {}
+        return {"prompt_token_ids": self._replies[0].prompt} if is_asked else {}
 
-    def _usage(self) -> dict[str, int]:
-        prompt, completion = self._prompt_tokens, self._completion_tokens
+    def _usage(self) -> dict[str, Any]:
+        details = prediction_details(self._outcomes)
+        prompt, completion = self._prompt_tokens, sum(len(r.tokens) for r in self._replies)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
+            **({"completion_tokens_details": details} if details else {}),
         }

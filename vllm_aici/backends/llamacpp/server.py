@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import socket
 import sys
 import time
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 from vllm_aici.api.app import add_routes
 from vllm_aici.api.auth import KeyMiddleware, require_key
 from vllm_aici.api.metrics import Metrics
+from vllm_aici.api.rollout import Rollout
 from vllm_aici.backends.llamacpp import openai
 from vllm_aici.backends.llamacpp.engine import Engine
 from vllm_aici.backends.llamacpp.options import LlamaOptions
@@ -25,7 +27,6 @@ from vllm_aici.backends.llamacpp.service import LlamaService
 from vllm_aici.config import Config, default_store
 from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry
-from vllm_aici.registry.stacks import Stacks
 
 
 def serve(
@@ -39,10 +40,10 @@ def serve(
         config = replace(config, store=config.store or default_store(port))
         registry = Registry(config)
         registry.install_folder()
-        stacks = Stacks(registry)
+        rollout = Rollout(registry)
         with contextlib.closing(Engine(path, options, config)) as engine:
             service = LlamaService(engine, path.stem)
-            app = _app(service, registry, stacks, api_keys, _is_loopback(host))
+            app = _app(service, rollout, api_keys, _is_loopback(host))
             settings = uvicorn.Config(
                 KeyMiddleware(app, config.admin_key, api_keys),
                 log_level="warning",
@@ -54,7 +55,10 @@ def serve(
                 f"Serving {path.stem} at {root}/v1/, with the playground at {root}/aici",
                 file=sys.stderr,
             )
-            _Server(settings, engine).run([listener])
+            logging.basicConfig(format="%(levelname)s %(asctime)s %(message)s")
+            logging.getLogger("vllm_aici").setLevel(logging.INFO)
+            with contextlib.closing(rollout):
+                _Server(settings, engine).run([listener])
 
 
 class _Server(uvicorn.Server):
@@ -67,9 +71,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _app(
-    service: LlamaService, registry: Registry, stacks: Stacks, api_keys: list[str], local: bool
-) -> FastAPI:
+def _app(service: LlamaService, rollout: Rollout, api_keys: list[str], local: bool) -> FastAPI:
     async def guard(request: Request) -> None:
         if not api_keys:
             _refuse_other_sites(request, local)
@@ -101,13 +103,13 @@ def _app(
     async def models() -> dict[str, Any]:
         shared = {"object": "model", "created": started, "owned_by": "aici"}
         shared["max_model_len"] = engine.context.max_model_len
-        names = service.name, *stacks.presets
+        names = service.name, *rollout.presets.table.presets
         return {"object": "list", "data": [{"id": name, **shared} for name in names]}
 
-    if service.name in stacks.presets:
-        raise ValueError(f"the preset {service.name} has the name of the model")
-    add_routes(app, service, registry)
-    app.include_router(openai.router(service, stacks))
+    context = engine.context
+    rollout.start(metrics, context.vocabulary, context.max_model_len, service.name.__eq__)
+    add_routes(app, service, rollout)
+    app.include_router(openai.router(service, rollout))
     return app
 
 

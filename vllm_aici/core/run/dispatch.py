@@ -12,7 +12,7 @@ from vllm_aici.core.actions import Restart, Split, TellOperator, TimeAsk
 from vllm_aici.core.beams import BeamSearch
 from vllm_aici.core.checks import check_json
 from vllm_aici.core.context import Context
-from vllm_aici.core.events import FinishReason, Report, RunSpec
+from vllm_aici.core.events import FinishReason, Outcome, Report, RunSpec
 from vllm_aici.core.reply import Reply
 from vllm_aici.core.run import drafting, edits
 from vllm_aici.core.run.retelling import Retelling
@@ -56,6 +56,12 @@ class Run(RunState):
     def report(self) -> Report:
         report = super().report()
         return structs.replace(report, status=self.status) if report.done and self.error else report
+
+    def outcome(self) -> Outcome:
+        counts = self.usage.accepted_prediction, self.usage.rejected_prediction
+        return structs.replace(
+            super().outcome(), prediction=counts if self.spec.prediction else None
+        )
 
     # Failures.
 
@@ -218,10 +224,12 @@ class Run(RunState):
                 self.context.counts["controller_micros"] += micros
                 self.context.counts["sandbox_kills"] += killed
                 reason: FinishReason = "fail" if error else "abort" if cancelled else "aici-stop"
-                # A guest that can still speak says whether a preset's entry is to blame.
-                status = 500 if message.server_fault else None if killed else 400
-                if message.private_error and self.spec.stack.private:
-                    error, status = message.private_error, 500
+                # A guest that can still speak says whether a preset's entry is to blame. One
+                # that was killed under a preset ran nothing but the operator's code.
+                if has_preset := bool(self.spec.stack.private):
+                    error = error and (message.private_error or error)
+                is_ours = message.server_fault or (has_preset and (killed or message.private_error))
+                status = 500 if is_ours else 400
                 self.finish(sequence, reason, error[-MAX_ERROR_CHARS:], status)
 
     def _fork(self, parent: Sequence, count: int, has_room: bool) -> None:

@@ -24,21 +24,31 @@ def add_chat_format(
     params = request.sampling_params
     if params is None or type((params.extra_args or {}).get(SPEC_KEY)) is not bytes:
         return
-    given = request.reasoning_parser_kwargs or {IS_CHAT: False}
+    given, ended = request.reasoning_parser_kwargs, request.reasoning_ended
+    chat = chat_format(vllm_config, has_markers, given, request.prompt_token_ids, ended)
+    if chat != ChatFormat():
+        spec = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec)
+        encoded = msgspec.msgpack.encode(msgspec.structs.replace(spec, chat=chat))
+        params.extra_args = {**params.extra_args, SPEC_KEY: encoded}
+
+
+def chat_format(
+    vllm_config: "VllmConfig",
+    has_markers: bool,
+    parser_kwargs: dict[str, Any] | None,
+    prompt: list[int],
+    reasoning_ended: bool | None,
+) -> ChatFormat:
+    given = parser_kwargs or {IS_CHAT: False}
     kwargs = vllm_config.additional_config.get("aici_template_kwargs", {})
     kwargs = {**kwargs, **given.get("chat_template_kwargs", {})}
     thinks = (
-        has_markers
-        and given.get(IS_CHAT, True)
-        and expects_thinking(vllm_config, kwargs, request.prompt_token_ids)
+        has_markers and given.get(IS_CHAT, True) and expects_thinking(vllm_config, kwargs, prompt)
     )
     if not (kwargs or thinks):
-        return
+        return ChatFormat()
     json = msgspec.json.encode(kwargs, enc_hook=str)
-    chat = ChatFormat(json, thinks, grammar_thinks=bool(request.reasoning_ended))
-    spec = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec)
-    encoded = msgspec.msgpack.encode(msgspec.structs.replace(spec, chat=chat))
-    params.extra_args = {**params.extra_args, SPEC_KEY: encoded}
+    return ChatFormat(json, thinks, grammar_thinks=bool(reasoning_ended))
 
 
 def keep_template_kwargs(

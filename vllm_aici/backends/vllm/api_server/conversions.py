@@ -15,12 +15,17 @@ from vllm_aici.api.exchange import current_exchange
 from vllm_aici.backends.vllm.api_server import overload
 from vllm_aici.backends.vllm.engine.carriers import TRUNCATION_KEY
 from vllm_aici.core.sampling import MIN_TEMPERATURE
+from vllm_aici.errors import Refusal
 from vllm_aici.protocol import Sampling
 from vllm_aici.registry import stacks
+from vllm_aici.registry.formats import predicted_text
+from vllm_aici.registry.presets import Presets
 from vllm_aici.wrapping import wrap
 
+# In `extra_args`, the text of a prediction, as bytes, until `frontend` makes the carrier.
+PREDICTION_KEY = "aici_prediction"
 # For `run-batch`, whose requests come through no middleware.
-default_preset = ""
+presets: Presets | None = None
 
 
 def install() -> None:
@@ -48,19 +53,31 @@ def _keep_truncation(verify: Any, params: SamplingParams) -> None:
 
 
 def _has_controller(given: dict[str, Any] | None) -> bool:
-    exchange = current_exchange.get()
-    preset = exchange.preset if exchange else default_preset
-    return bool(preset) or any(field in (given or ()) for field in stacks.FIELDS)
+    if exchange := current_exchange.get():
+        preset = exchange.assignment.enforced
+    else:  # the default preset, if it may yet fall on this request
+        preset = presets.table.presets.get(presets.table.default) if presets else None
+        preset = preset if preset and preset.mode == "enforce" and preset.share else None
+    return bool(preset and preset.entries) or any(field in (given or ()) for field in stacks.FIELDS)
 
 
 def _refuse_beam_search(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     # vLLM drops `vllm_xargs` here, and would go on to answer with no controller at all.
     if _has_controller(request.vllm_xargs):
         raise VLLMValidationError("a controller cannot be combined with vLLM's beam search")
+    if getattr(request, "prediction", None) is not None:
+        raise VLLMValidationError("a prediction cannot be combined with vLLM's beam search")
     return convert(request, *args, **kwargs)
 
 
 def _to_sampling_params(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    if _has_controller(request.vllm_xargs):
+    try:
+        prediction = predicted_text(getattr(request, "prediction", None))
+    except Refusal as refusal:
+        raise VLLMValidationError(str(refusal)) from None
+    if prediction or _has_controller(request.vllm_xargs):
         overload.expect_runs()
-    return convert(request, *args, **kwargs)
+    params = convert(request, *args, **kwargs)
+    if prediction:
+        params.extra_args = {**(params.extra_args or {}), PREDICTION_KEY: prediction}
+    return params

@@ -13,6 +13,7 @@ from vllm.v1.engine.output_processor import OutputProcessor
 from vllm_aici.api.auth import current_caller, require_key
 from vllm_aici.api.exchange import current_exchange
 from vllm_aici.backends.vllm.api_server import conversions, errors, outcomes, overload
+from vllm_aici.backends.vllm.api_server.conversions import PREDICTION_KEY
 from vllm_aici.backends.vllm.api_server.errors import RunError, to_exception
 from vllm_aici.backends.vllm.api_server.options import check_sampling, format_of, reply_options
 from vllm_aici.backends.vllm.engine.carriers import (
@@ -24,12 +25,14 @@ from vllm_aici.backends.vllm.engine.carriers import (
     SPEC_KEY,
 )
 from vllm_aici.backends.vllm.support import check_request
+from vllm_aici.backends.vllm.transfer import as_prefill_leg, is_prefill_leg
 from vllm_aici.config import Config
-from vllm_aici.core.events import RunSpec
 from vllm_aici.errors import Refusal
 from vllm_aici.registry import Registry, stacks
+from vllm_aici.registry.presets import Presets
 from vllm_aici.wrapping import wrap
 
+_OURS = *stacks.FIELDS, PREDICTION_KEY  # the keys of `extra_args` that ask for a run
 # By run id, who takes the encoded reports of a `/v1/run` request.
 report_readers: dict[str, Callable[[bytes], None]] = {}
 metrics_readers: list[Callable[[int, dict[str, int], dict[str, int]], None]] = []
@@ -42,12 +45,16 @@ class Frontend:
         self.registry = Registry(config)
         self.registry.install_folder()
         self.stacks = stacks.Stacks(self.registry)
-        # Both are set by a server. Offline and in `run-batch` there is none.
-        self.is_served = self.needs_key = False
+        self.presets = conversions.presets = Presets(self.registry)
+        self.is_served = self.needs_key = False  # offline and in `run-batch` there is no server
         self._vllm_config = vllm_config
         self._process_inputs = process_inputs
-        conversions.default_preset = self.stacks.default
         _install()
+
+    def serve(self, presets: Presets, needs_key: bool) -> None:
+        """A server brings the presets that it keeps up to date."""
+        self.presets = conversions.presets = presets
+        self.is_served, self.needs_key = True, needs_key
 
     def process_inputs(
         self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
@@ -57,12 +64,16 @@ class Frontend:
 
         extra = getattr(params, "extra_args", None) or {}
         exchange = current_exchange.get()
-        preset = exchange.preset if exchange else self.stacks.default
+        preset = (exchange.assignment if exchange else self.presets.table.assign()).enforced
+        if preset and not preset.entries and not getattr(params, "structured_outputs", None):
+            preset = None  # an empty preset is there to give drafts to replies that have a format
         is_new = isinstance(params, SamplingParams) and type(extra.get(SPEC_KEY)) is not bytes
-        if is_new and (preset or any(key in extra for key in stacks.FIELDS)):
+        if is_new and (preset or any(key in extra for key in _OURS)):
             self._check_key()  # first, or a refusal would tell a stranger which tags exist
+            if is_prefill_leg(params, self._vllm_config):
+                return process(as_prefill_leg(params))
             try:
-                request = self._make_carrier(params, preset, process)
+                request = self._make_carrier(request_id, params, preset, process)
             except Refusal as refusal:
                 overload.record_refusal(refusal)
                 raise to_exception(refusal) from None
@@ -76,15 +87,17 @@ class Frontend:
 
     def _make_carrier(
         self,
+        request_id: str,
         params: SamplingParams,
-        preset: str,
+        preset: stacks.Preset | None,
         process: Callable[[SamplingParams], EngineCoreRequest],
     ) -> EngineCoreRequest:
         extra = params.extra_args or {}
         resolved = self.stacks.resolve(stacks.parse(extra), preset, current_caller.get())
         params = copy.copy(params)  # they are the caller's
-        params.extra_args = {key: value for key, value in extra.items() if key not in stacks.FIELDS}
-        if not resolved.entries:
+        params.extra_args = {key: value for key, value in extra.items() if key not in _OURS}
+        prediction = text if type(text := extra.get(PREDICTION_KEY)) is bytes else b""
+        if not (resolved.entries or preset or prediction):
             return process(params)
         overload.count_runs(params.n, self.registry.config)
         # vLLM's own matcher could not follow a backtrack, and its checks rewrite the grammar.
@@ -93,9 +106,15 @@ class Frontend:
         request = process(params)
         outcomes.expect(request)
         options = reply_options(request.params, reply_format, self._vllm_config)
-        program, arg, stack = resolved.arranged(options)
-        spec = RunSpec(program, arg, reply=True, stack=stack, patient=not self.is_served)
-        spec = msgspec.structs.replace(spec, top_logprobs=options.logprobs)
+        spec = msgspec.structs.replace(
+            resolved.spec(options, prediction),
+            reply=True,
+            patient=not self.is_served,
+            top_logprobs=options.logprobs,
+            request_id=request_id,
+        )
+        if exchange := current_exchange.get():
+            exchange.spec = spec
         request.params.extra_args[SPEC_KEY] = msgspec.msgpack.encode(spec)
         return request
 

@@ -1,7 +1,6 @@
 """What the routes ask of vLLM's server: tokenizing, adapters, and the engines."""
 
 import asyncio
-import contextlib
 from typing import Any
 
 import msgspec
@@ -14,15 +13,18 @@ from vllm.entrypoints.serve.tokenize.protocol import TokenizeCompletionRequest
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
-from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.tracing import extract_trace_headers
 
 from vllm_aici.api.metrics import Metrics
+from vllm_aici.api.rollout import Rollout
 from vllm_aici.api.service import Description, RunRequest, request_info
 from vllm_aici.api.stream import RunStream
 from vllm_aici.backends.vllm.api_server import conversions, frontend
 from vllm_aici.backends.vllm.api_server.chat_format import IS_CHAT
+from vllm_aici.backends.vllm.api_server.observer import Observer
 from vllm_aici.backends.vllm.api_server.presets import serve_as_models
 from vllm_aici.backends.vllm.engine.carriers import SPEC_KEY
+from vllm_aici.backends.vllm.reasoning import reasoning_markers
 from vllm_aici.backends.vllm.setup import config_of, tokenizer_spec
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.sampling import resolve
@@ -33,19 +35,26 @@ from vllm_aici.vocabulary import Vocabulary
 
 
 class VllmService:
-    def __init__(self, needs_key: bool) -> None:
+    def __init__(self, rollout: Rollout, needs_key: bool) -> None:
+        self._rollout = rollout
         self._needs_key = needs_key
 
     async def start(self, engine: Any, state: Any) -> None:
         self._engine = engine
-        _end_requests_at_shutdown(engine)
-        engine.input_processor.aici.is_served = True
-        engine.input_processor.aici.needs_key = self._needs_key
-        self._models = state.openai_serving_models
-        serve_as_models(self._models, engine.input_processor.aici.stacks.presets)
+        self._models = models = state.openai_serving_models
         self._tokenization = state.serving_tokenization
         self._vocabulary = Vocabulary(tokenizer_spec(engine.vllm_config))
-        frontend.metrics_readers.append(Metrics(self._models.model_name()).record)
+        metrics, is_base_model = Metrics(models.model_name()), models.is_base_model
+        frontend.metrics_readers.append(metrics.record)
+        self._rollout.start(
+            metrics,
+            self._vocabulary,
+            engine.model_config.max_model_len,
+            is_model=lambda name: is_base_model(name) or name in models.lora_requests,
+        )
+        engine.input_processor.aici.serve(self._rollout.presets, self._needs_key)
+        serve_as_models(models, self._rollout.presets)
+        Observer(engine, self._rollout, reasoning_markers(engine.vllm_config) is not None)
 
     async def describe(self) -> Description:
         options = config_of(self._engine.vllm_config)
@@ -70,6 +79,7 @@ class VllmService:
             self._params(body, spec, max(1, len(prompt))),
             run_id,
             lora_request=self._adapter(body),
+            trace_headers=extract_trace_headers(request.headers) or None,
             priority=body.priority or 0,
             reasoning_parser_kwargs={
                 "chat_template_kwargs": body.chat_template_kwargs or {},
@@ -145,22 +155,3 @@ class VllmService:
             output_kind=RequestOutputKind.FINAL_ONLY,
             extra_args={SPEC_KEY: msgspec.msgpack.encode(spec), **conversions.truncation(body)},
         )
-
-
-def _end_requests_at_shutdown(engine: Any) -> None:
-    """vLLM can cancel its reader of outputs before that has told anyone that the engine is gone.
-
-    The streams would stay open for ever, and the server would wait for them.
-    """
-    loop, shutdown = asyncio.get_running_loop(), engine.shutdown
-
-    def shutdown_and_tell(*args: Any, **kwargs: Any) -> None:
-        try:
-            shutdown(*args, **kwargs)
-        finally:
-            with contextlib.suppress(RuntimeError):  # the loop is closed, and nobody is left
-                loop.call_soon_threadsafe(
-                    engine.output_processor.propagate_error, EngineDeadError()
-                )
-
-    engine.shutdown = shutdown_and_tell
