@@ -47,6 +47,7 @@ class Link:
         self.chat = start.chat
         self.seq_id = 0
         self.shipped_files: set[str] = set()  # a typed program's, for tracebacks
+        self.is_reply = start.is_reply
         self.may_delegate = start.may_delegate
         self._cpu_ns = time.thread_time_ns()
 

@@ -33,6 +33,7 @@ from vllm_aici.generation.instruction import Ban, Generate, Source
 from vllm_aici.generation.machine import Generation
 from vllm_aici.generation.stops import Stop
 from vllm_aici.protocol import Lease, Sample, Sampled, Sampling, Splice, Step
+from vllm_aici.protocol.given import Given
 
 
 class Cancelled(BaseException):
@@ -150,6 +151,7 @@ class Session:
         self.settled = 0  # the host may have streamed this many tokens
         self._committed = 0
         self._keeps_tail = False
+        self._given = Given()
 
     def begin(self) -> None:
         """Let the entry that runs now see the prompt."""
@@ -179,8 +181,11 @@ class Session:
         self.sampling = structs.replace(self.sampling, **changes)
 
     def tokens_left(self) -> int:
-        used = len(self.tokens) - len(self.prompt) if self.started else 0
+        used = self._used() if self.started else 0
         return max(0, self.link.request.max_tokens - used)
+
+    def _used(self) -> int:
+        return len(self.tokens) - len(self.prompt) - self._given.total
 
     # Changing the tokens.
 
@@ -197,6 +202,12 @@ class Session:
         self._check_outer_bans(Splice(backtrack, tokens))
         if backtrack or tokens:
             self._send_splice(Splice(backtrack, tokens))
+
+    def add_prompt(self, tokens: list[int]) -> None:
+        """Force text that is no part of the answer."""
+        splice = Splice(0, tokens, is_prompt=not self.link.is_reply)
+        self._check_outer_bans(splice)
+        self._send_splice(splice)
 
     def sample(
         self,
@@ -292,7 +303,8 @@ class Session:
     def _check_outer_bans(self, splice: Splice) -> None:
         """An entry may force text that it bans itself, but not text that one around it bans."""
         kept = len(self.tokens) - splice.backtrack
-        forced = splice.ff_tokens[: self.tokens_left() + splice.backtrack]
+        room = None if splice.is_prompt else self.tokens_left() + splice.backtrack
+        forced = splice.ff_tokens[:room]
         for scope in self.bans:
             if scope.depth >= self.link.depth:
                 continue
@@ -344,7 +356,9 @@ class Session:
         self.tokens[kept:] = splice.ff_tokens
         if splice.backtrack:
             self._forget_from(kept)
-        if splice.ff_tokens and len(self.tokens) - len(self.prompt) > self.link.request.max_tokens:
+        if splice.is_prompt:
+            self._given = self._given.after(kept, len(splice.ff_tokens))
+        if splice.ff_tokens and self._used() > self.link.request.max_tokens:
             # A splice gets no reply, so a program that only forces text would never see its end.
             self.link.call(protocol.Idle(), protocol.Resumed)
 
@@ -397,6 +411,7 @@ class Session:
     def _forget_from(self, position: int) -> None:
         """The tokens from `position` on were removed."""
         self.cut_short = False
+        self._given = self._given.after(position, 0)
         self.settled = min(self.settled, position)
         self._committed = min(self._committed, position)
         for scope in self.bans:

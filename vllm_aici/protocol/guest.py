@@ -25,6 +25,7 @@ class Splice(Message, frozen=True):
     when_sampled: list[Token] = []  # inside `Sample.splices` only; empty matches any token
     heal: bool = False  # what follows will spell the removed bytes again
     generated: bool = False  # it is part of a generation, and no text of the controller's own
+    is_prompt: bool = False  # `max_tokens` does not count it, unless it is sent as a linear reply
 
 
 def splice_for(token: int, splices: list[Splice]) -> Splice | None:

@@ -15,6 +15,7 @@ class Start(Message, frozen=True):
     chat: ChatFormat = ChatFormat()
     stack: Stack = Stack()
     may_delegate: bool = False
+    is_reply: bool = False  # all text after the prompt goes to the client as one linear reply
 
     @property
     def may_share(self) -> bool:

@@ -244,6 +244,7 @@ def test_the_module_has_what_python_has_and_what_the_types_declare():
         "Step",
         "Field",
         "Quote",
+        "Span",
         "require_private",
         "is_server_side",
         "Request",

@@ -100,7 +100,8 @@ from vllm_aici.controller.api.tokens import (
     tokens_repr,
 )
 from vllm_aici.controller.api.typed.fields import Field, last_fields
-from vllm_aici.controller.api.typed.values import Quote, gen
+from vllm_aici.controller.api.typed.quotes import Quote, Span
+from vllm_aici.controller.api.typed.values import gen
 from vllm_aici.controller.api.variables import (
     append_var,
     check_var,
@@ -142,6 +143,7 @@ __all__ = [
     "RegexConstraint",
     "Request",
     "SeqId",
+    "Span",
     "Splice",
     "SqlConstraint",
     "State",

@@ -121,12 +121,16 @@ async def turn(
     """Add chat messages, and open the assistant's turn. A string is a user's message.
 
     It begins a conversation if the sequence is empty, and otherwise closes the reply so far.
-    The messages stay text, unless `special` lets them spell the template's markers.
+    The messages stay text, unless `special` lets them spell the template's markers. They are
+    prompt, so `max_tokens` does not count them.
     """
     session = await ready()
     session.undo_heal()
     given = [{"role": "user", "content": m} if isinstance(m, str) else m for m in messages]
-    await FixedTokens(chat(given, tools=tools, append=bool(session.tokens), special=special))
+    tokens = chat(given, tools=tools, append=bool(session.tokens), special=special)
+    if logs_steps():
+        print("FIXED", tokens_repr(tokens))
+    session.add_prompt(tokens)
 
 
 class StopToken(NextToken):
