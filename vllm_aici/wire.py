@@ -29,6 +29,8 @@ class Piece(Struct, omit_defaults=True):
     logprob: float | None = None  # these three are the model's own, before any mask
     top_logprobs: list[tuple[int, float]] = []
     entropy: float | None = None
+    drafted: bool = False  # it was sampled where a draft had guessed it
+    reason: str = ""  # why a check took tokens back
 
 
 class ForkDelta(Struct):
@@ -50,6 +52,7 @@ class ForkDelta(Struct):
     pieces: list[Piece] = []
     parent: int | None = None  # in a new fork's first delta, whose `pieces` start at the fork
     parent_pieces: int | None = None  # with it: how many pieces the parent had of its own by then
+    failed_entry: int | None = None  # with `error`: the place in the request's stack that raised it
 
 
 class Event(Struct, tag_field="object"):

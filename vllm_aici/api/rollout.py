@@ -1,5 +1,6 @@
 """A server's presets at work: it reloads their file, and measures the requests that they cover."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 from vllm_aici.api.metrics import Metrics
 from vllm_aici.api.shadow import PlainReply, Shadows
 from vllm_aici.errors import Refusal
+from vllm_aici.generation.replies import check_parser
 from vllm_aici.registry import Registry
 from vllm_aici.registry.access import Caller
 from vllm_aici.registry.presets import Assignment, Presets
@@ -38,10 +40,18 @@ class Rollout:
             if is_model(preset.name):
                 raise Refusal("that is already the name of a model")
 
+        def check_calls(preset: Preset) -> None:
+            """A stack that watches a reply has to read the calls in it."""
+            if any(re.search(rb"\bwatch\(", entry.program.source) for entry in preset.entries):
+                try:
+                    check_parser(vocabulary.spec.tool_parser)
+                except ValueError as error:
+                    raise Refusal(str(error)) from None
+
         self._metrics = metrics
         self._shadows = Shadows(vocabulary, self.registry.config, max_model_len)
-        self.presets.require(check_name)
-        self.presets.require(self._shadows.check)
+        for check in check_name, check_calls, self._shadows.check:
+            self.presets.require(check)
         if self.registry.config.presets:
             self._show_presets()
             watch = partial(self.presets.watch, self._stop, self._on_reload)

@@ -18,6 +18,7 @@ from vllm_aici.api.spelling import Speller
 from vllm_aici.api.sse import EventResponse, while_connected
 from vllm_aici.api.stream import RunStream
 from vllm_aici.config import MAX_PROGRAM_BYTES, MIB
+from vllm_aici.core.conversation import pack_conversation
 from vllm_aici.core.events import RunSpec
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import RequestInfo
@@ -59,7 +60,7 @@ def router(service: Service, rollout: Rollout) -> APIRouter:
             stream.close()
             observation.end()
 
-        events = _observed(stream, observation, spec)
+        events = _observed(stream, observation, spec, body)
         if body.stream is not False:
             speller = Speller(stream.transcript) if body.spell_tokens else None
             return EventResponse(_events(initial, events, speller), close)
@@ -91,7 +92,9 @@ async def _parse(request: Request) -> RunRequest:
         raise Refusal(f"bad request: {str(error)[:300]}") from None
 
 
-async def _observed(stream: RunStream, observation: Observation, spec: RunSpec) -> _Events:
+async def _observed(
+    stream: RunStream, observation: Observation, spec: RunSpec, body: RunRequest
+) -> _Events:
     async for event in stream.events():
         if isinstance(event, wire.RunDelta) and any(fork.text for fork in event.forks):
             observation.on_text()
@@ -104,7 +107,9 @@ async def _observed(stream: RunStream, observation: Observation, spec: RunSpec) 
             request = RequestInfo(len(tokens) + (fork.finish_reason != "length"))
             options = spec.stack.options
             options = options if spec.program else replace(options, ignore_eos=spec.ignore_eos)
-            observation.on_reply(PlainReply(spec.run_id, prompt, tokens, request, options))
+            reply = PlainReply(spec.run_id, prompt, tokens, request, options)
+            conversation = pack_conversation(body.messages, body.tools)
+            observation.on_reply(reply._replace(conversation=conversation))
 
 
 async def _read_all(events: _Events) -> None:

@@ -41,6 +41,7 @@ class PlainReply(NamedTuple):
     request: p.RequestInfo
     options: p.ReplyOptions = p.ReplyOptions()
     chat: p.ChatFormat = p.ChatFormat()
+    conversation: p.Conversation = p.Conversation()
 
 
 class Shadows:
@@ -146,9 +147,15 @@ class Shadows:
     def _run(self, preset: Preset, reply: PlainReply) -> Run:
         # A format would splice in text of its own, in other tokens than the model's.
         options = replace(reply.options, format=None, logprobs=None, keep_stop=True)
-        spec = preset.resolved().spec(options)
-        spec = replace(spec, reply=True, chat=reply.chat, request_id=reply.request_id)
-        return Run(self._context, replace(spec, fallback=None), reply.prompt, reply.request)
+        spec = replace(
+            preset.resolved().spec(options),
+            reply=True,
+            chat=reply.chat,
+            conversation=reply.conversation,
+            request_id=reply.request_id,
+            fallback=None,
+        )
+        return Run(self._context, spec, reply.prompt, reply.request)
 
     def _until_it_asks(self, run: Run) -> None:
         """Start the run if need be, and carry messages while its guest has more to say."""

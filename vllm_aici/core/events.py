@@ -4,7 +4,16 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from vllm_aici.protocol import ChatFormat, Message, Program, Stack, Step, Value, WriteVar
+from vllm_aici.protocol import (
+    ChatFormat,
+    Conversation,
+    Message,
+    Program,
+    Stack,
+    Step,
+    Value,
+    WriteVar,
+)
 
 FinishReason = Literal[
     "aici-stop", "length", "eos", "abort", "fail", "deadlock", "aici-out-of-fuel"
@@ -43,6 +52,7 @@ class RunSpec(Value, frozen=True):
     labels: list[str] = field(default_factory=list)  # of the entries in metrics, or "" for none
     # Writes the plain reply. If it is given, a preset that fails is left out, and the run goes on.
     fallback: Program | None = None
+    conversation: Conversation = Conversation()
 
 
 class Usage(Struct, gc=False):
@@ -77,6 +87,8 @@ class Spliced(Event, frozen=True):
     tokens: list[int]
     forced: bool
     step: Step | None = None
+    drafted: bool = False  # it was sampled where a draft had guessed it
+    reason: str = ""  # why a check took tokens back
 
 
 class Logged(Event, frozen=True):

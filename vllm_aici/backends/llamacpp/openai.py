@@ -119,8 +119,8 @@ class _Reply:
             for i in range(body.n):
                 own = replace(body, seed=None if body.seed is None else body.seed + i)
                 run = self._service.make_run(spec, own, tokens)
-                reply = PlainReply(spec.request_id, tokens, [], run.request, spec.stack.options)
-                self._replies.append(reply._replace(chat=run.spec.chat))
+                known = run.request, spec.stack.options, run.spec.chat, run.spec.conversation
+                self._replies.append(PlainReply(spec.request_id, tokens, [], *known))
                 listeners[run] = Choice(len(listeners), run, bool(body.stream), post)
         self._abort = await self._service.submit(listeners)
 

@@ -14,6 +14,7 @@ from vllm_aici.api.service import Description, RunRequest, request_info
 from vllm_aici.api.stream import RunStream
 from vllm_aici.backends.llamacpp.engine import Engine, Listener
 from vllm_aici.controller.chat import render_chat
+from vllm_aici.core.conversation import pack_conversation
 from vllm_aici.core.events import Penalties, RunSpec
 from vllm_aici.core.run import Run
 from vllm_aici.core.transcript import Transcript
@@ -73,7 +74,15 @@ class LlamaService:
         chat = ChatFormat(msgspec.json.encode(body.chat_template_kwargs or {}))
         asked = body.penalties(self._context.vocabulary.size)
         penalties = None if asked == Penalties() else asked
-        spec = replace(spec, priority=body.priority or 0, chat=chat, penalties=penalties)
+        spec = replace(
+            spec,
+            priority=body.priority or 0,
+            chat=chat,
+            conversation=pack_conversation(
+                body.messages, body.tools, getattr(body, "tool_choice", None)
+            ),
+            penalties=penalties,
+        )
         return Run(self._context, spec, prompt, request)
 
     async def submit(self, listeners: dict[Run, Listener]) -> Callable[[], None]:

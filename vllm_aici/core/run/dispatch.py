@@ -198,6 +198,8 @@ class Run(RunState):
                 self._probe(sequence, message)
             case p.Beams():
                 self._search(sequence, message)
+            case p.ReadConversation(field):
+                self.tell(sequence, p.Answered(getattr(self.spec.conversation, field)))
             case p.Ask():
                 self._ask(sequence, message)
             case p.Delegate():

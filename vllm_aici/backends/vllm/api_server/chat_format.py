@@ -3,8 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 from vllm.v1.engine import EngineCoreRequest
 
+from vllm_aici.backends.vllm.api_server.conversation import detach
 from vllm_aici.backends.vllm.engine.carriers import SPEC_KEY
 from vllm_aici.backends.vllm.reasoning import expects_thinking
 from vllm_aici.core.events import RunSpec
@@ -22,14 +24,15 @@ def add_chat_format(
 ) -> None:
     """Call it once vLLM has set the request's `reasoning_parser_kwargs`, which only chats have."""
     params = request.sampling_params
+    conversation = params and detach(params.extra_args or {})
     if params is None or type((params.extra_args or {}).get(SPEC_KEY)) is not bytes:
         return
     given, ended = request.reasoning_parser_kwargs, request.reasoning_ended
     chat = chat_format(vllm_config, has_markers, given, request.prompt_token_ids, ended)
-    if chat != ChatFormat():
+    if chat != ChatFormat() or conversation:
         spec = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec)
-        encoded = msgspec.msgpack.encode(msgspec.structs.replace(spec, chat=chat))
-        params.extra_args = {**params.extra_args, SPEC_KEY: encoded}
+        spec = replace(spec, chat=chat, conversation=conversation or spec.conversation)
+        params.extra_args = {**params.extra_args, SPEC_KEY: msgspec.msgpack.encode(spec)}
 
 
 def chat_format(

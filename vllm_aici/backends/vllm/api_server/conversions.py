@@ -12,7 +12,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from vllm_aici.api.exchange import current_exchange
-from vllm_aici.backends.vllm.api_server import overload
+from vllm_aici.backends.vllm.api_server import conversation, overload
 from vllm_aici.backends.vllm.engine.carriers import TRUNCATION_KEY
 from vllm_aici.core.sampling import MIN_TEMPERATURE
 from vllm_aici.errors import Refusal
@@ -34,6 +34,7 @@ def install() -> None:
     for kind in ChatCompletionRequest, CompletionRequest, ResponsesRequest:
         wrap(kind, "to_sampling_params", _to_sampling_params)
     wrap(SamplingParams, "_verify_args", _keep_truncation)
+    conversation.install()
 
 
 def truncation(request: Any) -> dict[str, bytes]:
@@ -75,9 +76,12 @@ def _to_sampling_params(convert: Any, request: Any, *args: Any, **kwargs: Any) -
         prediction = predicted_text(getattr(request, "prediction", None))
     except Refusal as refusal:
         raise VLLMValidationError(str(refusal)) from None
-    if prediction or _has_controller(request.vllm_xargs):
+    params, has_controller = convert(request, *args, **kwargs), _has_controller(request.vllm_xargs)
+    if prediction or has_controller:
         overload.expect_runs()
-    params = convert(request, *args, **kwargs)
+    exchange = current_exchange.get()
+    if has_controller or (exchange and exchange.assignment.side == "shadow"):
+        params = conversation.attach(request, params)
     if prediction:
         params.extra_args = {**(params.extra_args or {}), PREDICTION_KEY: prediction}
     return params

@@ -16,6 +16,7 @@ from vllm_aici.api.exchange import current_exchange
 from vllm_aici.api.rollout import Observation, Rollout
 from vllm_aici.api.shadow import PlainReply
 from vllm_aici.backends.vllm.api_server.chat_format import chat_format
+from vllm_aici.backends.vllm.api_server.conversation import detach
 from vllm_aici.backends.vllm.api_server.errors import to_exception
 from vllm_aici.backends.vllm.engine.carriers import SPEC_KEY
 from vllm_aici.core.events import RunSpec
@@ -77,6 +78,8 @@ class Observer:
         observation, started_ns = self._rollout.observe(assignment), time.time_ns()
         replies: dict[int, list[int]] = defaultdict(list)
         prompt: list[int] = []
+        # Read it now: it is taken out of the parameters on the way to the engine.
+        conversation = observation.in_shadow and detach(dict(params.extra_args or {}))
         status = 499
         try:
             async with contextlib.aclosing(outputs):
@@ -90,6 +93,8 @@ class Observer:
                     if observation.in_shadow:
                         prompt = prompt or list(output.prompt_token_ids or ())
                         reply = self._plain_reply(prompt, params, request_id, options, reasons)
+                        if reply and conversation:
+                            reply = reply._replace(conversation=conversation)
                         _collect(output, params, replies, observation, reply)
                     if output.finished:
                         status = 500 if "error" in reasons else 499 if "abort" in reasons else 200

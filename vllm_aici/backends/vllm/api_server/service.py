@@ -26,6 +26,7 @@ from vllm_aici.backends.vllm.api_server.presets import serve_as_models
 from vllm_aici.backends.vllm.engine.carriers import SPEC_KEY
 from vllm_aici.backends.vllm.reasoning import reasoning_markers
 from vllm_aici.backends.vllm.setup import config_of, tokenizer_spec
+from vllm_aici.core.conversation import pack_conversation
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.sampling import resolve
 from vllm_aici.core.transcript import Transcript
@@ -73,7 +74,8 @@ class VllmService:
 
     async def start_run(self, spec: RunSpec, body: RunRequest, request: Request) -> RunStream:
         prompt, rendered = await self._render(body, request)
-        run_id, spec = spec.run_id, msgspec.structs.replace(spec, empty_prompt=not prompt)
+        run_id, conversation = spec.run_id, pack_conversation(body.messages, body.tools)
+        spec = msgspec.structs.replace(spec, empty_prompt=not prompt, conversation=conversation)
         outputs = self._engine.generate(
             rendered,
             self._params(body, spec, max(1, len(prompt))),
