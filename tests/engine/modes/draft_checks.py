@@ -73,6 +73,8 @@ def drafts_change_no_token(engine):
     for entries, values in CASES[: engine.mode.runs]:
         entries = [e.replace("LENGTH", str(length)) if isinstance(e, str) else e for e in entries]
         values = {**common, "max_tokens": length, **values}
+        if engine.scheduler.num_spec_tokens:  # vLLM's verification uses a seed in another way
+            values["temperature"] = 0
         with counting() as counts:
             (plain,) = engine.generate([prompt], stack(drafting_from(""), *entries, **values))
             assert not counts

@@ -4,14 +4,13 @@ It works on bytes, since a reply seldom spells a text in the tokens that its sou
 """
 
 import copy
-import os
 import re
 from array import array
 from typing import NamedTuple
 
 from vllm_aici.core.drafts import layouts
 from vllm_aici.core.drafts.layouts import Layout, Place
-from vllm_aici.core.drafts.sources import TAIL_BYTES, Allowance, Record, Source
+from vllm_aici.core.drafts.sources import TAIL_BYTES, Allowance, Record, Source, common_length
 from vllm_aici.protocol import MAX_DRAFTS
 from vllm_aici.vocabulary import Vocabulary
 
@@ -143,7 +142,7 @@ class Drafter:
         """Enter the last guess in its records, whether or not it became a draft."""
         written = bytes(self._text[self._guessed_at : self._guessed_at + 4 * _GUESS_BYTES])
         for text, matched, record in self._guess:
-            held = len(os.path.commonprefix([text, written]))
+            held = common_length(text, written)
             missed = held < min(len(text), len(written))
             record.add(matched, held, missed)
             if held < len(text):

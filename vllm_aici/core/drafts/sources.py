@@ -1,5 +1,6 @@
 """Texts that a reply may be repeating, and how to find the reply's place in one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,6 +56,12 @@ class Allowance:
         if affords := num_bytes <= self._bytes:
             self._bytes -= num_bytes
         return affords
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Of the start that they share."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 class Match(NamedTuple):

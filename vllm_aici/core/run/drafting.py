@@ -1,15 +1,16 @@
-"""From a guess to the draft of a pass: which of its tokens are worth a position, and their masks."""
+"""From a guess to the draft of a pass: the tokens that are worth a position, and their masks."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from itertools import takewhile
 
 from vllm_aici import protocol as p
 from vllm_aici.core.drafts.drafter import Piece
-from vllm_aici.core.drafts.sources import Source
+from vllm_aici.core.drafts.price import Price
+from vllm_aici.core.drafts.sources import Source, common_length
 from vllm_aici.core.run.state import RunState
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.logits.analysis import takes_drafts
+from vllm_aici.vocabulary import Vocabulary
 
 
 def lay_out(run: RunState, sequence: Sequence, given: p.Layout) -> None:
@@ -36,27 +37,29 @@ def count(run: RunState, sequence: Sequence, drafted: int, accepted: int) -> Non
         usage.rejected_prediction += drafted - accepted
 
 
-def guess(run: RunState, sequence: Sequence) -> list[int]:
+def guess(run: RunState, sequence: Sequence, price: Price) -> list[int]:
     """The tokens that will probably follow the sequence, as far as they are worth their price."""
-    drafter, context = sequence.drafter, run.context
-    if drafter.is_idle or not context.price.most or not takes_drafts(sequence.sampling):
+    drafter, vocabulary = sequence.drafter, run.context.vocabulary
+    if drafter.is_idle or not price.most or not takes_drafts(sequence.sampling):
         return []
-    pieces = drafter.guess(sequence.context, context.vocabulary)
     # The draw after the last draft token needs room too.
-    most = min(context.price.most, run.limit(sequence) - len(sequence) - 1)
-    tokens, gain = _worth_trying(run, pieces, most)
-    return tokens if gain >= context.price.least_gain else []
+    most = min(price.most, run.limit(sequence) - len(sequence) - 1)
+    pieces = drafter.guess(sequence.context, vocabulary)
+    tokens, gain = _worth_trying(pieces, vocabulary, price.least_chance, most)
+    return tokens if gain >= price.least_gain else []
 
 
-def _worth_trying(run: RunState, pieces: list[Piece], most: int) -> tuple[list[int], float]:
-    """Those tokens, and how many of them are expected to be kept."""
+def _worth_trying(
+    pieces: list[Piece], vocabulary: Vocabulary, least: float, most: int
+) -> tuple[list[int], float]:
+    """The tokens whose chance is at least `least`, and how many of them will probably be kept."""
     tokens: list[int] = []
-    chance, gain, least = 1.0, 0.0, run.context.price.least_chance
+    chance, gain = 1.0, 0.0
     with suppress(ValueError):  # the vocabulary cannot spell it
         for piece in pieces:
             if chance * (each := piece.chance) < least:
                 break
-            for token in run.context.vocabulary.tokenize(piece.text, special=False):
+            for token in vocabulary.tokenize(piece.text, special=False):
                 if len(tokens) >= most or (chance := chance * each) < least:
                     return tokens, gain
                 tokens.append(token)
@@ -70,19 +73,19 @@ def draft_for(run: RunState, sequence: Sequence) -> list[int]:
     if type(call) is not p.Sample or call.lease is None or not run.context.price.most:
         return []
     if call.lease.drafts is None:
-        tokens = guess(run, sequence)
+        tokens = guess(run, sequence, run.context.price)
     else:  # the controller was told of the guess, and has given a mask for each token
         tokens = [draft.token for draft in sequence.path] if takes_drafts(sequence.sampling) else []
     room = min(call.lease.max_tokens - len(sequence.drawn), run.limit(sequence) - len(sequence))
     return tokens[: len(masks_after(sequence, tokens[: room - 1]))]
 
 
-def masks_after(sequence: Sequence, tokens: Iterable[int]) -> list[bytes | None]:
+def masks_after(sequence: Sequence, tokens: list[int]) -> list[bytes | None]:
     """The mask after each of `tokens`, for as long as the sequence may go that way."""
     lease = sequence.call.lease if type(sequence.call) is p.Sample else None
     if lease and lease.drafts is not None:
-        pairs = zip(sequence.path, tokens, strict=False)
-        return [draft.mask for draft, _ in takewhile(lambda pair: pair[0].token == pair[1], pairs)]
+        length = common_length([draft.token for draft in sequence.path], tokens)
+        return [draft.mask for draft in sequence.path[:length]]
     if lease is None and sequence.steered:
         return []
     mask, ends = sequence.mask, lease.until if lease and lease.steers else None

@@ -176,8 +176,8 @@ def _deliver(run: RunState, sequence: Sequence, splice: p.Splice | None, replace
     if sequence.reads_drafts and sequence.drafts:
         drafts = [*(draw.token for draw in sequence.ahead), *sequence.drafts][: p.MAX_DRAFTS]
     elif sequence.reads_drafts and not sequence.ahead:
-        drafts = drafting.guess(run, sequence)
-    sequence.expects_draft = bool(drafts)
+        drafts = drafting.guess(run, sequence, run.context.price)
+    sequence.expects_draft = bool(drafts) and not sequence.drafts
     sampled = p.Sampled(
         backtrack=splice.backtrack - replaced if splice else 0,
         tokens=tokens + splice.ff_tokens if splice else tokens,

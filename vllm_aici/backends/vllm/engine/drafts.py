@@ -121,7 +121,7 @@ def _is_decoding(segment: Segment) -> bool:
 def _can_check_drafts(scheduler: "Scheduler") -> bool:
     config, groups = scheduler.vllm_config, scheduler.kv_cache_manager.coordinator
     return not (
-        scheduler.num_spec_tokens  # the server's own drafter has the rows
+        scheduler.num_spec_tokens  # the server's own drafter has the rows; see `proposals`
         # Recurrent state cannot be cut back to a rejected token.
         or {type(group) for group in groups.single_type_managers} - POSITIONAL
         # The stages of a pipeline tell each other one token for a request.

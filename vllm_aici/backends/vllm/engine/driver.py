@@ -23,10 +23,11 @@ from vllm_aici.backends.vllm.engine.decision import Phase
 from vllm_aici.backends.vllm.engine.decoding.followers import Miss
 from vllm_aici.backends.vllm.engine.decoding.instructions import Conditions, Rows, instruct, keep_up
 from vllm_aici.backends.vllm.engine.forced_logprobs import ForcedLogprobs
+from vllm_aici.backends.vllm.engine.proposals import Proposals
 from vllm_aici.backends.vllm.engine.sequence_manager import SequenceManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.engine.timing import MAX_WAIT_S, NEGLIGIBLE_S, SLOW_STEP_S, StepClock
-from vllm_aici.backends.vllm.worker.messages import Instruction, drafts_of
+from vllm_aici.backends.vllm.worker.messages import Guess, Instruction, drafts_of
 from vllm_aici.core.context import Context
 from vllm_aici.core.run import Run
 from vllm_aici.core.run.drafting import masks_after
@@ -49,6 +50,7 @@ class Step:
     positions: int
     sampling: list[str]  # the segments that it samples for
     conditions: dict[str, Conditions] = field(default_factory=dict)
+    guesses: dict[str, Guess] = field(default_factory=dict)
     misses: list[Miss] = field(default_factory=list)
     waits: dict[SequenceState, float] = field(default_factory=dict)  # seconds, for each mask
     has_drafts: bool = False  # it makes some that controllers will read
@@ -61,9 +63,8 @@ class Orders(NamedTuple):
 
     masks: dict[str, list[bytes | None]]  # of its next token, and after each of a drafter's
     draft_masks: dict[str, list[bytes | None]]  # after each token of its controller's draft
-    instructed: dict[
-        str, Instruction | None
-    ]  # the sampler hook treats it, and needs to be told this
+    guesses: dict[str, Guess]  # for the server's drafter
+    instructed: dict[str, Instruction | None]  # for the sampler hook; `None` if it has the latest
 
 
 class Driver:
@@ -81,6 +82,7 @@ class Driver:
         self.sequences = SequenceManager(scheduler, context, self.host.deliver)
         self._forced = ForcedLogprobs(scheduler, self.sequences.factory)
         self._arrivals = Arrivals(scheduler, self.sequences.factory, self.sequences.pins)
+        self._proposals = Proposals(scheduler, context)
         self.carriers: dict[str, Carrier] = {}
         self._by_run: dict[Run, Carrier] = {}
         self._scheduler = scheduler
@@ -212,7 +214,7 @@ class Driver:
 
     def masks(self, output: SchedulerOutput) -> Orders:
         """While the model runs: how the segments that sample in the newest step are to draw."""
-        orders = Orders({}, {}, {})
+        orders = Orders({}, {}, {}, {})
         if self._synchronous:
             self._begin_step(output)
             self._deliver_postponed()
@@ -251,6 +253,8 @@ class Driver:
                     state.sequence, drafts[request_id]
                 )
                 rows = rows + after
+            if segment is state.segment and (guess := self._proposals.guess(state)):
+                orders.guesses[request_id] = step.guesses[request_id] = guess
             keep_up(state)
             instruction = instruct(state, segment)
             if segment.instructed:
@@ -274,6 +278,9 @@ class Driver:
         for output in outputs:
             if state := self.sequences.by_segment.get(request_id := output.request_id):
                 under = step.conditions[request_id]
+                if self._scheduler.num_spec_tokens:
+                    guess = step.guesses.get(request_id)
+                    self._proposals.on_output(state, output.new_token_ids, guess)
                 if request_id in rows or request_id in drafts:
                     proposed = tuple(takewhile(lambda t: t >= 0, drafts.get(request_id, ())))
                     under = Conditions(under.masks, under.sampling, rows.get(request_id), proposed)

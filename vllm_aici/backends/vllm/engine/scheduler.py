@@ -98,17 +98,17 @@ class AiciScheduler(Scheduler):
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
         theirs = super().get_grammar_bitmask(scheduler_output)
-        masks, draft_masks, instructed = self.aici.masks(scheduler_output)
+        masks, draft_masks, guesses, instructed = self.aici.masks(scheduler_output)
         # A loop with steps in flight may hold outputs here that have to go first.
         if self.vllm_config.max_concurrent_batches == 1:
             self._send_last_outputs()
         ours = self._add_masks(theirs, masks) if masks else theirs
-        if not (instructed or draft_masks):
+        if not (instructed or draft_masks or guesses):
             return ours
         ours = ours or GrammarOutput([], np.zeros((0, 0), np.int32))
         changes = {request_id: new for request_id, new in instructed.items() if new}
         masked, bitmask = ours.structured_output_request_ids, ours.grammar_bitmask
-        return StepInput(masked, bitmask, list(instructed), changes, draft_masks)
+        return StepInput(masked, bitmask, list(instructed), changes, draft_masks, guesses)
 
     def _add_masks(
         self, theirs: GrammarOutput | None, masks: dict[str, list[bytes | None]]

@@ -158,8 +158,7 @@ class SequenceManager:
         self._deliver(Output(state.run, state.sequence, draws, under.drafts))
         if isinstance(sample, p.Sample) and state.sequence.thinking:
             state.awaited = True
-            is_drafting = self.drafts.enabled and state.sequence.expects_draft
-            is_worth_a_wait = sample.breaks_off or is_drafting
+            is_worth_a_wait = sample.breaks_off or state.sequence.expects_draft
             state.between_calls = Phase.EDITING if is_worth_a_wait else Phase.THINKING
             state.backoff.on_question()
 

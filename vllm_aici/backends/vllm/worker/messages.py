@@ -20,6 +20,13 @@ class Instruction(NamedTuple):
     followers: tuple[str, ...] = ()
 
 
+class Guess(NamedTuple):
+    """The tokens that will probably stand from `position` on."""
+
+    position: int
+    tokens: list[int]
+
+
 @dataclass
 class StepInput(GrammarOutput):
     """vLLM hands this to every rank once the forward pass is under way."""
@@ -28,6 +35,7 @@ class StepInput(GrammarOutput):
     changes: dict[str, Instruction] = field(default_factory=dict)
     # For each request with a controller's draft, the mask after each token that may be kept.
     draft_masks: dict[str, list[bytes | None]] = field(default_factory=dict)
+    guesses: dict[str, Guess] = field(default_factory=dict)  # for the server's drafter to propose
 
 
 def drafts_of(step: SchedulerOutput) -> dict[str, list[int]]:

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcReque
 from vllm_aici.backends.vllm.worker.drafts import DraftChecker, Masks
 from vllm_aici.backends.vllm.worker.messages import ReadoutKey, StepInput
 from vllm_aici.backends.vllm.worker.processor import ProgramProcessor
+from vllm_aici.backends.vllm.worker.proposals import ProposalHook
 
 
 class SamplerHook:
@@ -24,6 +25,7 @@ class SamplerHook:
         self._readouts: dict[ReadoutKey, torch.Tensor] = {}
         self._drafts = DraftChecker(runner, self.processor.xp)
         self._draft_masks: Masks = {}  # of this step
+        self._proposals = ProposalHook(runner, self.processor.xp)
 
         masker, scorer = runner.structured_outputs_worker, runner.prompt_logprobs_worker
         self._sample, runner.sample = runner.sample, self.sample
@@ -39,7 +41,7 @@ class SamplerHook:
         self._sampler.needs_logits_processing[slots] = True
         if hasattr(self._sampler, "may_mask_logits"):
             self._sampler.may_mask_logits[slots] = True
-        masks = grammar_output.draft_masks
+        masks, self._proposals.guesses = grammar_output.draft_masks, grammar_output.guesses
         result = self._sample_drafts(hidden_states, input_batch, grammar_output, masks)
         self._readouts = self.processor.finish(result[0].sampled_token_ids)
         return result
