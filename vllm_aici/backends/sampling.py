@@ -65,6 +65,7 @@ def draw_along(
     for token, mask in zip(draft, drafting.masks_after(sequence, draft), strict=True):
         if token != draws[-1].token:
             break
+        draws[-1] = draws[-1]._replace(drafted=True)
         ahead.context.append(token)
         ahead.mask = mask
         draws.append(draw(row_after(len(draws)), run, ahead))

@@ -29,6 +29,7 @@ class Draw(NamedTuple):
     mask: bytes | None
     sampling: Sampling = _UNCHANGED
     readout: Readout = _NOTHING_READ
+    drafted: bool = False  # a draft had guessed it, so its pass went on to the next position
 
 
 @dataclass(eq=False, slots=True)

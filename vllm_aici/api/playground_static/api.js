@@ -14,11 +14,18 @@ export async function call(path, { body, signal } = {}) {
     headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },
     body: body && JSON.stringify(body),
     signal,
-  });
+  }).catch(unreachable);
   if (response.ok) return response;
   const { status } = response;
   const cause = status === 401 ? "the API key is missing or wrong." : refusal(await response.text());
   throw Object.assign(new Error(`${status}: ${cause}`), { status });
+}
+
+/** A browser says no more of a refused or broken connection than that it failed. */
+function unreachable(error) {
+  if (!(error instanceof TypeError)) throw error;
+  const cause = navigator.onLine ? "It may have stopped, or may still be loading its model." : "This computer is offline.";
+  throw new Error(`The server at ${location.host} does not answer. ${cause}`);
 }
 
 export const get = async (path) => parse(await (await call(path)).text());
@@ -45,7 +52,7 @@ export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
   for (;;) {
-    const { value, done } = await reader.read();
+    const { value, done } = await reader.read().catch(unreachable);
     if (done) throw new Error("The connection closed before the run ended.");
     const lines = (pending + value).split("\n");
     pending = lines.pop();

@@ -3,6 +3,18 @@
 import { call, parse } from "./api.js";
 import { $, element, say } from "./dom.js";
 
+const TYPING_MS = 2000;
+let typedAt = -Infinity;
+
+addEventListener("input", () => (typedAt = performance.now()), true);
+// Whoever starts a run has finished typing.
+$("inputs").addEventListener("submit", () => (typedAt = -Infinity));
+
+function isTyping() {
+  const field = document.activeElement;
+  return field.matches("#asks input") || (field.matches("input, textarea") && performance.now() - typedAt < TYPING_MS);
+}
+
 export function showAsk({ run_id: runId, ask_id: askId, fork, value }) {
   const input = element("input", { className: "grow", placeholder: "JSON, or else plain text", ariaLabel: "Answer" });
   const fault = element("p", { className: "hint", role: "alert", hidden: true });
@@ -13,6 +25,9 @@ export function showAsk({ run_id: runId, ask_id: askId, fork, value }) {
     fault,
   ]);
   form.dataset.fork = fork;
+  // The next question takes this one's place, and so gets the second click or a held key's repeats.
+  form.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+  form.addEventListener("keydown", (event) => event.key === "Enter" && event.repeat && event.preventDefault());
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     if (input.readOnly) return; // the answer is on its way
@@ -28,7 +43,7 @@ export function showAsk({ run_id: runId, ask_id: askId, fork, value }) {
   });
   $("asks").append(form);
   // A question never takes the focus from someone who is typing.
-  if (!document.activeElement.matches("input, textarea")) input.focus();
+  if (!isTyping()) input.focus();
   else if (form === $("asks").firstChild) form.scrollIntoView({ block: "nearest" });
 }
 

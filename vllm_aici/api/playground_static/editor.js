@@ -10,6 +10,9 @@ const FRAMES = {
   json: (error) => [...error.matchAll(/\bline (\d+)/g)],
 };
 
+// By a program's text, the edits that led to it. So undo outlives a change of draft or of stack.
+const histories = new Map();
+
 export class Editor {
   #ace;
   #language;
@@ -29,6 +32,8 @@ export class Editor {
       enableKeyboardAccessibility: true,
       textInputAriaLabel: "Program",
     });
+    if (histories.has(text)) this.#ace.session.setUndoManager(histories.get(text));
+    histories.delete(text);
     this.#ace.on("change", () => {
       this.unmark();
       onEdit();
@@ -45,12 +50,12 @@ export class Editor {
     this.#ace.resize();
   }
 
-  /** Marks the line that `error` names. With `quoted`, only if the error also shows its text. */
-  mark(error, quoted) {
+  /** Marks the innermost line of this program that `error` names. */
+  mark(error) {
     const { session } = this.#ace;
     const row = FRAMES[this.#language](error)
       .map((frame) => frame[1] - 1)
-      .find((row) => row < session.getLength() && (!quoted || error.includes(session.getLine(row).trim())));
+      .find((row) => row < session.getLength());
     if (row === undefined) return;
     this.unmark();
     this.#markedRow = session.highlightLines(row, row, "failing-line");
@@ -66,6 +71,8 @@ export class Editor {
   }
 
   destroy() {
+    const history = this.#ace.session.getUndoManager();
+    if (history.canUndo()) histories.set(this.text, history);
     this.#ace.destroy();
   }
 }

@@ -108,6 +108,24 @@ async def main():
     ],
   },
   {
+    title: "A prediction: the same reply in fewer passes",
+    prompt: "The months of the year are January,",
+    compare: true,
+    maxTokens: "24",
+    stack: [
+      {
+        name: "pyctrl",
+        program: python`
+async def main():
+    # The guess leaves out June. The model writes it all the same, and the guess finds its place again.
+    guess = " February, March, April, May, July, August, September, October, November, and December."
+    with aici.draft(guess):
+        await aici.rest()
+`,
+      },
+    ],
+  },
+  {
     title: "JavaScript",
     prompt: "The capital of France is Paris. The capital of",
     stack: [

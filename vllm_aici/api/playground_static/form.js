@@ -4,9 +4,9 @@ import { $, button, element } from "./dom.js";
 import { Entry } from "./entry.js";
 import { complete, languageOf } from "./inputs.js";
 
-const TEXTS = { prompt: "prompt", temperature: "temperature", maxTokens: "max-tokens", seed: "seed" };
+const TEXTS = { prompt: "prompt", temperature: "temperature", maxTokens: "max-tokens", seed: "seed", tools: "tools", model: "preset" };
 const SWITCHES = { chat: "as-chat", compare: "compare", probabilities: "probabilities" };
-const ROLES = ["system", "user", "assistant"];
+const ROLES = ["system", "user", "assistant", "tool"];
 
 export class Form {
   #entries = [];
@@ -16,7 +16,7 @@ export class Form {
     this.#onEdit = onEdit;
     $("inputs").addEventListener("input", ({ target }) => {
       // The menu is no input of the run, and an editor reports its own changes.
-      if (target === $("example") || target.closest(".program")) return;
+      if (target === $("example") || target === $("title") || target.closest(".program")) return;
       if (target.name === "mode") this.#showMode();
       onEdit();
     });
@@ -41,6 +41,7 @@ export class Form {
   set inputs(inputs) {
     for (const [name, id] of Object.entries(TEXTS)) $(id).value = inputs[name];
     for (const [name, id] of Object.entries(SWITCHES)) $(id).checked = inputs[name];
+    this.#choose(inputs.model);
     $("as-prompt").checked = !inputs.chat;
     for (const entry of this.#entries) entry.editor.destroy();
     this.#entries = inputs.stack.map(
@@ -56,14 +57,27 @@ export class Form {
     for (const entry of this.#entries) entry.describe();
   }
 
-  /** Marks the failing line in each program that is still the one that ran. */
-  mark(error, ran) {
-    const languages = ran.stack.map((entry) => languageOf(entry.name));
+  /** Marks the line at which the entry at `place` failed, if its program is still the one that ran. */
+  mark(error, ran, place) {
     this.#entries.forEach(({ editor }, index) => {
       editor.unmark();
-      if (!languages[index] || editor.text !== ran.stack[index].program) return;
-      editor.mark(error, languages.filter((language) => language === languages[index]).length > 1);
+      const { name, program } = ran.stack[index] ?? {};
+      if (index === place && languageOf(name) && editor.text === program) editor.mark(error);
     });
+  }
+
+  /** The names that the server has: its model first, and then its adapters and presets. */
+  set models(names) {
+    const chosen = $("preset").value;
+    $("preset").replaceChildren(...names.map((name, index) => new Option(name, index ? name : "")));
+    this.#choose(chosen);
+  }
+
+  /** A draft or a link may name a preset that this server lacks. The server then says so. */
+  #choose(name) {
+    if (![...$("preset").options].some((option) => option.value === name)) $("preset").append(new Option(name, name));
+    $("preset").value = name;
+    $("serving").hidden = $("preset").options.length < 2;
   }
 
   #buttons(index, count) {
@@ -101,14 +115,19 @@ export class Form {
     return [...$("messages").children].map((row) => ({
       role: row.querySelector("select").value,
       content: row.querySelector("textarea").value,
+      calls: row.querySelector(".calls").hidden ? "" : row.querySelector(".calls").value,
     }));
   }
 
-  #addMessage({ role, content }) {
+  #addMessage({ role, content, calls = "" }) {
     const roles = [...new Set([...ROLES, role])].map((name) => new Option(name, name, false, name === role));
+    const placeholder = 'Its calls, if any: [{"name": "…", "arguments": {}}]';
+    const called = element("textarea", { className: "calls", ariaLabel: "Calls", rows: 1, value: calls, placeholder });
+    const fit = (role) => (called.hidden = role !== "assistant");
+    fit(role);
     const row = element("div", { className: "row message" }, [
-      element("select", { ariaLabel: "Role" }, roles),
-      element("textarea", { className: "grow", ariaLabel: "Message", rows: 1, value: content }),
+      element("select", { ariaLabel: "Role", oninput: ({ target }) => fit(target.value) }, roles),
+      element("div", { className: "grow" }, [element("textarea", { ariaLabel: "Message", rows: 1, value: content }), called]),
       button("✕", "Remove this message", () => {
         row.remove();
         $("add-message").focus();

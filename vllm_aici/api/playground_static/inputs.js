@@ -9,12 +9,14 @@ const INTERPRETER = /^(?:gh:microsoft\/aici\/)?(py|js|decl)(?:ctrl|vm)(?:-latest
 export const languageOf = (name) => LANGUAGES[INTERPRETER.exec(name.trim())?.[1]];
 
 const BLANK_ENTRY = { name: "", program: "", arg: "" };
-const BLANK_MESSAGE = { role: "user", content: "" };
+const BLANK_MESSAGE = { role: "user", content: "", calls: "" };
 const BLANK = {
   stack: [],
   chat: false,
   prompt: "",
   messages: [],
+  tools: "",
+  model: "",
   temperature: "",
   maxTokens: "",
   seed: "",
@@ -45,7 +47,7 @@ export const isPlain = (inputs) => inputs.stack.length === 1 && inputs.stack[0].
 
 /** The same prompt and sampling with no controller. A small model may never stop by itself. */
 export const withoutController = (inputs) =>
-  complete({ ...inputs, stack: [{ name: "none" }], maxTokens: inputs.maxTokens || "64", probabilities: false });
+  complete({ ...inputs, stack: [{ name: "none" }], model: "", maxTokens: inputs.maxTokens || "64", probabilities: false });
 
 /** The stack as a request has it. An inline program is the `arg`, and its own argument the `input`. */
 export const controllers = (inputs) =>
@@ -67,9 +69,37 @@ export const sampling = ({ temperature, maxTokens, seed }) => ({
   ...(/^-?\d+$/.test(seed) && { seed: parse(String(BigInt(seed))) }),
 });
 
+function list(what, text) {
+  try {
+    const value = parse(text.trim() || "[]");
+    if (Array.isArray(value)) return value;
+  } catch (error) {
+    throw new Error(`${what} must be JSON: ${error.message}`);
+  }
+  throw new Error(`${what} must be a JSON array.`);
+}
+
+/** A chat request's `messages` and `tools`. Each tool message answers the earliest call that is open. */
+export function conversation(inputs) {
+  const open = [];
+  const messages = inputs.messages.map(({ role, content, calls }, index) => {
+    if (role === "tool") return { role, content, tool_call_id: open.shift() ?? "none" };
+    const made = list(`The calls of message ${index + 1}`, calls).map((call, n) => ({
+      id: `call${`${index}${n}`.padStart(5, "0")}`,
+      type: "function",
+      function: { name: call?.name ?? "", arguments: JSON.stringify(call?.arguments ?? {}) },
+    }));
+    open.push(...made.map(({ id }) => id));
+    return { role, content, ...(made.length && { tool_calls: made }) };
+  });
+  const tools = list("Tools", inputs.tools);
+  return { messages, ...(tools.length && { tools }) };
+}
+
 /** The body of `POST /v1/run`. */
 export function request(inputs) {
-  const context = inputs.chat ? { messages: inputs.messages } : { prompt: inputs.prompt };
+  const { chat: isChat, model } = inputs;
+  const context = { ...(isChat ? conversation(inputs) : { prompt: inputs.prompt }), ...(model && { model }) };
   if (!isPlain(inputs)) return { ...controllerFields(inputs), ...context, ...sampling(inputs) };
   // `none` reads its prompt from `controller_arg`.
   const { prompt = "", ...chat } = context;

@@ -8,6 +8,8 @@ let current = null;
 
 export function inspectable(node, token, run) {
   drawn.set(node, { token, run });
+  // Each event of a run draws the tokens anew, and the selection stays with its token.
+  if (current && drawn.get(current).token === token) (current = node).classList.add("inspected");
   return node;
 }
 
@@ -27,6 +29,7 @@ export function quoted({ special, bytes }) {
 function facts({ id, kind, removed, piece }) {
   const known = [[removed ? `${kind}, then backtracked` : kind, `id ${id}`]];
   if (piece?.logprob != null) known.push(["probability", percent(Math.exp(piece.logprob))]);
+  if (piece?.drafted) known.push(["guessed ahead", "so it took no pass of its own"]);
   if (piece?.entropy != null) known.push(["entropy", `${piece.entropy.toFixed(2)} nats`]);
   if (piece?.dropped_mass != null) known.push(["masked away", percent(piece.dropped_mass)]);
   return known;
@@ -67,6 +70,7 @@ function onKey(event) {
   inspect(next);
 }
 
-$("tree").addEventListener("mouseover", ({ target }) => inspect(target));
+// Not `mouseover`, which also comes when tokens are drawn anew under a pointer that is at rest.
+$("tree").addEventListener("mousemove", ({ target }) => target === current || inspect(target));
 $("tree").addEventListener("keydown", onKey);
 for (const type of ["mouseleave", "blur"]) $("tree").addEventListener(type, () => inspect(null));

@@ -13,18 +13,40 @@ import { draw } from "./view.js";
 const RIVALS = 5;
 
 const menu = new Menu();
-const form = new Form(() => menu.saveEdit());
+const form = new Form(() => {
+  menu.saveEdit();
+  outdate();
+});
 let running = null; // the AbortController of the run in progress
 let model = "";
 
-/** Runs `inputs`, and calls `show` with the run as it goes. Returns a status and an error's text. */
+/** The form no longer holds the inputs of the run that is shown, so that run's error goes. */
+function outdate() {
+  if (running || $("status").textContent === "ready") return;
+  say($("error"), "");
+  setStatus($("status"), "inputs changed");
+}
+
+async function open(inputs, signal) {
+  const body = { ...request(inputs), spell_tokens: true };
+  if (!inputs.probabilities) return call("v1/run", { body, signal });
+  return call("v1/run", { body: { ...body, logprobs: RIVALS }, signal }).catch((error) => {
+    if (error.status !== 400 || !/logprobs.*preset|preset.*logprobs/.test(error.message)) throw error;
+    say($("notice"), "Under a preset, the server shows neither probabilities nor what was taken back.");
+    return call("v1/run", { body, signal });
+  });
+}
+
+/**
+ * Runs `inputs`, and calls `show` with the run as it goes. Returns a status, an error's text, and
+ * the place in the stack of the controller that failed.
+ */
 async function follow(inputs, signal, show) {
   const run = new Run();
-  const body = { ...request(inputs), spell_tokens: true, ...(inputs.probabilities && { logprobs: RIVALS }) };
   let frame = 0;
   show(run);
   try {
-    for await (const event of events(await call("v1/run", { body, signal }))) {
+    for await (const event of events(await open(inputs, signal))) {
       if (event.object === "ask") showAsk(event);
       run.apply(event);
       cancelAnimationFrame(frame);
@@ -36,7 +58,7 @@ async function follow(inputs, signal, show) {
     cancelAnimationFrame(frame);
     show(run);
   }
-  if (run.failed.length) return ["failed", failures(run)];
+  if (run.failed.length) return ["failed", failures(run), run.failed[0].failedEntry];
   return [!run.chosen ? "cancelled" : run.chosen.finishReason === "length" ? "cut short" : "done", ""];
 }
 
@@ -53,15 +75,16 @@ function setStatus(node, status) {
 async function runControlled(inputs, signal) {
   setStatus($("status"), "running");
   say($("error"), "");
+  say($("notice"), "");
   form.mark("", inputs);
-  const [status, error] = await follow(inputs, signal, (run) => {
+  const [status, error, place] = await follow(inputs, signal, (run) => {
     draw(run);
     closeAsks((index) => run.forks.get(index)?.finishReason);
   });
   closeAsks(() => true);
   setStatus($("status"), status);
   say($("error"), error);
-  form.mark(error, inputs);
+  form.mark(error, inputs, place);
   if (error) $("error").scrollIntoView({ block: "nearest" });
   $("error").scrollTop = $("error").scrollHeight; // a traceback ends with its cause
 }
@@ -75,7 +98,7 @@ async function runPlain(inputs, signal) {
 
 async function start() {
   const { inputs } = form;
-  const compare = inputs.compare && !isPlain(inputs);
+  const compare = inputs.compare && (!isPlain(inputs) || Boolean(inputs.model));
   setRunning(new AbortController());
   $("comparison").hidden = !compare;
   const runs = [runControlled(inputs, running.signal), compare && runPlain(inputs, running.signal)];
@@ -102,6 +125,7 @@ async function connect() {
     const names = tags.map(({ tag }) => tag).filter((tag) => !tag.endsWith("-latest"));
     $("controllers").replaceChildren(...[...names, "none"].map((name) => new Option(name)));
     $("model").textContent = model = models.data[0].id;
+    form.models = models.data.map(({ id }) => id);
   } catch (error) {
     if (key === $("key").value) $("model").textContent = error.message;
   }
@@ -109,8 +133,13 @@ async function connect() {
 
 function showSnippet() {
   const page = location.origin + location.pathname;
-  $("snippet").value = FORMATS[$("format").value](form.inputs, { page, base: new URL("v1/", page).href, model });
-  $("copied").textContent = "The API key is not included.";
+  try {
+    $("snippet").value = FORMATS[$("format").value](form.inputs, { page, base: new URL("v1/", page).href, model });
+    $("copied").textContent = "The API key is not included.";
+  } catch (error) {
+    $("snippet").value = "";
+    $("copied").textContent = error.message;
+  }
 }
 
 async function copySnippet() {
@@ -129,7 +158,7 @@ $("inputs").addEventListener("submit", (event) => {
   if (!running) start();
 });
 // In the capturing phase, ahead of the editor's own keys.
-$("inputs").addEventListener(
+addEventListener(
   "keydown",
   (event) => {
     if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
@@ -155,4 +184,4 @@ $("share").addEventListener("click", () => {
 });
 
 connect();
-menu.open(form).catch((error) => say($("error"), error.message));
+menu.open(form, outdate).catch((error) => say($("error"), error.message));

@@ -13,11 +13,14 @@ const TIME = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric"
 
 export class Menu {
   #form;
+  #onSwitch;
   #examples = [];
   #shown;
 
-  async open(form) {
+  /** `onSwitch` is called whenever the form shows another example or draft. */
+  async open(form, onSwitch) {
     this.#form = form;
+    this.#onSwitch = onSwitch;
     const samples = Object.entries(await get("aici/library.json"));
     this.#addExamples("Programs", EXAMPLES);
     this.#addExamples("Library", samples.map(([name, sample]) => fromSample(name, sample)));
@@ -25,16 +28,17 @@ export class Menu {
     this.#show(this.#find(recall("sessionStorage", SHOWN) ?? recall("localStorage", SHOWN)));
     this.#openLink();
     $("example").addEventListener("change", () => this.#show(this.#find($("example").value)));
+    $("title").addEventListener("input", () => this.saveEdit($("title").value));
     $("delete").addEventListener("click", () => this.#delete());
     addEventListener("hashchange", () => this.#openLink());
     addEventListener("storage", () => this.#listDrafts());
     addEventListener("beforeunload", (event) => allSaved() || event.preventDefault());
   }
 
-  saveEdit() {
+  saveEdit(title = this.#shown.title) {
     const before = this.#shown;
-    this.#shown = save(before, this.#form.inputs);
-    if (this.#shown.id !== before.id) this.#select();
+    this.#shown = save({ ...before, title }, this.#form.inputs);
+    if (this.#shown.id !== before.id || title !== before.title) this.#select();
     say($("notice"), allSaved() ? "" : "This browser refuses to store your draft. Copy its link to keep it.");
   }
 
@@ -52,11 +56,14 @@ export class Menu {
     this.#shown = item;
     this.#form.inputs = item.inputs;
     this.#select();
+    say($("notice"), "");
+    this.#onSwitch();
   }
 
   #select() {
     for (const area of ["sessionStorage", "localStorage"]) remember(area, SHOWN, this.#shown.id);
-    $("delete").hidden = !isDraft(this.#shown);
+    $("delete").hidden = $("naming").hidden = !isDraft(this.#shown);
+    $("title").value = this.#shown.title;
     this.#listDrafts();
   }
 

@@ -12,6 +12,7 @@ export class Run {
   result = null;
   results = [];
   warnings = [];
+  repairs = []; // the tokens that a check took back, and its reason
   #hex = {};
   #special = {};
 
@@ -80,13 +81,14 @@ export class Run {
     }
     fork.logs += delta.logs;
     fork.error ||= delta.error;
+    fork.failedEntry ??= delta.failed_entry;
     fork.finishReason ??= delta.finish_reason;
   }
 
   #branchOff(parent, deltas) {
     if (!deltas) return;
-    // A fork that forks again with nothing in between gets siblings, and no deeper level.
-    if (parent.branch.tokens.length || !parent.branch.above) {
+    // A parent that forks twice with nothing in between has both sets of children on one level.
+    if (parent.branch.tokens.length || parent.branch.above?.fork !== parent) {
       parent.branch = newBranch(parent, parent.branch);
       parent.branch.above.below.push(parent.branch);
     }
@@ -102,6 +104,7 @@ export class Run {
     const { branch, sequence } = fork;
     const gone = sequence.splice(sequence.length - piece.backtrack);
     for (const token of gone) token.removed ||= token.branch === branch;
+    if (piece.reason) this.repairs.push({ tokens: gone, reason: piece.reason });
     // Other forks still have the tokens from above, so this branch shows copies of them.
     const copies = gone.filter((token) => token.branch !== branch);
     branch.tokens = [...copies.map((token) => ({ ...token, removed: true, inherited: true })), ...branch.tokens];

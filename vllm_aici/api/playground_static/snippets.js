@@ -1,6 +1,6 @@
 // A run's inputs as a link, or as code that repeats it. The code reads the key from AICI_API_KEY.
 
-import { controllerFields, isPlain, languageOf, request, sampling, toFragment } from "./inputs.js";
+import { controllerFields, conversation, isPlain, languageOf, request, sampling, toFragment } from "./inputs.js";
 
 const DEFAULT_MAX_TOKENS = 256;
 
@@ -18,9 +18,16 @@ const mayAsk = ({ stack }) =>
 
 function curl(inputs, { base }) {
   const body = JSON.stringify({ ...request(inputs), stream: mayAsk(inputs) }, null, 2);
+  const url = `'${base.replaceAll("'", "%27")}run`;
+  const headers = '-H "Authorization: Bearer ${AICI_API_KEY:-none}" -H "Content-Type: application/json"';
+  const answering = [
+    '# The run waits at each event with "object":"ask". Answer it from another terminal, with its two ids:',
+    `#   curl -sS ${url}/RUN_ID/answers' ${headers} -d '{"ask_id": ASK_ID, "value": "your answer"}'`,
+  ];
   return [
-    `curl -sSN '${base.replaceAll("'", "%27")}run' \\`,
-    '  -H "Authorization: Bearer ${AICI_API_KEY:-none}" -H "Content-Type: application/json" \\',
+    ...(mayAsk(inputs) ? answering : []),
+    `curl -sSN ${url}' \\`,
+    `  ${headers} \\`,
     "  --data-binary @- <<'JSON'",
     body,
     "JSON\n",
@@ -28,13 +35,13 @@ function curl(inputs, { base }) {
 }
 
 function openai(inputs, { base, model }) {
-  const { chat, messages, prompt } = inputs;
+  const { chat, prompt } = inputs;
   const { controllers, ...xargs } = controllerFields(inputs);
   if (controllers) xargs.controllers = new Code(`json.dumps(${python(controllers, 3)})`);
   const options = {
-    model,
+    model: inputs.model || model,
     // This endpoint refuses an empty prompt, and stops after 16 tokens unless told otherwise.
-    ...(chat ? { messages } : { prompt: prompt || " ", max_tokens: DEFAULT_MAX_TOKENS }),
+    ...(chat ? conversation(inputs) : { prompt: prompt || " ", max_tokens: DEFAULT_MAX_TOKENS }),
     ...sampling(inputs),
     ...(!isPlain(inputs) && { extra_body: { vllm_xargs: xargs } }),
   };
@@ -74,11 +81,12 @@ function pythonCall(name, values, keywords) {
 
 function python(value, depth = 0) {
   if (value instanceof Code) return value.text;
+  if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
   if (typeof value === "string") return pythonString(value);
   if (typeof value === "number" || JSON.isRawJSON?.(value)) return JSON.stringify(value);
   if (Array.isArray(value)) return block("[]", value.map((item) => python(item, depth + 1)), depth);
-  return block("{}", Object.entries(value).map(([key, item]) => `"${key}": ${python(item, depth + 1)}`), depth);
+  return block("{}", Object.entries(value).map(([key, item]) => `${JSON.stringify(key)}: ${python(item, depth + 1)}`), depth);
 }
 
 function block([open, close], items, depth) {

@@ -9,12 +9,16 @@ const NOTICEABLE = 0.001;
 const TOP_DROPPED = 5;
 const INDENTED_LEVELS = 9; // deeper branches name the fork that they come from instead
 const ENDS = { "aici-stop": "done", abort: "cancelled", length: "cut short", fail: "failed" };
+const USAGE = { steps: "passes", drafted: "guessed ahead", accepted: "passes saved" };
 
 export function draw(run) {
   const forks = [...run.forks.values()].sort((a, b) => a.index - b.index);
   $("tree").replaceChildren(drawBranch(run, run.root, 0, []));
   $("reply").textContent = run.reply;
-  list("usage", Object.entries(run.usage).map(([name, count]) => [name.replace("_", " "), count]));
+  const counts = Object.entries(run.usage).filter(([, count]) => count);
+  list("usage", counts.map(([name, count]) => [USAGE[name] ?? name.replace("_", " "), count]));
+  list("repairs", run.repairs.map(({ tokens, reason }) => [JSON.stringify(textOf(tokens)), reason]));
+  $("repairing").hidden = !run.repairs.length;
   list("variables", [...run.variables].map(([name, hex]) => [name, decode(fromHex(hex))]));
   list("logs", [
     ...run.warnings.map((warning) => ["warning", warning]),
@@ -56,10 +60,13 @@ function drawTokens(run, tokens, before) {
     node.classList.toggle("special", token.special !== undefined);
     node.classList.toggle("newline", text.startsWith("\n"));
     node.classList.toggle("steered", !token.removed && token.piece?.dropped_mass >= STEERED);
+    node.classList.toggle("drafted", !token.removed && Boolean(token.piece?.drafted));
+    if (token.piece?.logprob != null) node.style.setProperty("--probability", `${100 * Math.exp(token.piece.logprob)}%`);
     return inspectable(node, token, run);
   });
 }
 
+const textOf = (tokens) => decode(Uint8Array.from(tokens.flatMap((token) => [...token.bytes])));
 const allTokens = (branch) => [...branch.tokens, ...branch.below.flatMap(allTokens)];
 
 function mostDropped(root) {

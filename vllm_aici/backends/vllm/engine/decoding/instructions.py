@@ -5,6 +5,8 @@ those step by step. Each draw is labelled with the sampling that was sent for it
 """
 
 import random
+from collections.abc import Iterable
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from vllm_aici.backends.vllm.engine.segments import Segment
@@ -13,7 +15,7 @@ from vllm_aici.backends.vllm.worker.messages import Instruction, ReadoutKey
 from vllm_aici.core.sampling import resolve
 from vllm_aici.core.sequence import Draw
 from vllm_aici.core.states import values_for
-from vllm_aici.logits.readouts import decode
+from vllm_aici.logits.readouts import Readout, decode
 from vllm_aici.protocol import Sampling
 
 Rows = list[list[float]]  # readouts, for each token of a step
@@ -29,11 +31,14 @@ class Conditions(NamedTuple):
 
     def draws(self, tokens: list[int], vocab_size: int) -> list[Draw]:
         masks, sampling, rows, _ = self
-        if rows is None:
-            return [Draw(token, mask, sampling) for token, mask in zip(tokens, masks, strict=False)]
+        readouts: Iterable[Readout] = repeat(Readout())
+        if rows is not None:
+            pairs = zip(tokens, rows, strict=False)
+            readouts = (decode(sampling, token, row, vocab_size) for token, row in pairs)
+        drawn = enumerate(zip(tokens, masks, readouts, strict=False), 1)
         return [
-            Draw(token, mask, sampling, decode(sampling, token, row, vocab_size))
-            for token, mask, row in zip(tokens, masks, rows, strict=False)
+            Draw(token, mask, sampling, readout, drafted=count < len(tokens))
+            for count, (token, mask, readout) in drawn
         ]
 
 
