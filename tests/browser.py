@@ -1,4 +1,4 @@
-"""Drives the playground in the system's Chromium."""
+"""Drives the playground in the system's Chromium or Firefox."""
 
 import os
 import shutil
@@ -11,15 +11,23 @@ from playwright.sync_api import sync_playwright
 TIMEOUT_MS = 120_000
 DESKTOP = {"width": 1440, "height": 860}
 PHONE = {"width": 390, "height": 760}
+PROGRAMS = {
+    "chromium": ["chromium", "chromium-browser", "google-chrome"],
+    "firefox": ["firefox", "firefox-esr"],
+}
 
 
 @contextmanager
-def chromium():
-    names = [os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome"]
-    path = next(filter(None, map(shutil.which, names)), None)
-    assert path, "install Chromium, or name it in CHROMIUM"
+def browser_named(name):
+    """Chromium or Firefox. The variable CHROMIUM or FIREFOX may name its program."""
+    programs = [os.environ.get(name.upper(), ""), *PROGRAMS[name]]
+    path = next(filter(None, map(shutil.which, programs)), None)
+    assert path, f"install {name}, or name it in {name.upper()}"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+        if name == "firefox":  # this channel drives a stock build, through WebDriver BiDi
+            yield playwright.firefox.launch(executable_path=path, channel="moz-firefox")
+        else:
+            yield playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import json
 import socket
 import threading
+from pathlib import Path
 
 import msgspec
 import uvicorn
@@ -68,14 +70,15 @@ class ScriptedService:
         stream = RunStream(Transcript(spec.run_id, prompt, self.vocabulary), work())
         return stream
 
-    async def answer(self, run_id, ask_id, json):
-        return self.host.answer(run_id, ask_id, json)
+    async def answer(self, run_id, ask_id, value):
+        return self.host.answer(run_id, ask_id, value)
 
 
 def _app(service, rollout, key):
     app = FastAPI()
     add_routes(app, service, rollout)
-    app.get("/v1/models")(lambda: {"data": [{"id": "scripted"}]})
+    names = ["scripted", *(json.loads(Path(config.presets).read_text()) if config.presets else ())]
+    app.get("/v1/models")(lambda: {"data": [{"id": name} for name in names]})
 
     async def guarded(scope, receive, send):
         wrong = (b"authorization", f"Bearer {key}".encode()) not in scope["headers"]
@@ -86,9 +89,9 @@ def _app(service, rollout, key):
 
 
 @contextlib.contextmanager
-def serve(store, key, root_path, script):
+def serve(store, key, root_path, script, **options):
     """Yields the server's address, root path included, and its service."""
-    config = Config(store=str(store), spare_sandboxes=2).sized_for(256, CONTEXT_LENGTH)
+    config = Config(store=str(store), spare_sandboxes=2, **options).sized_for(256, CONTEXT_LENGTH)
     with (
         contextlib.closing(open_pool(byte_spec(), config, lambda: None)) as pool,
         socket.create_server(("127.0.0.1", 0)) as listener,

@@ -1,6 +1,9 @@
-"""The playground in Chromium, on real routes and controllers, with a key and under a root path."""
+"""The playground in a browser, on real routes and controllers, with a key and under a root path."""
 
+import contextlib
 import json
+import os
+import subprocess
 
 import pytest
 from playwright.sync_api import expect
@@ -9,7 +12,7 @@ from tests import scripted_server
 from tests.browser import (
     PHONE,
     TIMEOUT_MS,
-    chromium,
+    browser_named,
     copy_as,
     finish,
     joined,
@@ -50,7 +53,7 @@ def service(served):
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium() as browser:
+    with browser_named(os.environ.get("AICI_TEST_BROWSER", "chromium")) as browser:
         yield browser
 
 
@@ -125,6 +128,10 @@ def test_forks_make_one_tree(page):
     )
     assert tree(page) == ["Go: trunk", ["L", ["0"], ["[: trunkL]2"]], ["[R]1"]]
     assert page.text_content("#reply") == "trunk1"
+
+    twice = "await aici.FixedTokens(f'{await aici.fork(2)}{await aici.fork(2)}')"
+    run_python(page, twice)
+    assert tree(page) == [">", ["00"], ["", ["10"], ["11"]], ["01"]]
 
     run_python(page, "await aici.backtrack(4)", "await aici.FixedTokens('!')", prompt="one two")
     assert tree(page) == ["one[ two]!"]
@@ -322,7 +329,8 @@ def test_a_phone_shows_nested_forks(page):
         "    if await aici.fork(2) == 0: return",
         "await aici.FixedTokens('deepest')",
     )
-    expect(page.locator("#reply")).to_be_in_viewport()
+    for control in "#reply", "#run", "#stop":
+        expect(page.locator(control)).to_be_in_viewport()
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
     deepest = page.locator("#tree .tokens").last
     assert "deepest" in deepest.text_content()
@@ -353,6 +361,132 @@ def test_a_wrong_key_is_named(page):
     assert "API key" in page.text_content("#error")
     sign_in(page, KEY)
     assert run(page, "JavaScript") == "done"
+
+
+def test_an_ask_takes_the_focus_and_a_double_click_answers_it_once(page):
+    enter(page, "aici.set_result([await aici.ask('first?'), await aici.ask('second?')])")
+    page.locator(".program").click()
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#asks input")).to_be_focused()
+    page.keyboard.type("1")
+    page.hover("#asks button")
+    for count in 1, 2:
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        expect(page.locator("#asks pre")).to_have_text("second?")
+    page.fill("#asks input", "2")
+    page.keyboard.press("Enter")
+    assert finish(page) == "done"
+    assert json.loads(page.text_content("#result")) == [1, 2]
+
+
+def test_curl_says_how_to_answer_an_ask(page):
+    page.select_option("#example", label="Ask the client")
+    snippet = copy_as(page, "curl")
+    bash = {"env": {**os.environ, "AICI_API_KEY": KEY}, "text": True, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["timeout", "100", "bash", "-c", snippet], **bash) as running:
+        ask = json.loads(next(line for line in running.stdout if '"ask"' in line)[5:])
+        command = snippet.splitlines()[1].lstrip("# ").replace("your answer", "Peru")
+        command = command.replace("RUN_ID", ask["run_id"]).replace("ASK_ID", str(ask["ask_id"]))
+        subprocess.run(["bash", "-c", command], check=True, timeout=100, **bash)
+        assert " Peru is" in running.stdout.read()
+
+
+def test_only_the_entry_that_failed_is_marked(page):
+    source = "await aici.rest() if aici.get_request().inner else 1 / 0"
+    enter(page, source)
+    page.click("#add-controller")
+    page.keyboard.type("pyctrl\t")
+    write_program(page, main_of(source), entry=1)
+    assert run(page) == "failed"
+    expect(page.locator(".entry").nth(1).locator(".ace_error")).to_have_text("4")
+    assert page.locator(".ace_error").count() == 1
+
+
+def test_drafts_have_names_and_keep_their_undo(page):
+    assert run_python(page, "1 / 0") == "failed"
+    page.fill("#title", "Mine")
+    page.locator(".program").click()
+    page.keyboard.press("Control+End")
+    page.keyboard.insert_text("# more")
+    assert page.is_hidden("#error") and page.text_content("#status") == "inputs changed"
+    page.select_option("#example", label="JavaScript")
+    page.select_option("#example", index=0)
+    assert texts(page, "#drafts option")[0].startswith("Mine (")
+    page.locator(".program").click()
+    page.keyboard.press("Control+z")
+    assert program(page) == main_of("1 / 0")
+
+
+def test_the_selected_token_stays_while_more_arrive(page):
+    enter(page, "await aici.FixedTokens('abc')", "await aici.FixedTokens(await aici.ask('?'))")
+    page.click("#run")
+    page.fill("#asks input", "def")
+    expect(page.locator("#tree .forced")).to_have_count(3)
+    page.focus("#tree")
+    for _ in range(2):
+        page.keyboard.press("ArrowRight")
+    page.locator("#asks form").evaluate("form => form.requestSubmit()")
+    assert finish(page) == "done"
+    page.keyboard.press("ArrowRight")
+    assert page.text_content("#inspector strong") == '"c"'
+
+
+def test_tokens_show_their_probability_and_drafts(page):
+    lines = f"with aici.draft({SCRIPT!r}):", "    await aici.gen_text(max_tokens=12)"
+    run_python(page, *lines, "await aici.gen_text(regex='[xy]')")
+    assert joined(page, "#tree .drafted") == SCRIPT[:11]
+    assert table(page, "usage")["passes saved"] == "11"
+    shade = "node => getComputedStyle(node).backgroundColor"
+    shades = [token.evaluate(shade) for token in page.locator("#tree .sampled").all()]
+    assert len(set(shades[:-1])) == 1 and shades[-1] != shades[0]
+
+
+def test_what_a_check_took_back_is_listed_with_its_reason(page):
+    run_python(page, "with aici.ban(['Paris']):", "    await aici.gen_text(max_tokens=8)")
+    assert table(page, "repairs") == {'"Paris"': "the ban on 'Paris'"}
+
+
+def test_a_conversation_has_tools_and_calls(page, service):
+    tools = [{"type": "function", "function": {"name": "now", "parameters": {}}}]
+    enter(page, "await aici.gen_text(max_tokens=1)", prompt="Time?")
+    page.check("#as-chat")
+    page.fill("#tools", "[")
+    assert run(page) == "failed" and page.text_content("#error").startswith("Tools must be JSON")
+    page.fill("#tools", json.dumps(tools))
+    page.click("#add-message")
+    page.locator(".calls").last.fill('[{"name": "now"}]')
+    page.click("#add-message")
+    page.keyboard.type("noon")
+    page.get_by_label("Role").last.select_option("tool")
+    assert run(page) == "done"
+    _, asking, answer = (body := service.bodies[-1]).messages
+    (call,) = asking["tool_calls"]
+    assert (body.tools, call["function"]) == (tools, {"name": "now", "arguments": "{}"})
+    assert answer == {"role": "tool", "content": "noon", "tool_call_id": call["id"]}
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+def test_a_preset_runs(browser, tmp_path, is_default):
+    (presets := tmp_path / "presets.json").write_text(
+        json.dumps({"polite": [{"name": "ban-phrases", "arg": {"phrases": ["Paris"]}}]})
+    )
+    options = {"presets": str(presets), "default_preset": "polite" * is_default}
+    with scripted_server.serve(tmp_path / "store", KEY, "/root", SCRIPT, **options) as (root, _):
+        with open_playground(browser, f"{root}/aici", KEY) as page:
+            if not is_default:
+                page.select_option("#preset", "polite")
+            assert run_python(page, "await aici.gen_text(one_of=[' Paris', ' Lyon'])") == "done"
+            assert page.text_content("#reply") == " Lyon"
+            assert "preset" in page.text_content("#notice")
+
+
+def test_a_server_that_is_down_is_named(browser, tmp_path):
+    with contextlib.ExitStack() as stack:
+        with scripted_server.serve(tmp_path, KEY, "/root", SCRIPT) as (root, _):
+            page = stack.enter_context(open_playground(browser, f"{root}/aici", KEY))
+        assert run(page) == "failed"
+        assert f"{root.split('/')[2]} does not answer" in page.text_content("#error")
 
 
 def test_a_trailing_slash_leads_to_the_page(browser, url):

@@ -19,7 +19,10 @@ FORKING = """if await aici.fork(2):
 else:
     await aici.gen_text(max_tokens=3)
     await aici.wait_vars("never")"""
-REGEX = {"structured_outputs": StructuredOutputsParams(regex="([a-m][n-z]? ){60}")}
+REGEX = {"structured_outputs": StructuredOutputsParams(regex="([a-m][n-z ]){60}")}
+LETTERS = "abcdefghijklmnopqrstuvwxyz "
+# To another that the regex allows there, or the mask would cut the draft short.
+OTHER_LETTER = str.maketrans(LETTERS, "bcdefghijklmaopqrstuvwxyz n")
 HOT = {"temperature": 1.0, "seed": 7, "top_k": 20}
 PENALIZED = {"frequency_penalty": 0.4, "repetition_penalty": 1.3, "logprobs": 2}
 # The inner entries of a stack, and the request's own values. Slow modes take the first few.
@@ -67,7 +70,7 @@ def drafts_change_no_token(engine):
     """Right, half-right and wrong drafts, beside a plain request that lists log probabilities."""
     length, prompt = engine.mode.edits + 6, engine.prompt(3, 21)
     # A tiny model's bytes are seldom text, and a draft is made of text.
-    common = {"allowed_token_ids": ids_of(engine, "abcdefghijklmnopqrstuvwxyz ")}
+    common = {"allowed_token_ids": ids_of(engine, LETTERS)}
     neighbour = SamplingParams(temperature=0, max_tokens=length, logprobs=2, ignore_eos=True)
     (alone,) = engine.generate([prompt], [neighbour])
     for entries, values in CASES[: engine.mode.runs]:
@@ -79,7 +82,12 @@ def drafts_change_no_token(engine):
             (plain,) = engine.generate([prompt], stack(drafting_from(""), *entries, **values))
             assert not counts
             text, middle = plain.outputs[0].text, length // 2
-            guesses = [text, f"{text[:middle]}#{text[middle + 1 :]}", text[:2] + text[::-1]]
+            wrong = text.translate(OTHER_LETTER)
+            guesses = [
+                text,
+                text[:middle] + wrong[middle] + text[middle + 1 :],
+                text[:3] + wrong[3:],
+            ]
             params = [stack(drafting_from(guess), *entries, **values) for guess in guesses]
             *outputs, beside = engine.generate([prompt] * 4, [*params, neighbour])
         for output in outputs:

@@ -5,13 +5,13 @@ import math
 
 import pytest
 
-from tests.browser import chromium, finish, joined, open_playground, paste, run, table, texts
+from tests.browser import browser_named, finish, joined, open_playground, paste, run, table, texts
 from tests.engine.serving import ROOT_PATH
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium() as browser:
+    with browser_named("chromium") as browser:
         yield browser
 
 
