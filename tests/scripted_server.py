@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import json
 import socket
 import threading
-from pathlib import Path
 
 import msgspec
 import uvicorn
@@ -77,7 +75,7 @@ class ScriptedService:
 def _app(service, rollout, key):
     app = FastAPI()
     add_routes(app, service, rollout)
-    names = ["scripted", *(json.loads(Path(config.presets).read_text()) if config.presets else ())]
+    names = ["scripted", *rollout.presets.table.presets]
     app.get("/v1/models")(lambda: {"data": [{"id": name} for name in names]})
 
     async def guarded(scope, receive, send):

@@ -472,13 +472,15 @@ def test_a_preset_runs(browser, tmp_path, is_default):
         json.dumps({"polite": [{"name": "ban-phrases", "arg": {"phrases": ["Paris"]}}]})
     )
     options = {"presets": str(presets), "default_preset": "polite" * is_default}
-    with scripted_server.serve(tmp_path / "store", KEY, "/root", SCRIPT, **options) as (root, _):
-        with open_playground(browser, f"{root}/aici", KEY) as page:
-            if not is_default:
-                page.select_option("#preset", "polite")
-            assert run_python(page, "await aici.gen_text(one_of=[' Paris', ' Lyon'])") == "done"
-            assert page.text_content("#reply") == " Lyon"
-            assert "preset" in page.text_content("#notice")
+    with (
+        scripted_server.serve(tmp_path / "store", KEY, "/root", SCRIPT, **options) as (root, _),
+        open_playground(browser, f"{root}/aici", KEY) as page,
+    ):
+        if not is_default:
+            page.select_option("#preset", "polite")
+        assert run_python(page, "await aici.gen_text(one_of=[' Paris', ' Lyon'])") == "done"
+        assert page.text_content("#reply") == " Lyon"
+        assert "preset" in page.text_content("#notice")
 
 
 def test_a_server_that_is_down_is_named(browser, tmp_path):

@@ -20,6 +20,7 @@ from vllm_aici.core.events import FinishReason
 from vllm_aici.core.states import States, cut_to, values_for
 from vllm_aici.logits.readouts import Readout
 from vllm_aici.protocol import Call, Draft, Sampling, Step
+from vllm_aici.protocol.given import Given
 
 _UNCHANGED, _NOTHING_READ = Sampling(), Readout()
 
@@ -41,6 +42,7 @@ class Sequence:
     prompt_len: int
     seed: int | None
     pad: int = 0
+    given: Given = field(default_factory=Given)
 
     call: Call | None = None  # what the guest waits for; `None` while it thinks
     mask: bytes | None = None  # of the next token, or of the last while the guest thinks
@@ -105,6 +107,7 @@ class Sequence:
 
     def set_prompt(self, prompt: list[int]) -> None:
         self.context, self.pad = array("i", prompt), 0
+        self.given = Given()
         self.drafter.rewind(0)
         self.prompt_len = self.settled = self.prompt_kept = self.unfed = len(prompt)
 
@@ -122,6 +125,7 @@ class Sequence:
             self.own.difference_update(range(kept, kept + backtrack))
         self.states = cut_to(self.states, kept)
         self.prompt_kept = min(self.prompt_kept, kept)
+        self.given = self.given.after(kept, 0)
         if backtrack:
             # Noise depends on seed and position, so the same seed would repeat the same mistake.
             self.reseed("backtrack")

@@ -7,6 +7,7 @@ from array import array
 import pytest
 
 from pyaici import testing
+from tests.constraint_tools import SMOL
 from tests.engine.serving import main_of
 from vllm_aici.core.drafts.drafter import Drafter
 from vllm_aici.core.drafts.layouts import Layouts
@@ -131,8 +132,9 @@ def test_a_schema_is_drafted_by_default(indent):
 
 
 def test_a_quote_is_drafted_by_default():
-    body = f"await aici.gen_text(substring={NOTE!r}, max_tokens=100)"
-    ours, plain = run(body, NOTE[10:-2], prompt=NOTE)
+    text = "The train to the coast was late again, and we had to wait for it in the rain."
+    body = f"await aici.gen_text(substring={text!r}, max_tokens=100)"
+    ours, plain = run(body, text[3:], prompt=f"{text}\nHe said:", tokenizer=SMOL)
     assert ours.steps < plain.steps / 2
 
 

@@ -91,11 +91,18 @@ def apply_splice(run: RunState, sequence: Sequence, splice: p.Splice, unreported
     if run.reply:
         run.reply.check(sequence, splice)
     sequence.overrun = 0
-    room = max(0, run.limit(sequence) - len(sequence) + backtrack)
+    kept, context = len(sequence) - backtrack, run.context.max_model_len
+    added = len(splice.ff_tokens) if splice.is_prompt and not run.reply else 0
+    if added and kept + added >= context:
+        prompt = f"a prompt of {kept + added} tokens"
+        raise ControllerError(f"{prompt} is too long for the model's context of {context}")
+    given = sequence.given = sequence.given.after(kept, added)
+    room = max(0, run.limit(sequence) - kept)
     tokens = splice.ff_tokens[:room]
     run.context.checks.tokens(tokens)
     if backtrack or tokens:
         sequence.splice(backtrack, tokens)
+        sequence.given = given
         options, is_own = run.spec.stack.options, not (splice.generated or sequence.has_searched)
         if is_own and (options.stop or options.stop_token_ids):
             sequence.own.update(range(len(sequence) - len(tokens), len(sequence)))
@@ -137,7 +144,7 @@ def _append(run: RunState, sequence: Sequence, sample: p.Sample, draw: Draw) -> 
     splice = p.splice_for(token, sample.splices) if sample.splices else None
     replaced = 1 if splice and splice.backtrack else 0
     if run.spec.run_id and not replaced:
-        run.emit(events.Spliced(sequence.id, 0, [token], False, draw.readout.step))
+        run.emit(events.Spliced(sequence.id, 0, [token], False, draw.readout.step, draw.drafted))
     if splice:
         apply_splice(run, sequence, splice, unreported=replaced)
 

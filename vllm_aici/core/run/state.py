@@ -80,7 +80,7 @@ class RunState:
 
     def reply_end(self, sequence: Sequence) -> int:
         """Where the request's `max_tokens` are used up. Only private tokens lie past it."""
-        return sequence.prompt_len + self.request.max_tokens
+        return sequence.prompt_len + sequence.given.total + self.request.max_tokens
 
     def stop(self, reason: FinishReason, error: str = "") -> None:
         if not self.live and not self.done:
