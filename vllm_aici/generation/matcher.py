@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
@@ -241,7 +241,7 @@ class Matcher:
     def _state(self) -> State:
         if self._known is None:
             has_begun = self._length >= self._prefix_length
-            outline = self._outline(self.text) if self._outline and has_begun else None
+            outline = self._outline(cast(bytes, self.text)) if self._outline and has_begun else None
             self._known = grammars.state(self._grammar, outline.key) if outline else State()
             self.stretch = outline.stretch if outline else None
         return self._known

@@ -154,3 +154,35 @@ def test_the_example_in_the_manual():
     program = page.split("```python")[1].split("```")[0]
     text = 'Order AB-1234: ["jam", "tea"]'
     assert testing.run(program, script=text).reply == text
+
+
+def test_json_ends_a_list_whose_items_have_run_out():
+    items = {"type": "string", "pattern": "^[ab]$"}
+    schema = {"type": "array", "items": items, "uniqueItems": True}
+
+    def script(tokens):
+        """It would rather go on than end."""
+        liked = dict(zip(b'],"ba[', (20.0, 60.0, 70.0, 80.0, 81.0, 90.0), strict=True))
+        return [liked.get(token, 0.0) for token in range(258)]
+
+    assert run("json", {"schema": schema}, script, max_tokens=60).result["value"] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "wanted", "value"),
+    [
+        ({"type": "string", "maxLength": 4}, r'"K\u00f6ln"', "Köln"),
+        (
+            {"properties": {"a": {}, "b": {}}},
+            '{\n  "b": [\n    1\n  ],\n  "a": 2\n}',
+            {"b": [1], "a": 2},
+        ),
+        ({"type": "number"}, "0." + "3" * 500, 1 / 3),
+    ],
+    ids=["escape", "layout and order", "endless number"],
+)
+def test_json_and_a_request_s_format_write_the_value_that_is_meant(schema, wanted, value):
+    assert run("json", {"schema": schema}, wanted).result["value"] == value
+    wrapped = {"type": "json_schema", "json_schema": {"name": "value", "schema": schema}}
+    result = run("ban_phrases", {"phrases": ["zqxj"]}, wanted, response_format=wrapped)
+    assert json.loads(result.reply) == value

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from vllm_aici.generation import quotes
 from vllm_aici.generation.checks import Check, Resumed
@@ -56,8 +56,9 @@ class MatcherConstraint(Constraint):
         super().append_token(token)
         if self._own_checks is None:
             self._own_checks = self._make_checks()
+        text = cast(bytes, self._matcher.text)  # a check may be given a live buffer
         for check in self._own_checks:
-            if fault := check.inspect(self._matcher.text, final=token in self.vocabulary.eos_ids):
+            if fault := check.inspect(text, final=token in self.vocabulary.eos_ids):
                 raise RuntimeError(f"the text breaks its constraint: {fault.reason}")
 
     def eos_allowed(self) -> bool:

@@ -9,7 +9,6 @@ from msgspec import structs
 
 from vllm_aici.controller.api.decoding.sampling import overrides_of
 from vllm_aici.controller.api.thoughts import think
-from vllm_aici.controller.api.typed.quotes import Quote as Quote
 from vllm_aici.controller.api.typed.quotes import Sources
 from vllm_aici.controller.api.typed.schemas import Rewriter, schema_of
 from vllm_aici.controller.api.variables import set_var
