@@ -31,12 +31,12 @@ MODELS = "hermes llama qwen_3_coder glm_4_7 kimi minimax deepseek_r1 deepseek_v3
 
 
 def random_reply(source, seed):
-    """It ends as soon as it may, once it has made a call."""
-    constraint = format_constraint(VOCABULARY, "structural_tag", source, True, "write")
+    """It ends as soon as it may, and writes no escape, of which we allow more than xgrammar."""
+    constraint = format_constraint(VOCABULARY, "structural_tag", source, True, "judge")
     choose, tokens = random.Random(seed).choice, []
     while not constraint.eos_allowed():
         mask = allowed_by(constraint, VOCABULARY)
-        allowed = [token for token in range(256) if mask[token]]
+        allowed = [token for token in range(256) if mask[token] and token != ord("\\")]
         tokens.append(choose([token for token in allowed if token > 32] or allowed))
         constraint.append_token(tokens[-1])
         assert len(tokens) < 6000, bytes(tokens)

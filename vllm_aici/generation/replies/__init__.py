@@ -1,9 +1,9 @@
 """A reply's thinking, text and tool calls, told apart by the markers of the server's parsers."""
 
-from vllm_aici.generation.replies.call_formats import PARSERS, check_parser
+from vllm_aici.generation.replies.call_formats import PARSERS, check_parser, parser_for
 from vllm_aici.generation.replies.calls import Call, Span, spell_value
 from vllm_aici.generation.replies.reader import Part, ReplyReader
-from vllm_aici.generation.replies.tools import CallConstraint, Tools
+from vllm_aici.generation.replies.tools import CallConstraint, Tools, required_call
 
 __all__ = [
     "PARSERS",
@@ -14,5 +14,7 @@ __all__ = [
     "Span",
     "Tools",
     "check_parser",
+    "parser_for",
+    "required_call",
     "spell_value",
 ]

@@ -85,7 +85,7 @@ def parser_for(template: str) -> str | None:
         own = {"glm_xml": "<arg_key>"}.get(found.style, found.tail.strip())
         # A template may put a marker of DeepSeek's together from pieces.
         marks = (found.opener, own, *found.section[:1])
-        return all(piece in template for mark in marks for piece in mark.split("｜DSML｜"))
+        return all(piece in template for mark in marks for piece in mark.partition("｜DSML｜"))
 
     # Other formats have Hermes's markers too, so it comes last.
     names = sorted(PARSERS.keys() - {"openai"}, key=lambda name: (name == "hermes", name))

@@ -93,16 +93,30 @@ class CallConstraint(TaggedConstraint):
     def __init__(
         self, vocabulary: Vocabulary, tools: Iterable[Mapping[str, Any]], *, prefix: bytes = b""
     ) -> None:
-        if (form := format_of(vocabulary)) is None:
-            raise RuntimeError("the server has no tool parser, so calls have no format")
-        if not (named := Tools(tools)):
-            raise RuntimeError("bad tools: there is none to call")
-        calls = _either(_call(form, name, tool) for name, tool in named.items())
+        form, calls = _any_call(vocabulary, tools)
         lead = "<|start|>assistant" if form.body == "harmony" else "".join(form.section[:1])
         spacing = [] if form.body == "harmony" else [_SPACE]
         tag = _row({"type": "optional", "content": _row(lead, *spacing)}, calls) if lead else calls
         source = json.dumps({"format": tag})
         super().__init__(vocabulary, source, JSON_STYLES["flexible"], prefix=prefix)
+
+
+def required_call(vocabulary: Vocabulary, tools: Iterable[Mapping[str, Any]]) -> str:
+    """The structural tag of a reply that is just one call to one of `tools`."""
+    form, call = _any_call(vocabulary, tools)
+    if form.body == "list":
+        call = _row(form.opener, _SPACE, "[", call, "]")
+    elif form.section:
+        call = _row(form.section[0], _SPACE, call, _SPACE, form.section[1])
+    return json.dumps({"type": "structural_tag", "format": call})
+
+
+def _any_call(vocabulary: Vocabulary, tools: Iterable[Mapping[str, Any]]) -> tuple[CallFormat, Tag]:
+    if (form := format_of(vocabulary)) is None:
+        raise RuntimeError("the server has no tool parser, so calls have no format")
+    if not (named := Tools(tools)):
+        raise RuntimeError("bad tools: there is none to call")
+    return form, _either(_call(form, name, tool) for name, tool in named.items())
 
 
 def _call(form: CallFormat, name: str, tool: Tool) -> Tag:
