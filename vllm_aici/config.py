@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -97,9 +98,15 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "Config":
         try:
-            return msgspec.convert(options, cls)
+            config = msgspec.convert(options, cls)
         except msgspec.ValidationError as error:
             raise ValueError(f"invalid aici option: {error}") from None
+        if not re.fullmatch(r"([0-9a-f]{64})?", config.admin_key):
+            raise ValueError(
+                "invalid aici option: admin_key takes the key's SHA-256 in lower-case hex, since "
+                f"vLLM logs its configuration. {flag('admin_key')} takes the key itself"
+            )
+        return config
 
     @property
     def allowed_imports(self) -> tuple[str, ...]:

@@ -41,7 +41,7 @@ def test_folded_stream_equals_the_result():
 @pytest.mark.parametrize("target", [["main.py"], ["."], ["--upload", "main.py"]])
 def test_local_run(tmp_path, monkeypatch, capsys, target):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "main.py").write_text(PYTHON.decode(), encoding="utf-16", newline="\r\n")
+    (tmp_path / "main.py").write_text(PYTHON.decode(), encoding="utf-8-sig", newline="\r\n")
     assert cli.main(["run", "--local", "--json", "--arg", "it", *target]) == 0
     assert json.loads(capsys.readouterr().out)["forks"][0]["text"] == "got it"
 

@@ -52,8 +52,12 @@ class Exchange:
 
     @cached_property
     def assignment(self) -> Assignment:
-        """Ask only once the route has looked the request's model up."""
         return self.table.assign(self.named_preset, self.user)
+
+    def name_preset(self, name: str) -> None:
+        if name != self.named_preset:
+            self.named_preset = name
+            self.assignment = self.table.assign(name, self.user)
 
     def choices(self) -> list[Outcome | None]:
         prompts = sorted(self.prompts, key=lambda prompt: (len(prompt.name), prompt.name))

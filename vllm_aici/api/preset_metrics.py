@@ -74,6 +74,8 @@ class PresetMetrics:
         for key, count in counts.items():
             if (series := Series.decode(key)) is None:
                 continue
+            if (series.metric, side) == ("held_micros", "shadow"):
+                continue  # nothing was held from the client, however long the retelling took
             if series not in self._known and len(self._known) >= MAX_SERIES:
                 name = OTHER if series.metric == "events" else series.name
                 series = series._replace(controller=OTHER, name=name)
@@ -92,8 +94,7 @@ class PresetMetrics:
             self._whole.labels(self._model, preset, side).observe(whole_s)
 
     def count_verdict(self, preset: str, verdict: str, counts: Mapping[str, int]) -> None:
-        # Nothing was held from the client, however long the retelling took.
-        self.record({k: n for k, n in counts.items() if '["held_micros"' not in k}, "shadow")
+        self.record(counts, "shadow")
         self._verdicts.labels(self._model, preset, verdict).inc()
 
     def count_reload(self, is_good: bool) -> None:

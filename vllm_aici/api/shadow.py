@@ -95,7 +95,10 @@ class Shadows:
 
     def _work(self) -> None:
         while job := self._jobs.get()[2]:
-            job()
+            try:
+                job()
+            except Exception:
+                logger.exception("Failed to report on a preset in shadow")
         if self._supervisor:
             self._supervisor.close()
 

@@ -73,7 +73,9 @@ class Supervisor:
     def _start(self, run: Run, sequence: Sequence) -> None:
         if (program := run.spec.program) is not None:
             spec, prompt = run.spec, sequence.tokens(0, len(sequence))
-            start = Start(program, spec.arg, prompt, run.request, spec.chat, spec.stack)
+            start = Start(
+                program, spec.arg, prompt, run.request, spec.chat, spec.stack, is_reply=spec.reply
+            )
             self._adopt(self.pool.spawn(start), run, sequence)
         self.births.append(Birth(run, None, [sequence], sequence.context))
 

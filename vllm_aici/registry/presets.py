@@ -11,7 +11,7 @@ import random
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -130,7 +130,8 @@ class Presets:
         seen: str | Refusal = self._text
         tried: str | None = self._text
         while not stop.wait(POLL_S):
-            self._registry.keep_needed()
+            with suppress(Refusal):  # a broken store is reported where it is used
+                self._registry.keep_needed()
             before, seen = str(seen), self._try_to_read()
             # An editor may be in the middle of writing, so wait until the file stands still.
             if str(seen) != before or str(seen) == tried:

@@ -9,7 +9,7 @@ import pytest
 
 from tests.fast.registry.test_registry import code, jobs, open_registry, refused, store  # noqa: F401
 from tests.uploads import PYTHON, contents, wasm
-from vllm_aici.config import default_store, key_digest
+from vllm_aici.config import Config, default_store, key_digest
 from vllm_aici.registry.access import ADMIN, ANONYMOUS, Caller
 from vllm_aici.registry.stacks import Item, Stacks, parse
 
@@ -183,6 +183,13 @@ def test_format_1_is_read_as_it_is_and_migrated_by_the_first_write(store):
         registry.tag(module_id, ["hello"], caller)
         assert code(registry, "hello") == source
     refused(403, "cannot share", stack, registry, ANONYMOUS, "pyctrl", hello)
+
+
+def test_an_admin_key_in_the_clear_is_refused():
+    assert Config.parse({"admin_key": key_digest("secret")}).admin_key
+    with pytest.raises(ValueError, match="SHA-256") as error:
+        Config.parse({"admin_key": "secret"})
+    assert "secret" not in str(error.value)
 
 
 def test_each_port_has_a_store_that_begins_as_the_shared_one(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ def serve_as_models(models: Any, presets: Presets) -> None:
     # vLLM accepts a preset's name only here, so no request can give one and not get its stack.
     def is_served(name: str) -> bool:
         if (exchange := current_exchange.get()) and name in exchange.table.presets:
-            exchange.named_preset = name
+            exchange.name_preset(name)
             return True
         return is_base_model(name)
 
