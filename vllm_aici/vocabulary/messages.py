@@ -76,7 +76,7 @@ def _text(part: Any) -> str:
     if isinstance(part, Mapping):
         kind = part.get("type", "text")
         if kind not in _TEXT_FIELDS:
-            raise ValueError(f"these messages can hold only text, not a part of type {kind!r}")
+            raise ValueError(f"a message's content must be text, not a part of type {kind!r}")
         part = part.get(_TEXT_FIELDS[kind])
     if not isinstance(part, str):
         raise ValueError(f"a message's content must be text, not {type(part).__name__}")

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from vllm_aici.backends.llamacpp.calls import with_parsers
 from vllm_aici.backends.llamacpp.model import LlamaModel
 from vllm_aici.backends.llamacpp.native import Llama
 from vllm_aici.backends.llamacpp.options import LlamaOptions
@@ -33,7 +34,7 @@ STOPPING = "the server is shutting down"
 
 class Engine:
     def __init__(self, path: Path, options: LlamaOptions, config: Config) -> None:
-        spec = GgufTokenizer(path).spec()
+        spec = with_parsers(GgufTokenizer(path).spec(), options.tool_call_parser)
         self.llama = Llama(path, options)
         config = config.sized_for(options.parallel, self.llama.max_model_len)
         self.context = Context(config, Vocabulary(spec), self.llama.max_model_len)

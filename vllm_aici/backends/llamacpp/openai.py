@@ -17,7 +17,7 @@ from vllm_aici.api.rollout import Observation, Rollout
 from vllm_aici.api.run import MAX_BODY_BYTES
 from vllm_aici.api.shadow import PlainReply
 from vllm_aici.api.sse import EventResponse, while_connected
-from vllm_aici.backends.llamacpp import requests
+from vllm_aici.backends.llamacpp import calls, requests
 from vllm_aici.backends.llamacpp.choices import Choice, Delta
 from vllm_aici.backends.llamacpp.engine import Listener
 from vllm_aici.backends.llamacpp.requests import OpenAIRequest
@@ -25,7 +25,7 @@ from vllm_aici.backends.llamacpp.service import LlamaService
 from vllm_aici.core.events import Outcome, RunSpec
 from vllm_aici.core.run import Run
 from vllm_aici.errors import RETRY_HEADERS, ControllerError, Refusal
-from vllm_aici.protocol import ReplyOptions
+from vllm_aici.protocol import Format, ReplyOptions
 from vllm_aici.registry.formats import predicted_text, reply_format
 from vllm_aici.registry.stacks import Preset, Stacks, parse
 
@@ -42,7 +42,9 @@ def router(service: LlamaService, rollout: Rollout) -> APIRouter:
             assignment = table.assign(body.model, user_of(fields))
             reply = _Reply(service, body, model or "", observation := rollout.observe(assignment))
             with observation.refusals():
-                await reply.start(_spec(rollout.stacks, body, assignment.enforced), prompts)
+                required = calls.required_format(service.engine.context.vocabulary, body)
+                spec = _spec(rollout.stacks, body, assignment.enforced, required)
+                await reply.start(spec, prompts)
             if body.stream:
                 return EventResponse(reply.chunks(), reply.close)
             whole = await while_connected(request, reply.whole(), reply.close)
@@ -64,13 +66,15 @@ def router(service: LlamaService, rollout: Rollout) -> APIRouter:
     return routes
 
 
-def _spec(stacks: Stacks, body: OpenAIRequest, preset: Preset | None) -> RunSpec:
+def _spec(
+    stacks: Stacks, body: OpenAIRequest, preset: Preset | None, required: Format | None
+) -> RunSpec:
     resolved = stacks.resolve(parse(body.vllm_xargs), preset, current_caller.get())
     # `Choice` sees to the stops, so they alone need no controller.
     stops = body.stops if resolved.entries else []
     ignore_eos = bool(body.ignore_eos)
     options = ReplyOptions(
-        reply_format(body.response_format), stops, body.stop_token_ids, ignore_eos
+        required or reply_format(body.response_format), stops, body.stop_token_ids, ignore_eos
     )
     spec = resolved.spec(options, predicted_text(body.prediction))
     stack = replace(spec.stack, options=replace(options, stop=body.stops))
@@ -121,7 +125,11 @@ class _Reply:
                 run = self._service.make_run(spec, own, tokens)
                 known = run.request, spec.stack.options, run.spec.chat, run.spec.conversation
                 self._replies.append(PlainReply(spec.request_id, tokens, [], *known))
-                listeners[run] = Choice(len(listeners), run, bool(body.stream), post)
+                may_call = body.tools and body.tool_choice != "none"
+                splitter = (
+                    calls.CallSplitter(context.vocabulary, body, tokens) if may_call else None
+                )
+                listeners[run] = Choice(len(listeners), run, bool(body.stream), post, splitter)
         self._abort = await self._service.submit(listeners)
 
     def close(self) -> None:
@@ -187,6 +195,9 @@ class _Reply:
         else:
             role = {"role": "assistant"} if key == "message" else {}
             choice[key] = {**role, "content": delta.text}
+            if delta.calls:
+                content = delta.text if delta.text.strip() else None
+                choice[key] |= {"content": content, "tool_calls": delta.calls}
         if delta.outcome:
             choice["aici"] = aici_field(delta.outcome)
         if self._body.return_token_ids:

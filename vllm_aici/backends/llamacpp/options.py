@@ -25,6 +25,9 @@ class LlamaOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prefill_chunk: Annotated[
         int, Meta(ge=1, le=1 << 14, description="Prompt tokens in a step, beside the decoding.")
     ] = 256
+    tool_call_parser: Annotated[
+        str, Meta(description="vLLM's name for the format of calls; by default the template's.")
+    ] = ""
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "LlamaOptions":

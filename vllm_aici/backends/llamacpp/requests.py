@@ -15,7 +15,6 @@ MAX_CHOICES = 128
 # These ask for nothing. Client libraries send them as a matter of course.
 _LABELS = (
     "metadata",
-    "parallel_tool_calls",
     "prompt_cache_key",
     "prompt_cache_retention",
     "request_id",
@@ -43,13 +42,12 @@ _NO_OPS: dict[str, tuple[Any, ...]] = {
     "spaces_between_special_tokens": (True,),
     "store": (False,),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
     "tools": ([],),
     "top_logprobs": (0,),
     "use_beam_search": (False,),
 }
 _CHAT_NO_OPS = {**_NO_OPS, "add_generation_prompt": (True,), "add_special_tokens": (False,)}
-_COMPLETION_NO_OPS = {**_NO_OPS, "add_special_tokens": (True,)}
+_COMPLETION_NO_OPS = {**_NO_OPS, "add_special_tokens": (True,), "tool_choice": ("none", "auto")}
 
 
 class StreamOptions(msgspec.Struct):
@@ -59,13 +57,15 @@ class StreamOptions(msgspec.Struct):
 class OpenAIRequest(RunRequest):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    parallel_tool_calls: bool = True
     return_token_ids: bool = False
     stop_token_ids: list[Token] = field(default_factory=list)
     stream_options: StreamOptions | None = None
+    tool_choice: str | dict[str, Any] | None = None
     vllm_xargs: dict[str, Any] = field(default_factory=dict)
 
 
-_KNOWN = set(OpenAIRequest.__struct_fields__) - {*FIELDS, "logprobs", "spell_tokens", "tools"}
+_KNOWN = set(OpenAIRequest.__struct_fields__) - {*FIELDS, "logprobs", "spell_tokens"}
 
 
 def parse(fields: dict[str, Any], chat: bool) -> tuple[OpenAIRequest, list[str | list[int] | None]]:
@@ -75,11 +75,12 @@ def parse(fields: dict[str, Any], chat: bool) -> tuple[OpenAIRequest, list[str |
         for name, value in fields.items()
         if value is not None and name not in _LABELS and not _is_no_op(name, value, chat)
     }
-    for name in sorted(fields.keys() - (_KNOWN - {"prompt" if chat else "messages"})):
+    for name in sorted(
+        fields.keys() - (_KNOWN - ({"prompt"} if chat else {"messages", "tools", "tool_choice"}))
+    ):
         if name in FIELDS:
             raise Refusal(f"{name} belongs inside vllm_xargs")
-        hint = "; use the controller named tools" if name in ("tools", "tool_choice") else ""
-        raise Refusal(f"on llama.cpp this route does not support {name[:80]!r}{hint}")
+        raise Refusal(f"on llama.cpp this route does not support {name[:80]!r}")
     if (needed := "messages" if chat else "prompt") not in fields:
         raise Refusal(f"the request has no {needed}")
     prompts = [None] if chat else _prompts(fields.pop("prompt"))

@@ -101,7 +101,7 @@ class LlamaService:
 
     async def tokenize(self, body: RunRequest) -> list[int]:
         vocabulary = self._context.vocabulary
-        messages = None if body.messages is None else list(map(_as_plain_text, body.messages))
+        messages = body.messages
         parts = [*(messages or ()), *(body.tools or ())]
         if len(body.prompt or "") + sum(map(_length, parts)) > self._max_prompt_chars:
             length = self._context.max_model_len
@@ -115,16 +115,6 @@ class LlamaService:
             return await asyncio.to_thread(render)
         except ValueError as error:
             raise Refusal(f"bad prompt or messages: {error}") from None
-
-
-def _as_plain_text(message: dict[str, Any]) -> dict[str, Any]:
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        content = [part.get("text") if isinstance(part, dict) else None for part in content]
-        content = "\n".join(content) if all(isinstance(text, str) for text in content) else None
-    if not isinstance(content, str):
-        raise Refusal("on llama.cpp a message's content must be text, or parts of type text")
-    return {**message, "content": content}
 
 
 def _length(message: dict[str, Any]) -> int:

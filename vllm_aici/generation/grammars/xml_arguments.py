@@ -48,6 +48,7 @@ _OF_STRING = {"type", "minLength", "maxLength", "pattern"} | _ANNOTATIONS
 _KINDS = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 _ANY_KEY = Text(r'/[^\s<>"=]+/')
 _MAX_DEPTH = 32
+_MAX_STEPS = 20_000  # of multiplying out unions, after which a value is left to the check
 
 Schema = dict[str, Any]
 
@@ -63,6 +64,7 @@ class Argument(NamedTuple):
 class Arguments:
     def __init__(self, schema: Any, style: Style, excludes: tuple[str, ...] = ()) -> None:
         self._schema = schema
+        self._steps = 0
         self.is_exact = True  # whether all that the grammar allows is valid
         self._root: Schema = schema if isinstance(schema, dict) else {}
         self.style = style
@@ -103,7 +105,9 @@ class Arguments:
     def _parsed(self, key: str, text: str, raw: bytes | None) -> Any:
         """Where the style does not say, a value is JSON if its schema has a type for that."""
         kinds: set[str | None] = set()
-        with suppress(AttributeError, TypeError):  # a reply is read even under a bad schema
+        with suppress(
+            AttributeError, KeyError, TypeError
+        ):  # a reply is read even under a bad schema
             fields = (each.get("properties", {}).get(key, _extra(each)) for each in self._objects)
             kinds = {_kind(choice) for field in fields for choice in self._choices(field)}
         word = text.strip().lower()
@@ -215,7 +219,8 @@ class Arguments:
 
     def _choices(self, schema: Any, depth: int = 0) -> list[Schema]:
         """A schema as the members of a union, each with one type or value, or with none."""
-        if not isinstance(schema, dict) or depth > _MAX_DEPTH:
+        self._steps += 1
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or self._steps > _MAX_STEPS:
             self.is_exact &= schema is True
             return [{}]
         for keyword in "$ref", "allOf", "anyOf", "oneOf", "enum", "type":

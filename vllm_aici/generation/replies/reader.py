@@ -111,6 +111,11 @@ class ReplyReader:
         return [*self._closed, *[Part(kind, start, end, body_start, end, False)] * is_begun]
 
     @property
+    def open_from(self) -> int:
+        """Where the part begins that has not closed."""
+        return self._states[-1].start
+
+    @property
     def is_thinking(self) -> bool:
         return self._mode == "thinking"
 
