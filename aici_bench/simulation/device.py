@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from vllm.config import VllmConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
@@ -42,6 +43,9 @@ STATE_WRITE_S = 200e-6
 BLOCK_COPY_S = 10e-6
 BLOCK_SIZE = 16
 NUM_BLOCKS = 1 << 15
+
+# An engine would refuse speculation, which the CPU's model runner lacks. No runner is used here.
+VllmConfig._validate_model_runner = lambda config: None
 
 
 class _Pending(Future):
@@ -118,8 +122,10 @@ class Device(Executor):
             self._requests.pop(request_id, None)
             if self._runner:
                 self._runner.remove(request_id)
+        start = time.thread_time()
         for new in step.scheduled_new_reqs:
             self._admit(new)
+        self.own_cpu_s += time.thread_time() - start
         if not step.total_num_scheduled_tokens:
             return _Pending(EMPTY_MODEL_RUNNER_OUTPUT)
         self._free_at = max(self._free_at, time.perf_counter()) + _duration_s(step)
@@ -144,7 +150,7 @@ class Device(Executor):
 
     def _admit(self, new: NewRequestData) -> None:
         tokens, params, prompt_len = new.prefill_token_ids, new.sampling_params, new.prompt_len
-        recital = self.model.recital_for(tokens[:prompt_len], tokens[prompt_len:])
+        recital = self.model.recital_for(new.prompt_token_ids, tokens[prompt_len:])
         if recital and isinstance(new, Reload) and new.awaits_token:
             awaited = self._requests[new.req_id].last_token
             recital.written[new.num_computed_tokens - prompt_len] = awaited

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.resources import files
 from statistics import median
+from typing import Any
 
 from aici_bench.backend import Backend, BenchError, Job, new_salt
 from aici_bench.extraction import Document, documents
@@ -18,10 +19,22 @@ IDLE_BAN = json.dumps([{"name": "ban-phrases", "arg": {"phrases": ["zqxj"]}}])
 _IN_TURN = 6
 _SUSTAINED_S = 3.0
 _TYPED_MAIN = """
+import json
+from typing import Annotated
+
+import pydantic
 import pyaici.server as aici
 
 async def main():
-    await aici.gen(globals()[aici.get_arg()])
+    name, source = json.loads(aici.get_arg())
+    model = globals()[name]
+    if source:
+        quote = Annotated[str, aici.Quote()]
+        kinds = {key: field.annotation for key, field in model.model_fields.items()}
+        quoted = {str: quote, list[str]: list[quote]}
+        fields = {key: (quoted.get(kind, kind), ...) for key, kind in kinds.items()}
+        model = pydantic.create_model(name, **fields)
+    await aici.gen(model, source=source)
 
 aici.log_level = 0
 aici.start(main())
@@ -36,9 +49,11 @@ def through_json(document: Document) -> Job:
     return _with_json_controller(document.job())
 
 
-def through_gen(document: Document) -> Job:
+def through_gen(document: Document, quotes: bool = False) -> Job:
+    """With `quotes`, each string must be a span of the document."""
     source = files("aici_bench.extraction").joinpath("models.py").read_text(encoding="utf-8")
-    fields = {"controller_arg": source + _TYPED_MAIN, "controller_input": document.model}
+    arg = json.dumps([document.model, document.text if quotes else None])
+    fields: dict[str, Any] = {"controller_arg": source + _TYPED_MAIN, "controller_input": arg}
     return replace(document.job(), constraint=None, controller="pyctrl", completion=True, **fields)
 
 
@@ -72,7 +87,12 @@ def accuracy(backend: Backend, trials: Trials) -> None:
         return [sum(map(Document.right_fields, documents(), replies))]
 
     stock, total = read(Document.job), sum(len(document.truth) for document in documents())
-    for title, ours in ("`json`", through_json), ("`gen(Type)`", through_gen):
+    sides: dict[str, Callable[[Document], Job]] = {
+        "`json`": through_json,
+        "`gen(Type)`": through_gen,
+        "`gen(Type)` with quotes": partial(through_gen, quotes=True),
+    }
+    for title, ours in sides.items():
         replies = read(ours)
         note = f"{sum(map(str.__eq__, replies, stock))} of {len(stock)} replies are stock's"
         baseline = "structured outputs", right(stock)

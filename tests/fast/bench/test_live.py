@@ -132,7 +132,7 @@ def test_right_fields_are_counted_on_both_sides(bench, server):
     server.ours = json.dumps({**documents()[0].truth, "age": "34", "city": "MADRID"})
     rows, _ = bench("--only", "fields")
     found = [(row["value"], row["baseline_value"], row["verdict"]) for row in rows]
-    assert found == 2 * [(2, 3, "missed")]
+    assert found == 3 * [(2, 3, "missed")]
 
 
 def test_schemas_of_a_file_are_each_new_to_the_server(bench, server, tmp_path):
