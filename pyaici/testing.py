@@ -16,11 +16,13 @@ from typing import Any
 
 import msgspec
 
+from pyaici.client import checked
 from vllm_aici import wire
 from vllm_aici.backends.scripted import Script, ScriptedModel
 from vllm_aici.config import Config
 from vllm_aici.controller.chat import render_chat
 from vllm_aici.core.context import Context
+from vllm_aici.core.conversation import pack_conversation
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.run import Run
 from vllm_aici.core.transcript import Transcript
@@ -52,6 +54,8 @@ def run(
     arg: Any = "",
     prompt: str = "",
     messages: Sequence[Mapping[str, Any]] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    tool_parser: str | None = None,
     tokenizer: str | Path | TokenizerSpec | None = None,
     script: Script = None,
     model: str | Path | None = None,
@@ -61,6 +65,7 @@ def run(
     response_format: Mapping[str, Any] | None = None,
     answer: Callable[[Any], Any] | None = None,
     openai: bool = False,
+    check: bool = False,
     **options: Any,
 ) -> LocalResult:
     """Run `program`: Python source, a name such as "json", or a .py, .js, .json or .wasm path.
@@ -70,12 +75,15 @@ def run(
     Args:
         arg: What `get_arg` returns. Anything but a string is written as JSON.
         messages: A chat, in place of `prompt`.
+        tools: The request's, as in chat completions.
+        tool_parser: vLLM's name for the format of calls. With `tools` it is "hermes" by default.
         tokenizer: A Hugging Face name or a path. Without one, each byte is a token.
         script: The text that the model wants after the prompt, forced text included, or a
             function from the tokens so far to the next token's logits.
         model: A GGUF file, in place of `tokenizer` and `script`. It needs the `llama` extra.
         answer: Answers `ask`. Without it `ask` raises, as it does without a stream.
         openai: Fail a backtrack into settled text or the prompt, as those endpoints do.
+        check: Raise `ControllerFailed` if a fork fails, as `Client.run` does.
         options: The server's options, such as `max_forks`.
     """
     if not 0 <= temperature <= MAX_TEMPERATURE:
@@ -89,11 +97,14 @@ def run(
         raise ValueError("a model brings its own tokenizer, and takes no script")
     real, length = _load_gguf(Path(model).resolve()) if model else (None, CONTEXT_LENGTH)
     config = config.sized_for(max_num_seqs=256, max_model_len=length)
-    vocabulary, pool = _sandbox(_gguf_spec(Path(model).resolve()) if model else tokenizer, config)
+    if not isinstance(tokenizer, TokenizerSpec):
+        tokenizer = _gguf_spec(Path(model).resolve()) if model else _spec(tokenizer)
+    tool_parser = tool_parser or tokenizer.tool_parser or ("hermes" if tools else None)
+    vocabulary, pool = _sandbox(msgspec.structs.replace(tokenizer, tool_parser=tool_parser), config)
     if messages is None:
         tokens = vocabulary.tokenize_prompt(prompt)
     else:
-        tokens = render_chat(vocabulary, messages)
+        tokens = render_chat(vocabulary, messages, tools)
     if len(tokens) >= length:
         raise ValueError(f"a prompt of {len(tokens)} tokens fills the context of {length}")
     request = RequestInfo(max_tokens or length - len(tokens), temperature, seed=seed)
@@ -104,6 +115,7 @@ def run(
     entries = [entry for item in program for entry in _load(config, **item)]
     first, arg, stack = Resolved(entries).arranged(ReplyOptions(reply_format(response_format)))
     spec = RunSpec(first, arg, "run-local", reply=openai, can_ask=answer is not None, stack=stack)
+    spec = msgspec.structs.replace(spec, conversation=pack_conversation(messages, tools))
     supervisor = Supervisor(Context(config, vocabulary, length), pool, wake=lambda: None)
     local = Run(supervisor.context, spec, tokens, request)
     backend = real or ScriptedModel(vocabulary, script)
@@ -125,6 +137,7 @@ def run(
     finally:
         host.remove(local)
     result = transcript.result(Path(model).stem if model else "scripted")
+    checked(result, check)
     if openai:
         text = vocabulary.detokenize(reply).decode(errors="replace")
     else:
@@ -173,11 +186,8 @@ _open: dict[bytes, tuple[Vocabulary, Pool]] = {}
 _MAX_OPEN = 4
 
 
-def _sandbox(
-    tokenizer: str | Path | TokenizerSpec | None, config: Config
-) -> tuple[Vocabulary, Pool]:
+def _sandbox(spec: TokenizerSpec, config: Config) -> tuple[Vocabulary, Pool]:
     """Reuse a recent pool, since starting one takes far longer than a run does."""
-    spec = tokenizer if isinstance(tokenizer, TokenizerSpec) else _spec(tokenizer)
     key = msgspec.msgpack.encode((spec, config))
     _open[key] = _open.pop(key) if key in _open else (Vocabulary(spec), _open_pool(spec, config))
     if len(_open) > _MAX_OPEN:

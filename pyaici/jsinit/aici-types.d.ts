@@ -163,6 +163,65 @@ declare module "aici" {
   export function fixed(text: Forced, options?: ForceOptions): Promise<Token[]>;
   export function gen(options?: GenOptions): Promise<string>;
   export function genTokens(options?: GenOptions): Promise<Token[]>;
+  /** The request's chat, in the form of chat completions. It is empty for a plain prompt. */
+  export function conversation(): { messages: any[]; tools: any[]; toolChoice: any };
+  /** Add to the server's metric `vllm:aici_events_total`. */
+  export function count(name: string, n?: number): void;
+  type Event = "line" | "thought" | "call" | "end";
+  /** `arguments` is null where they are no JSON object, and `raw` is their text. */
+  type Call = { name: string; arguments: Record<string, any> | null; raw: string };
+  interface Reply {
+    event: Event;
+    thinking: string;
+    text: string;
+    calls: Call[];
+    /** The one that has just ended. */
+    call: Call | null;
+    /** The text that can still be taken back. */
+    unseen: string;
+    justSeen: string;
+    isThinking: boolean;
+    isCalling: boolean;
+    isCut: boolean;
+    strandedCall: string | null;
+  }
+  /** Stream nothing more yet. */
+  export class Hold {
+    constructor(options?: { at?: number });
+  }
+  /** Go back, and have the model write that part another way. */
+  export class Retry {
+    constructor(options?: {
+      at?: string | Call | number;
+      insert?: string;
+      constraint?: import("_aici").Constraint;
+      temperature?: number;
+      avoid?: boolean;
+    });
+  }
+  /** Put `text` in place of `unseen`, or of the argument `at`. */
+  export class Replace {
+    constructor(text: unknown, options?: { at?: string });
+  }
+  /** Close the thinking, or else end the reply. */
+  export class Finish {}
+  type Verdict = Hold | Retry | Replace | Finish | null | void;
+  /** Show `callback` each part of what `body` generates, before it is streamed. */
+  export function watch<T>(
+    callback: (reply: Reply) => Verdict | Promise<Verdict>,
+    options: {
+      on?: Event | Event[];
+      maxRetries?: number;
+      every?: number;
+      hold?: boolean | Event[];
+      onRepair?: (repairs: number) => void;
+    },
+    body: (scope: { readonly repairs: number; readonly retriesLeft: number }) => T,
+  ): Promise<Awaited<T>>;
+  /** Why a call does not fit the request's tools, or null if it does. */
+  export function callFault(call: Call): string | null;
+  /** One whole call, in the format of the server's tool parser, that fits one of `tools`. */
+  export function callConstraint(tools: object[]): import("_aici").Constraint;
   /** Whether a ban in scope would object if the reply went on with `text`, and ended there. */
   export function isBanned(text: string | Buffer): boolean;
   /** Guess that `body` generates `text`, or with none that it copies. It only saves passes. */

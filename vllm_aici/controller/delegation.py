@@ -50,7 +50,7 @@ def delegate(session: Session, instruction: Generate) -> Outcome | None:
         return None
     if instruction.max_tokens == 1:  # handing it over and back takes longer than the one mask
         return None
-    if instruction.bans or session.periodics:  # they call the program back as tokens come
+    if instruction.bans or session.periodics or session.watches:  # they call the program back
         return None
     state = len(session.tokens), session.held_from(), session.sent_sampling, session.last_step
     try:

@@ -8,6 +8,7 @@ from msgspec import structs
 from vllm_aici.controller.delegation import Outcome, delegate, open_job
 from vllm_aici.controller.link import Channel
 from vllm_aici.controller.session import Generated, Session, swap_session
+from vllm_aici.controller.watched import Watched
 from vllm_aici.generation.checks import Check
 from vllm_aici.generation.constraints import Constraint, JsonConstraint
 from vllm_aici.generation.instruction import Generate, Source
@@ -59,7 +60,9 @@ def _run(
     checks: Iterable[Check] = (),
 ) -> Outcome:
     generation = Generation(session.vocabulary, instruction, constraint, checks)
-    session.run(generation, instruction)
+    session.run(
+        Watched(session, generation, instruction) if session.watches else generation, instruction
+    )
     output = generation.output
     assert generation.stop is not None
     return Outcome(generation.stop, output.tokens, output.result(), generation.warnings)

@@ -41,6 +41,7 @@ class Link:
         self.fast_forward = False  # whether to splice in what the request's own format forces
         self._fork_depths: set[int] = set()  # the entries that have forked
         self.unfit = ""  # why this fork's text cannot be the reply
+        self.failed_entry = 0  # the innermost that has raised
         self.private_error = ""  # why a preset's entry failed
         self.run_entry: Callable[[], None] = _no_runtime  # runs the entry at `depth`
         self.request = start.request

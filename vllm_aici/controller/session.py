@@ -6,7 +6,8 @@ There are three ways to change the tokens, and the rules that are in force apply
 - `sample` draws one token under a program's own mask, and draws again if a ban objects.
 - `run` drives a generation machine, which is given the bans and goes back where one objects.
 
-Each draw is made with the sampling in force, and holds back the text after any live label.
+Each draw is made with the sampling in force, and holds back the text after any live label, and
+whatever a watch has yet to see.
 
 A process runs one sequence, and a fork copies the process, so the session is a global. A shared
 worker swaps it between turns.
@@ -14,6 +15,7 @@ worker swaps it between turns.
 
 import contextlib
 import heapq
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -87,7 +89,7 @@ class Periodic:
     """A callback of `every`."""
 
     interval: int
-    call: Callable[[], None]
+    call: Callable[[], object]
     depth: int = 0  # the entry of the stack that it belongs to
     seen: int = 0  # tokens sampled since it was last called
 
@@ -104,6 +106,18 @@ class Machine(Protocol):
     def next(self) -> Splice | Sample | Stop: ...
 
     def take(self, sampled: Sampled) -> None: ...
+
+
+class Watcher(Protocol):
+    """What the session needs of a `watching.Watch`."""
+
+    def restrain(self, sample: Sample) -> Sample: ...
+
+    def forget_from(self, position: int) -> None: ...
+
+    def hold_all_from(self, position: int) -> None: ...
+
+    def look(self, watched: Any, stop: Stop | None = None, ends: bool = False) -> bool: ...
 
 
 class Change(Struct, frozen=True, array_like=True):
@@ -137,6 +151,10 @@ class Session:
         self.bans: list[BanScope] = []
         self.prediction = protocol.Predict()  # of the innermost `draft`
         self.periodics: list[Periodic] = []
+        self.watches: list[Watcher] = []
+        self.is_repairing = False  # a watch's `Retry` is writing under its constraint
+        self._is_calling_back = False
+        self.conversation: Any = None  # what `conversation()` has fetched
         self.lineage: int | None = None  # tells the forks of `resample` apart
         self.healed: list[int] = []  # removed by `heal`, and not yet spelled again
 
@@ -186,6 +204,22 @@ class Session:
 
     def _used(self) -> int:
         return len(self.tokens) - len(self.prompt) - self._given.total
+
+    def call_back(self, depth: int, callback: Callable[[], object]) -> object:
+        """Call an entry's callback, which may be async, in the middle of a generation."""
+        outer, self._is_calling_back = self._is_calling_back, True
+        try:
+            with self.link.calling_back(depth):
+                if not inspect.iscoroutine(result := callback()):
+                    return result
+                try:
+                    result.send(None)
+                except StopIteration as done:
+                    return done.value
+                # Once the prompt is there, nothing suspends a coroutine but the end of its fork.
+                raise RuntimeError("a callback ends its fork with cancel()")
+        finally:
+            self._is_calling_back = outer
 
     # Changing the tokens.
 
@@ -257,7 +291,8 @@ class Session:
             if isinstance(action, Sample):
                 machine.take(self._send_sample(action, instruction.sampling))
             elif isinstance(action, Splice):
-                self._send_splice(structs.replace(action, generated=True))
+                reason = "" if self.link.stack.private else action.reason  # a preset's is secret
+                self._send_splice(structs.replace(action, generated=True, reason=reason))
             else:
                 return
 
@@ -351,6 +386,7 @@ class Session:
     # The only two places that tell the host to change the tokens.
 
     def _send_splice(self, splice: Splice) -> None:
+        self._check_may_change()
         self.link.notify(splice)
         kept = len(self.tokens) - splice.backtrack
         self.tokens[kept:] = splice.ff_tokens
@@ -364,6 +400,9 @@ class Session:
 
     def _send_sample(self, sample: Sample, asked: Sampling) -> Sampled:
         """`asked` is the program's sampling. A machine may change it for one `Sample`."""
+        self._check_may_change()
+        for watch in reversed(self.watches):
+            sample = watch.restrain(sample)
         if self.periodics:
             lease = self._call_periodics(sample.lease)
             sample = structs.replace(sample, lease=lease, then=[], continues=False)
@@ -398,13 +437,16 @@ class Session:
             self.tracked_from = len(self.tokens)
         return sampled
 
+    def _check_may_change(self) -> None:
+        if self._is_calling_back:
+            raise RuntimeError("a callback of every() or watch() may not change the tokens")
+
     def _call_periodics(self, lease: Lease | None) -> Lease | None:
         """Call those that are due, and end `lease` where the next one will be."""
         for periodic in self.periodics[:]:
             if periodic.seen >= periodic.interval:
                 periodic.seen = 0
-                with self.link.calling_back(periodic.depth):
-                    periodic.call()
+                self.call_back(periodic.depth, periodic.call)
         due = min(periodic.interval - periodic.seen for periodic in self.periodics)
         return lease and structs.replace(lease, max_tokens=min(lease.max_tokens, due))
 
@@ -412,6 +454,8 @@ class Session:
         """The tokens from `position` on were removed."""
         self.cut_short = False
         self._given = self._given.after(position, 0)
+        for watch in self.watches:
+            watch.forget_from(position)
         self.settled = min(self.settled, position)
         self._committed = min(self._committed, position)
         for scope in self.bans:

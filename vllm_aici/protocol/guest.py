@@ -26,6 +26,7 @@ class Splice(Message, frozen=True):
     heal: bool = False  # what follows will spell the removed bytes again
     generated: bool = False  # it is part of a generation, and no text of the controller's own
     is_prompt: bool = False  # `max_tokens` does not count it, unless it is sent as a linear reply
+    reason: Name = ""  # why a check has sent the text back, for the client to see
 
 
 def splice_for(token: int, splices: list[Splice]) -> Splice | None:
@@ -77,6 +78,7 @@ class Exit(Message, frozen=True):
     private_error: str = ""  # why a preset's entry failed, which only the operator may read
     # With `killed`: the controller is not to blame. The pool clears it in a guest's own message.
     server_fault: bool = False
+    entry: Count = 0  # with `error`: the place in the stack of the innermost entry that raised
 
 
 # Calls.

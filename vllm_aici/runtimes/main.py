@@ -43,7 +43,12 @@ def serve(channel: Channel, vocabulary: Vocabulary) -> None:
         error = error or describe(exception)
     error, private = (_shortened(encodable(text)) for text in (error, link.private_error))
     micros = link.take_micros()
-    link.notify(protocol.Exit(error, cancelled, micros, unfit=link.unfit, private_error=private))
+    entry = link.failed_entry
+    link.notify(
+        protocol.Exit(
+            error, cancelled, micros, unfit=link.unfit, private_error=private, entry=entry
+        )
+    )
     channel.flush()
 
 

@@ -1,5 +1,13 @@
 """The controller API. Python programs see it as `pyaici.server`."""
 
+from vllm_aici.controller.api.agents import (
+    CallConstraint,
+    Conversation,
+    call_fault,
+    conversation,
+    count,
+    watch,
+)
 from vllm_aici.controller.api.bans import ban, is_banned
 from vllm_aici.controller.api.branches import Branch, MidProcessResult, Splice
 from vllm_aici.controller.api.constraints import (
@@ -111,6 +119,8 @@ from vllm_aici.controller.api.variables import (
     wait_vars,
 )
 from vllm_aici.controller.session import is_server_side
+from vllm_aici.controller.verdicts import Finish, Hold, Replace, Reply, Retry
+from vllm_aici.generation.replies import Call
 from vllm_aici.generation.stops import Stop
 from vllm_aici.isolation import require_private
 from vllm_aici.logits.expression import Expr
@@ -121,17 +131,22 @@ __all__ = [
     "AiciCallbacks",
     "Beam",
     "Branch",
+    "Call",
+    "CallConstraint",
     "CfgConstraint",
     "ChooseConstraint",
     "ConstrainedToken",
     "Constraint",
+    "Conversation",
     "DynamicLexer",
     "Expr",
     "Field",
+    "Finish",
     "FixedTokens",
     "Follower",
     "GbnfConstraint",
     "GetPrompt",
+    "Hold",
     "JsonConstraint",
     "Label",
     "LarkConstraint",
@@ -141,7 +156,10 @@ __all__ = [
     "OneOfConstraint",
     "Quote",
     "RegexConstraint",
+    "Replace",
+    "Reply",
     "Request",
+    "Retry",
     "SeqId",
     "Span",
     "Splice",
@@ -160,6 +178,7 @@ __all__ = [
     "backtrack_supported",
     "ban",
     "beams",
+    "call_fault",
     "cancel",
     "cancel_others",
     "chat",
@@ -168,6 +187,8 @@ __all__ = [
     "clamp",
     "commit",
     "context",
+    "conversation",
+    "count",
     "detokenize",
     "draft",
     "dropped_mass",
@@ -233,5 +254,6 @@ __all__ = [
     "wait_forks",
     "wait_vars",
     "warn",
+    "watch",
     "where",
 ]

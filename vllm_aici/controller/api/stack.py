@@ -56,6 +56,7 @@ def entered(session: Session) -> Iterator[None]:
     except _Attributed:
         raise
     except ControllerError as error:
+        link.failed_entry = link.depth
         if link.private:
             link.private_error = link.for_operator(str(error))
             raise _Attributed(f"{name} failed; the server's log says why") from None

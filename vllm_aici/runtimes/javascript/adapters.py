@@ -4,6 +4,7 @@ import json
 import random
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from vllm_aici.controller import api as aici
@@ -108,6 +109,29 @@ def _fixed_splice(fixed: aici.FixedTokens) -> tuple[int, list[int]]:
     return splice.backtrack, splice.ff_tokens
 
 
+def _get_json(target: object, name: str) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, aici.Call):
+            return {key: getattr(value, key) for key in ("name", "arguments", "raw", "start")}
+        return [*map(plain, value)] if name == "calls" and isinstance(value, list) else value
+
+    return json.dumps(plain(getattr(target, name)))
+
+
+def _watch(judge: Hook, **options: Any) -> aici.watch:
+    def callback(reply: aici.Reply) -> object:
+        if (verdict := judge(reply)) is None:
+            return None
+        kind, fields = verdict
+        if isinstance(at := fields.get("at"), dict):
+            fields["at"] = next(call for call in reply.calls if call.start == at["start"])
+        if "constraint" in fields:
+            fields["constraint"] = _constraint(fields["constraint"])
+        return getattr(aici, kind)(**fields)
+
+    return aici.watch(callback, **options)
+
+
 def _tokenize_template(strings: list[str], values: list[str]) -> list[int]:
     parts = [Part(strings[0], False)]
     for value, string in zip(values, strings[1:], strict=True):
@@ -144,6 +168,9 @@ ADAPTERS: dict[str, Hook] = {
     "ask": _ask,
     "gather": _gather,
     "fixed_splice": _fixed_splice,
+    "call_fault": lambda call: aici.call_fault(SimpleNamespace(**json.loads(call))),  # type: ignore[arg-type]
+    "get_json": _get_json,
+    "watch": _watch,
     "tokenize_template": _tokenize_template,
     "allow_tokens": _allow_tokens,
     "allowed_by": lambda constraint: allowed_by(_constraint(constraint), current().vocabulary),

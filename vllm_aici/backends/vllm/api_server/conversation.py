@@ -77,11 +77,12 @@ def _of_response(request: ResponsesRequest) -> Conversation:
     except (ValueError, TypeError, VLLMClientError):  # an item that only gpt-oss can be given
         messages = []
     tools = construct_tool_dicts(request.tools, request.tool_choice) or []
-    names = {tool["function"]["name"] for tool in tools}
-    for tool in request.tools:
-        if tool.type == "custom" and tool.name not in names:
-            custom = tool.model_dump(exclude_none=True, exclude={"type"})
-            tools.append({"type": "custom", "custom": custom})
+    # vLLM shows the model a custom tool as a function of one string, which has lost its grammar.
+    custom = {tool.name: tool for tool in request.tools if tool.type == "custom"}
+    tools = [tool for tool in tools if tool["function"]["name"] not in custom]
+    for tool in custom.values():
+        fields = tool.model_dump(exclude_none=True, exclude={"type"})
+        tools.append({"type": "custom", "custom": fields})
     choice = request.tool_choice
     if name := getattr(choice, "name", None):
         choice = {"type": choice.type, choice.type: {"name": name}}

@@ -1,6 +1,5 @@
 """Searching with several sequences at once: beams, and populations of forks."""
 
-import inspect
 import math
 import random
 from collections.abc import Callable
@@ -107,8 +106,7 @@ class every:  # lower case, as it is used like a function
     def __init__(self, count: int, callback: Callable[[], object]) -> None:
         if not callable(callback):
             raise TypeError(f"callback must be a function, not {type(callback).__name__}")
-        self._callback = callback
-        self._periodic = Periodic(check_count("count", count, least=1), self._call)
+        self._periodic = Periodic(check_count("count", count, least=1), callback)
 
     def __enter__(self) -> None:
         self._session = current()
@@ -117,12 +115,3 @@ class every:  # lower case, as it is used like a function
 
     def __exit__(self, *exception: object) -> None:
         self._session.periodics.remove(self._periodic)
-
-    def _call(self) -> None:
-        before = self._session.tokens[:]
-        if inspect.iscoroutine(result := self._callback()):
-            # Once the prompt is there, nothing suspends a coroutine but the end of its fork.
-            for _ in result.__await__():
-                raise RuntimeError("a callback of every() ends its fork with cancel()")
-        if self._session.tokens != before:
-            raise RuntimeError("a callback of every() may not change the tokens")

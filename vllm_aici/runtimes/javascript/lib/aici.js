@@ -8,12 +8,13 @@ import { FixedTokens, StopToken } from "./steps.js";
 import { inspect, log } from "./text.js";
 import { TokenSet } from "./tokenset.js";
 
+export * from "./agents.js";
 export * from "./formulas.js";
 export * from "./native.js";
 export * from "./steps.js";
 export { AssertionError, TimeoutError } from "./bridge.js";
 export { ChooseConstraint, DynamicLexer } from "./constraints.js";
-export { sqlConstraint } from "./constraints.js";
+export { callConstraint, sqlConstraint } from "./constraints.js";
 export { gbnfConstraint, jsonConstraint, larkConstraint, oneOfConstraint } from "./constraints.js";
 export { inspect, log } from "./text.js";
 export { allTokens } from "./tokenset.js";
@@ -137,8 +138,8 @@ export async function every(count, callback, body) {
   if (typeof callback !== "function" || typeof body !== "function") {
     throw new TypeError("every takes a count and two functions: every(count, callback, body)");
   }
-  const watcher = () => runToEnd(callback);
-  return lending(watcher, (lent) => within(call("every", [count, lent]), body));
+  const periodic = () => void runToEnd(callback);
+  return lending(periodic, (lent) => within(call("every", [count, lent]), body));
 }
 export const runningSequences = () => call("running_sequences");
 export const cancel = () => call("cancel");

@@ -48,6 +48,7 @@ const wrap = (handle) => Object.assign(new Constraint(), { [PYTHON]: handle });
 export const regexConstraint = (pattern) => wrap(call("RegexConstraint", [pattern]));
 export const cfgConstraint = (yacc) => wrap(call("CfgConstraint", [yacc]));
 export const larkConstraint = (grammar) => wrap(call("LarkConstraint", [grammar]));
+export const callConstraint = (tools) => wrap(call("CallConstraint", [tools]));
 export const sqlConstraint = (tables) => wrap(call("SqlConstraint", [tables]));
 export const gbnfConstraint = (grammar) => wrap(call("GbnfConstraint", [grammar]));
 export const jsonConstraint = (schema, options) => wrap(call("JsonConstraint", [schema], options));

@@ -30,13 +30,14 @@ export function runToEnd(f) {
   const outer = turns.splice(0);
   let outcome;
   (async () => f())().then(
-    () => (outcome = {}),
+    (value) => (outcome = { value }),
     (reason) => (outcome = { reason }),
   );
   for (__runJobs(); !outcome && turns.length; __runJobs()) turns.shift()();
   turns.unshift(...outer);
   if (!outcome) throw new Error(STUCK);
   if ("reason" in outcome) throw outcome.reason;
+  return outcome.value;
 }
 
 /** The fork ends when all such promises are fulfilled, and fails when one is rejected. */
