@@ -107,7 +107,7 @@ with aici.watch(lambda reply: {verdict}, on=["line", "thought", "call", "end"]):
 
 def test_a_count_reaches_the_metrics(server):
     def counted():
-        return server.metric("vllm:aici_events_total", name="seen")
+        return server.metric("vllm:aici_events_total")
 
     before = counted()
     server.run(main_of("aici.count('seen', 3)"), prompt="x")
