@@ -134,7 +134,7 @@ def test_a_schema_is_drafted_by_default(indent):
 def test_a_quote_is_drafted_by_default():
     text = "The train to the coast was late again, and we had to wait for it in the rain."
     body = f"await aici.gen_text(substring={text!r}, max_tokens=100)"
-    ours, plain = run(body, text[3:], prompt=f"{text}\nHe said:", tokenizer=SMOL)
+    ours, plain = run(body, f'{text}"', prompt=f'{text}\nHe said: "', tokenizer=SMOL)
     assert ours.steps < plain.steps / 2
 
 

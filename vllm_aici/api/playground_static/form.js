@@ -58,7 +58,7 @@ export class Form {
   }
 
   /** Marks the line at which the entry at `place` failed, if its program is still the one that ran. */
-  mark(error, ran, place) {
+  mark(error, ran, place = ran.stack.length === 1 ? 0 : null) {
     this.#entries.forEach(({ editor }, index) => {
       editor.unmark();
       const { name, program } = ran.stack[index] ?? {};

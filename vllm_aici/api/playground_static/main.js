@@ -58,7 +58,7 @@ async function follow(inputs, signal, show) {
     cancelAnimationFrame(frame);
     show(run);
   }
-  if (run.failed.length) return ["failed", failures(run), run.failed[0].failedEntry];
+  if (run.failed.length) return ["failed", failures(run), run.failed[0].failedEntry ?? undefined];
   return [!run.chosen ? "cancelled" : run.chosen.finishReason === "length" ? "cut short" : "done", ""];
 }
 
