@@ -77,6 +77,10 @@ class BanCheck:
     def pending_from(self) -> int:
         return min(search.pending_from for search in self.searches) - self._shift
 
+    def pending_at(self, length: int) -> int:
+        """What `pending_from` would be after `rewind(length)`."""
+        return min(s.pending_at(self._shift + length) for s in self.searches) - self._shift
+
     def inspect(
         self, text: bytes | bytearray, final: bool, before: float = math.inf
     ) -> Fault | None:

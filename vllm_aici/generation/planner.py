@@ -77,10 +77,12 @@ class Planner:
         writing = self._writing
         output = writing.output
         offset = len(output.text)
-        for check in writing.checks:
-            offset = min(offset, check.pending_from)
+        for rule in writing.rules:
+            offset = min(offset, rule.pending_from)
+        # Going back to an offset would reopen the banned texts and stops that had begun there.
+        if writing.bans:
+            offset = min(min(ban.pending_from, ban.pending_at(offset)) for ban in writing.bans)
         if self._may_cut:
-            # Going back to that offset would reopen the stops that had begun there.
             offset = writing.stops.pending_from(offset)
         if writing.generate.whole_characters and self._to_the_limit <= _PARTIAL_TOKENS:
             offset = min(offset, output.whole_length)

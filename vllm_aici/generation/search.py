@@ -5,6 +5,7 @@ A search remembers the places where a match has begun, and reads the text only f
 
 import itertools
 import math
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -46,7 +47,8 @@ class Search:
 
     def pending_at(self, length: int) -> int:
         """What `pending_from` would be after `rewind(length)`."""
-        return next((s.pending_from for s in reversed(self._history) if s.length <= length), 0)
+        index = bisect_right(self._history, length, key=lambda progress: progress.length)
+        return self._history[max(0, index - 1)].pending_from
 
     def scan(
         self, text: bytes | bytearray, final: bool, after: int = -1, before: float = math.inf

@@ -132,7 +132,9 @@ def test_random_programs_never_emit_banned_text(language):
             random_program(language, rng),
             rng.choice(["ab", "bc", "c a", "cab", "ba", "a "]),
         )
-        pattern = rng.choice([phrase, phrase, f"{phrase[0]} ?{phrase[-1]}", rf"\b{phrase[:2]}"])
+        pattern = rng.choice(
+            [phrase, phrase, f"{phrase[0]} ?{phrase[-1]}", rf"\b{phrase[:2]}", "a(?=b)"]
+        )
         ban = banning(phrases=[phrase]) if pattern == phrase else banning(regexes=[pattern])
         result = inside(ban, inner, random_model(seed), max_tokens=rng.choice([7, 60, 60]))
         (fork,) = result.forks

@@ -9,6 +9,7 @@ import pytest
 
 from tests.fast.generation.test_machine import banning, drive, wanting
 from vllm_aici.generation.bans import BanCheck
+from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.instruction import Ban, Generate, Source
 from vllm_aici.generation.reading import Reading
 from vllm_aici.generation.stops import Stops
@@ -95,6 +96,23 @@ def test_a_match_that_only_new_text_decides_counts():
     model = wanting("b", "c")
     assert drive(banning(regexes=["a(?=b)"], before="a"), model)[0] == "c"
     assert drive(banning(regexes=["a(?!c)"], before="a"), model)[0] == "b"  # it was one already
+
+
+def test_a_ban_holds_what_another_check_may_reopen():
+    class NoX:
+        """It objects to an "x" one byte late."""
+
+        pending_from = 0
+
+        def inspect(self, text, final):
+            self.pending_from = len(text) - text.endswith(b"x")
+            return Fault(len(text) - 2, len(text) - 1, "an x") if text[-2:-1] == b"x" else None
+
+        def rewind(self, length):
+            self.pending_from = length
+
+    generate = banning("abc", source=Source("regex", ("abx.|abc|no",)), fast_forward=False)
+    assert drive(generate, wanting("abxy", "abc", "no"), checks=[NoX()])[0] == "no"
 
 
 def test_the_first_stop_to_end_counts_and_then_the_first_listed():
