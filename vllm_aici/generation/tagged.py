@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 from vllm_aici.generation.checks import Check, Fault
 from vllm_aici.generation.constraints import MatcherConstraint
@@ -70,7 +70,7 @@ class _ValuesCheck:
         self._values = tag.values
         self._captures = captures
         self._openers = {self._as_text(opener.encode()) for opener in tag.openers}
-        self._json_check = cache(lambda name: self._values[name].check())
+        self._json_check = cache(lambda name: cast(Compiled, self._values[name]).check())
         self._retries: Counter[int] = Counter()
         self._length = 0
         self._waits_from: int | None = None

@@ -25,6 +25,9 @@ class LlamaOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prefill_chunk: Annotated[
         int, Meta(ge=1, le=1 << 14, description="Prompt tokens in a step, beside the decoding.")
     ] = 256
+    served_model_name: Annotated[
+        str, Meta(description="The name of the model in requests; by default that of the file.")
+    ] = ""
     tool_call_parser: Annotated[
         str, Meta(description="vLLM's name for the format of calls; by default the template's.")
     ] = ""

@@ -42,7 +42,7 @@ def serve(
         registry.install_folder()
         rollout = Rollout(registry)
         with contextlib.closing(Engine(path, options, config)) as engine:
-            service = LlamaService(engine, path.stem)
+            service = LlamaService(engine, options.served_model_name or path.stem)
             app = _app(service, rollout, api_keys, _is_loopback(host))
             settings = uvicorn.Config(
                 KeyMiddleware(app, config.admin_key, api_keys),
@@ -52,7 +52,7 @@ def serve(
             shown = f"[{host}]" if family == socket.AF_INET6 else host
             root = f"http://{shown}:{port}"
             print(
-                f"Serving {path.stem} at {root}/v1/, with the playground at {root}/aici",
+                f"Serving {service.name} at {root}/v1/, with the playground at {root}/aici",
                 file=sys.stderr,
             )
             logging.basicConfig(format="%(levelname)s %(asctime)s %(message)s")

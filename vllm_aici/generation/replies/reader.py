@@ -194,8 +194,8 @@ class ReplyReader:
             return None
         if state.mode == "thinking":
             is_own = reasoning is not None and marker == reasoning.close.strip()
-            self._close(start, end if is_own else start)
-            return begin("text", *[end if is_own else start] * 2, is_read=is_own)
+            self._close(start, after := end if is_own else start)
+            return begin("text", after, after, is_read=is_own)
         assert form
         if state.mode == "text" and not self._tools:
             return None

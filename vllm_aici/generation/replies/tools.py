@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from vllm_aici.generation.checks import Check
 from vllm_aici.generation.constraints import LarkConstraint
 from vllm_aici.generation.grammars import plain_lark, rules, terminals
 from vllm_aici.generation.grammars.xml_arguments import STYLES
@@ -100,6 +101,11 @@ class CallConstraint(TaggedConstraint):
         source = json.dumps({"format": tag})
         super().__init__(vocabulary, source, JSON_STYLES["flexible"], prefix=prefix)
 
+    def checks(self) -> list[Check]:
+        """None once it has been given a call's beginning, to which no generation could go back."""
+        checks = super().checks()
+        return [] if self.appended else checks
+
 
 def required_call(vocabulary: Vocabulary, tools: Iterable[Mapping[str, Any]]) -> str:
     """The structural tag of a reply that is just one call to one of `tools`."""
@@ -123,7 +129,7 @@ def _call(form: CallFormat, name: str, tool: Tool) -> Tag:
     arguments = _arguments(form, tool)
     if form.body in ("envelope", "list"):
         pieces = "{", '"name"', ":", json.dumps(name, ensure_ascii=False), ",", '"arguments"', ":"
-        members = [each for piece in (*pieces, arguments) for each in (piece, _SPACE)]
+        members = [*(_row(piece, _SPACE) for piece in pieces), arguments, _SPACE]
         if form.body == "list":
             return _row(*members, "}")
         return _row(form.opener, _SPACE, *members, "}", _SPACE, form.closer)
