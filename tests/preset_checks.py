@@ -32,11 +32,6 @@ OTHER_KEY, ADMIN_KEY = "other-key", "admin-key"
 # The full stress test is AICI_TEST_RELOADS=100.
 RELOADS = int(os.environ.get("AICI_TEST_RELOADS", "8"))
 QUESTION = {"messages": [{"role": "user", "content": "Tell me about France."}]}
-COUNT = (
-    "from vllm_aici.controller.session import current\n"
-    "from vllm_aici.protocol import Counted\n"
-    "current().link.notify(Counted('seen'))\n"
-)
 
 
 def flags(folder):
@@ -218,7 +213,9 @@ def test_a_preset_s_failure_is_a_500_and_a_client_s_a_400(operator):
         assert operator.post(model="fine", response_format=bad).status_code == 400
     own = {"controller": "pyctrl", "controller_arg": main_of("1 / 0")}
     assert operator.post(vllm_xargs=own).status_code == 400
-    assert events_of(operator.post("run", **own))[-1]["status"] == 400
+    stack = [ban("zqxj"), program("1 / 0")]
+    last = events_of(operator.post("run", controllers=stack))[-1]
+    assert (last["status"], last["forks"][0]["failed_entry"]) == (400, 1)
 
 
 @pytest.mark.parametrize("failure", ["1 / 0", LATE, "await aici.rest()\nimport os; os._exit(1)"])
@@ -391,7 +388,7 @@ def test_every_panel_of_the_dashboard_shows_the_traffic(operator, tmp_path):
     prediction = {"type": "content", "content": operator.plain}
     presets = {
         "rule": [ban(operator.phrase)],
-        "counts": [program(COUNT + "await aici.rest()")],
+        "counts": [program("aici.count('seen')\nawait aici.rest()")],
         "trial": {"stack": [ban(operator.phrase)], "mode": "shadow"},
         "broken": [program("1 / 0")],
     }

@@ -67,6 +67,8 @@ class RunStream:
             self._backlog_bytes -= len(encoded)
             report = _decode(encoded)
             for event in self._with_status(self.transcript.add(report), report.status):
+                for fork in event.forks if isinstance(event, wire.RunDelta) else ():
+                    fork.failed_entry = report.culprits.get(fork.index) if fork.error else None
                 yield event
             if report.done:
                 return

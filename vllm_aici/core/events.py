@@ -132,3 +132,5 @@ class Report(Value, frozen=True):
     done: bool = False
     outcome: Outcome = Outcome()  # once done
     status: int = 200  # once done: 400 if it failed by the client's fault, or else 500
+    # By sequence, which of the request's own entries has raised its error.
+    culprits: dict[int, int] = field(default_factory=dict)

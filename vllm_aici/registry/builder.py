@@ -10,6 +10,7 @@ import msgspec
 from vllm_aici.config import MIB, Config
 from vllm_aici.errors import ControllerError, Refusal
 from vllm_aici.protocol import Entry, Program
+from vllm_aici.registry.check import check_syntax
 from vllm_aici.registry.description import Description
 from vllm_aici.registry.store import Store
 
@@ -63,10 +64,19 @@ class Builder:
 
     def _check_argument(self, entry: Entry) -> None:
         """As far as the type that a Python program gives `get_arg` can tell."""
-        if entry.program.language == "python":
-            function, fault = "vllm_aici.registry.introspect:check_argument", "bad program"
-            if cause := self._run(function, msgspec.msgpack.encode(entry), *_CHECK_LIMITS, fault):
-                raise Refusal(f"invalid argument: {cause[:1000].decode(errors='replace')}")
+        program = entry.program
+        if program.language != "python":
+            return
+        if b"get_arg" not in program.source:
+            # Only the operator's programs come here, and a jail takes a second to start.
+            try:
+                check_syntax(program)
+            except ValueError as error:
+                raise Refusal(f"bad program: {error}") from None
+            return
+        function, fault = "vllm_aici.registry.introspect:check_argument", "bad program"
+        if cause := self._run(function, msgspec.msgpack.encode(entry), *_CHECK_LIMITS, fault):
+            raise Refusal(f"invalid argument: {cause[:1000].decode(errors='replace')}")
 
     def _describe(self, program: Program) -> Description:
         if program.language != "python":

@@ -16,13 +16,13 @@ def check_upload(request: bytes) -> bytes:
     data, filename = msgspec.msgpack.decode(request)
     try:
         program = read_program(data, filename)
-        _check_syntax(program)
+        check_syntax(program)
     except ValueError as error:
         return msgspec.msgpack.encode((None, str(error), isinstance(error, TooLarge)))
     return msgspec.msgpack.encode((program, "", False))
 
 
-def _check_syntax(program: Program) -> None:
+def check_syntax(program: Program) -> None:
     if program.language == "declctrl":
         _check_steps(program)
     elif program.language == "python" and program.filename.endswith(".zip"):

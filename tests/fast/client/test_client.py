@@ -89,7 +89,7 @@ def replayer(monkeypatch, tmp_path):
         monkeypatch.setenv("AICI_API_BASE", url)
         monkeypatch.setattr(rest, "base_url", url)
         monkeypatch.chdir(tmp_path)
-        (tmp_path / "x.py").write_text("word = 'é'", encoding="utf-16")
+        (tmp_path / "x.py").write_text("word = 'é'", encoding="utf-8-sig")
         threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
         yield server
         server.shutdown()

@@ -58,6 +58,7 @@ def test_bad_fields_are_named(fields, cause):
         ({"a": {"stack": [], "share": 10}}, {}, "line 4: 'a': .*<= 1"),
         ({"a": [{"name": "heal"}, {"Name": "heal"}]}, {}, "line 7: 'a': .*`Name`"),
         ({"a": {"stack": [{"name": "heal"}, {"name": "Heal"}]}}, {}, "line 8: 'a': unknown contr"),
+        ({"a": [{"name": "pyctrl", "arg": "\ndef"}]}, {}, "'a': pyctrl: bad program: .*line 2"),
         ({"a": [{"name": "none"}]}, {}, "none has no place"),
         ({"a": [{"name": "nope"}]}, {}, "'a': unknown controller 'nope'"),
         ({"a": [{"name": "classify"}, BAN]}, {}, "classify never calls"),

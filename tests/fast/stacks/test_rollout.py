@@ -152,15 +152,21 @@ def test_a_shadow_tells_whether_the_reply_would_have_changed(
     assert examine(shadows, stack, text, **options)[0] == verdict
 
 
+def test_a_watcher_in_shadow_counts_what_it_would_have_done(shadows):
+    watcher = program(
+        "def look(reply):\n"
+        "    aici.count('lines')\n"
+        "    return aici.Retry(temperature=1) if 'oops' in reply.unseen else None\n"
+        "with aici.watch(look, on='line'):\n"
+        "    await aici.rest()"
+    )
+    assert examine(shadows, [watcher], "a\nb\nc\n") == ("same", {"events": 3})
+    assert examine(shadows, [watcher], "a\noops\nc\n") == ("changed", {"events": 2, "rewinds": 1})
+
+
 def test_a_shadow_counts_and_logs(shadows, caplog):
     assert examine(shadows, [ban("Paris")], "It is Paris.") == ("changed", {"rewinds": 1})
-    counting = program(
-        "from vllm_aici.controller.session import current\n"
-        "from vllm_aici.protocol import Counted\n"
-        "aici.log_level = 0\n"
-        "print(text := await aici.rest())\n"
-        "current().link.notify(Counted('letters', len(text)))"
-    )
+    counting = program("print(text := await aici.rest())\naici.count('letters', len(text))")
     with caplog.at_level(logging.INFO, "vllm_aici"):
         assert examine(shadows, [counting], "four") == ("same", {"events": 4})
     assert caplog.messages[-1] == "The preset p prints in request 'id':\n  four"

@@ -44,6 +44,7 @@ class Run(RunState):
         self._peeked = False  # the latest `Sample` was private, so a backtrack is no rewind
         self._retelling: Retelling | None = None
         self._retold_steps: dict[int, p.Step] = {}
+        self._culprits: dict[int, int] = {}
         self.status = 400  # if there is an `error`: 500 if that is not the client's fault
         self.tally = Tally(spec)
 
@@ -55,7 +56,10 @@ class Run(RunState):
 
     def report(self) -> Report:
         report = super().report()
-        return structs.replace(report, status=self.status) if report.done and self.error else report
+        if not self.error:
+            return report
+        status = self.status if report.done else report.status
+        return structs.replace(report, status=status, culprits=self._culprits)
 
     def outcome(self) -> Outcome:
         counts = self.usage.accepted_prediction, self.usage.rejected_prediction
@@ -232,6 +236,10 @@ class Run(RunState):
                     error = error and (message.private_error or error)
                 is_ours = message.server_fault or (has_preset and (killed or message.private_error))
                 status = 500 if is_ours else 400
+                own = message.entry - self.spec.stack.private
+                if error and not (is_ours or killed) and 0 <= own <= len(self.spec.stack.inner):
+                    # Under a preset a client sees every fork as the first.
+                    self._culprits[0 if self.spec.stack.preset else sequence.id] = own
                 self.finish(sequence, reason, error[-MAX_ERROR_CHARS:], status)
 
     def _fork(self, parent: Sequence, count: int, has_room: bool) -> None:
