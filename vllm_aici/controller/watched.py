@@ -70,8 +70,15 @@ class Watched:
         start, sampling = len(session.tokens), self._instruction.sampling
         for watch in session.watches:
             watch.hold_all_from(start)
+        # If it ran into the request's limit, the fork would end with text that no watch has seen.
+        room = session.tokens_left() - len(session.vocabulary.tokenize(closer))
         instruction = session.instruct(
-            Generate(stop_ids=session.vocabulary.eos_ids, keep_stop=False, followed_by=closer)
+            Generate(
+                stop_ids=tuple(session.vocabulary.eos_ids),
+                keep_stop=False,
+                followed_by=closer if room >= 0 else b"",
+                max_tokens=max(0, room),
+            )
         )
         sampling = sampling if heat is None else structs.replace(sampling, temperature=heat)
         instruction = structs.replace(instruction, sampling=sampling)

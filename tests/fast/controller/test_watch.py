@@ -142,6 +142,12 @@ def test_a_line_is_replaced_even_if_it_never_ends(max_tokens):
     assert result.reply == "é\n[x]\n[x]"
 
 
+def test_a_repair_that_meets_the_limit_is_still_shown_to_the_other_watches():
+    retry = "Retry(constraint=RegexConstraint('secret!{99}')) if reply.text == 'A' else None"
+    stack = [{"name": guard(REDACT, "on='line'")}, {"name": guard(retry, "on='end'")}]
+    assert run(stack, "A", max_tokens=12).reply == "A[x]!!!!!"
+
+
 def test_a_limit_is_told_from_the_models_own_end():
     source = guard("warn(str(reply.is_cut))", "on='end'")
     assert run(source, "abcdef", max_tokens=3).warnings == ["True"]
