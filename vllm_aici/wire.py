@@ -29,6 +29,7 @@ class Piece(Struct, omit_defaults=True):
     logprob: float | None = None  # these three are the model's own, before any mask
     top_logprobs: list[tuple[int, float]] = []
     entropy: float | None = None
+    drawn_logprob: float | None = None  # after masks, biases and temperature, if nothing else acts
     drafted: bool = False  # it was sampled where a draft had guessed it
     reason: str = ""  # why a check took tokens back
 

@@ -6,6 +6,7 @@ import msgspec
 
 from vllm_aici.config import MIB, flag
 from vllm_aici.core.context import Context
+from vllm_aici.core.events import RunSpec
 from vllm_aici.errors import ControllerError
 from vllm_aici.logits.analysis import check_programs, row_cost
 from vllm_aici.protocol import Follower, LogitProgram, RequestInfo, Sampling
@@ -31,11 +32,15 @@ def resolve(sampling: Sampling, request: RequestInfo) -> RequestInfo:
     return values
 
 
-def with_readouts(sampling: Sampling, top: int | None) -> Sampling:
+def with_readouts(sampling: Sampling, spec: RunSpec, request: RequestInfo) -> Sampling:
     """Add what the client has asked to see."""
-    if top is None:
+    if spec.top_logprobs is None:
         return sampling
-    return msgspec.structs.replace(sampling, track=True, entropy=True, top=max(top, sampling.top))
+    how, top = resolve(sampling, request), max(spec.top_logprobs, sampling.top)
+    # The engine cuts the tail off after we have read the logits. Only `/v1/run` shows the figure.
+    is_known = spec.run_id and how.top_p == 1 and not how.top_k and not how.min_p
+    drawn_at = how.temperature if is_known else None
+    return msgspec.structs.replace(sampling, track=True, entropy=True, top=top, drawn_at=drawn_at)
 
 
 def with_followers_by(sampling: Sampling, length: int) -> Sampling:

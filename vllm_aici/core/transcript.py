@@ -57,6 +57,7 @@ class _Fork:
             event.tokens,
             self.text[len(kept) :],
             *((step.dropped_mass, step.logprob, step.top, step.entropy) if step else ()),
+            drawn_logprob=step.drawn_logprob if step else None,
         )
 
     def flush(self) -> str:

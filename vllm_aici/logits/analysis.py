@@ -118,7 +118,7 @@ def check_total(what: str, count: int, most: int) -> None:
 def row_cost(sampling: Sampling, vocab_size: int) -> tuple[int, int]:
     """The bytes that a row needs, and more for each token of context. They stand for time too."""
     analyses = [analyze(program.formula, vocab_size) for program in sampling.programs]
-    float_rows = 2 + 4 * sampling.track
+    float_rows = 2 + 4 * sampling.track + bool(sampling.drawn_at)
     fixed = float_rows * 4 * vocab_size + (6 * len(sampling.bias.ids) if sampling.bias else 0)
     return fixed + sum(a.fixed_bytes for a in analyses), sum(a.bytes_per_token for a in analyses)
 

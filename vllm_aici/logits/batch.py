@@ -22,7 +22,7 @@ MAX_BIAS = 1e4
 def shape_of(sampling: Sampling) -> Hashable:
     formulas = tuple(program.formula for program in sampling.programs)
     readouts = sampling.track, sampling.entropy, sampling.top, sampling.top_of_result
-    return formulas, sampling.bias is None, readouts, sampling.top_in_mask
+    return formulas, sampling.bias is None, not sampling.drawn_at, readouts, sampling.top_in_mask
 
 
 def reads_raw(sampling: Sampling) -> bool:
@@ -48,6 +48,10 @@ class Batch:
         self.window = max((a.window for a in analyses), default=0)
         self._columns: list[Array] = []
         self._logprobs: Array = None
+        self._drawn: Array = None  # the log probabilities that the token is drawn with
+        self._heat: Array = None
+        if first.track and first.drawn_at:
+            self._heat = xp.load(np.array([[s.drawn_at] for s in samplings], np.float32))
 
     def transform(self, logits: Array, inputs: Inputs) -> Array:
         """Return rows that are safe to sample from. `logits`, in float32, may be overwritten."""
@@ -70,6 +74,8 @@ class Batch:
         if peaks:
             # The host sees the peak, and fails the fork. Until then the row must do no harm.
             xp.fill_where(logits, ~(lib.abs(peaks[-1]) < MAX_LOGIT), 0.0)
+        if self._heat is not None:
+            self._drawn = xp.log_softmax(logits / self._heat)
         return logits
 
     def finish(self, sampled: Array) -> tuple[Array, Array]:
@@ -77,7 +83,9 @@ class Batch:
         xp, columns, self._columns = self._xp, self._columns, []
         if self._shape.track:
             columns.append(xp.take(self._logprobs, sampled))
-            self._logprobs = None
+            if self._heat is not None:
+                columns.append(xp.take(self._drawn, sampled))
+            self._logprobs = self._drawn = None
         updates = []
         for evaluator in self._evaluators:
             observed, own_updates = evaluator.finish(sampled)

@@ -47,8 +47,11 @@ def decode(sampling: Sampling, token: int, row: list[float], vocab_size: int) ->
         log_mask_mass = None if sampling.top_in_mask is None else next(values)
         top_in_mask = take_top(sampling.top_in_mask or 0)
         logprob = next(values)
+        # A greedy draw is certain, so at temperature 0 this is 0 as well.
+        drawn = next(values) if sampling.drawn_at else sampling.drawn_at
         observed = dict(zip(names, take(len(names)), strict=True))
-        step = Step(token, logprob, log_kept, entropy, top, observed, log_mask_mass, top_in_mask)
+        in_mask = log_mask_mass, top_in_mask
+        step = Step(token, logprob, log_kept, entropy, top, observed, *in_mask, drawn)
     next_states = tuple(row[len(row) - num_states :])
     if not fault and any(map(math.isnan, next_states)):
         owners = [program for program in sampling.programs for _ in program.states]

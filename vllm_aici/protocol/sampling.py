@@ -81,6 +81,8 @@ class Sampling(Value, frozen=True):
     # With `track`, also read the model's distribution within the mask, and this many of its best.
     top_in_mask: Annotated[int, Meta(ge=0, le=MAX_TOP)] | None = None
     programs: Annotated[tuple[LogitProgram, ...], Meta(max_length=16)] = ()  # outermost first
+    # With `track`, the temperature in force, for `Step.drawn_logprob`. Only the host sets it.
+    drawn_at: Annotated[float, Meta(ge=0, le=MAX_TEMPERATURE)] | None = None
 
     @property
     def followers(self) -> list[Follower]:
@@ -98,6 +100,7 @@ class Step(Value, frozen=True):
     observed: dict[str, float] = {}
     log_mask_mass: float | None = None  # of the tokens in the mask, if `top_in_mask` asked for it
     top_in_mask: list[tuple[int, float]] = []
+    drawn_logprob: float | None = None  # after the mask, biases, programs and temperature
 
     @property
     def dropped_mass(self) -> float:

@@ -112,7 +112,7 @@ class Run(RunState):
         else:
             sequence.set_prompt(self.prompt)
             self.reply = Reply(self.prompt, self.context.vocabulary, stack.options)
-        sequence.sampling = with_readouts(sequence.sampling, spec.top_logprobs)
+        sequence.sampling = with_readouts(sequence.sampling, spec, self.request)
         self._retold_steps = {at: s for at, s in failed.steps.items() if at < failed.settled}
         self.add(sequence)
         for old in self.sequences:

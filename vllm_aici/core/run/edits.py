@@ -70,7 +70,7 @@ def _set_mask(run: RunState, sequence: Sequence, mask: bytes | None) -> None:
 
 def _set_sampling(run: RunState, sequence: Sequence, given: p.Sampling | None) -> None:
     old = sequence.sampling
-    new = old if given is None else with_readouts(given, run.spec.top_logprobs)
+    new = old if given is None else with_readouts(given, run.spec, run.request)
     if new.programs:
         new = with_followers_by(new, len(sequence))
     if new is not old and new != old:

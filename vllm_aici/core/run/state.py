@@ -43,7 +43,7 @@ class RunState:
 
         first = Sequence(0, array("i"), 0, request.seed)
         first.set_prompt(prompt)
-        first.sampling = with_readouts(first.sampling, spec.top_logprobs)
+        first.sampling = with_readouts(first.sampling, spec, request)
         if spec.prediction:
             first.drafter.requested = Source(spec.prediction, len(prompt))
         self.sequences = [first]

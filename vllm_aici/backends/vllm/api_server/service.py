@@ -76,9 +76,10 @@ class VllmService:
         prompt, rendered = await self._render(body, request)
         run_id, conversation = spec.run_id, pack_conversation(body.messages, body.tools)
         spec = msgspec.structs.replace(spec, empty_prompt=not prompt, conversation=conversation)
+        sizes = self._engine.model_config.max_model_len, self._vocabulary.size
         outputs = self._engine.generate(
             rendered,
-            self._params(body, spec, max(1, len(prompt))),
+            carrier_params(body, spec, max(1, len(prompt)), *sizes),
             run_id,
             lora_request=self._adapter(body),
             trace_headers=extract_trace_headers(request.headers) or None,
@@ -137,23 +138,25 @@ class VllmService:
         tokens = reply.tokens or self._vocabulary.tokenize(" ")
         return reply.tokens, tokens_input(tokens, cache_salt=body.cache_salt)
 
-    def _params(self, body: RunRequest, spec: RunSpec, prompt_len: int) -> SamplingParams:
-        max_model_len = self._engine.model_config.max_model_len
-        asked = request_info(body, prompt_len, max_model_len, "--max-model-len")
-        values = resolve(Sampling(), asked)
-        penalties = body.penalties(self._vocabulary.size)
-        return SamplingParams(
-            max_tokens=values.max_tokens,
-            temperature=values.temperature,
-            top_p=values.top_p,
-            top_k=values.top_k,
-            min_p=values.min_p,
-            presence_penalty=penalties.presence,
-            frequency_penalty=penalties.frequency,
-            repetition_penalty=penalties.repetition,
-            logit_bias=penalties.logit_bias or None,
-            seed=values.seed,
-            detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-            extra_args={SPEC_KEY: msgspec.msgpack.encode(spec), **conversions.truncation(body)},
-        )
+
+def carrier_params(
+    body: RunRequest, spec: RunSpec, prompt_len: int, max_model_len: int, vocab_size: int
+) -> SamplingParams:
+    asked = request_info(body, prompt_len, max_model_len, "--max-model-len")
+    values = resolve(Sampling(), asked)
+    penalties = body.penalties(vocab_size)
+    return SamplingParams(
+        max_tokens=values.max_tokens,
+        temperature=values.temperature,
+        top_p=values.top_p,
+        top_k=values.top_k,
+        min_p=values.min_p,
+        presence_penalty=penalties.presence,
+        frequency_penalty=penalties.frequency,
+        repetition_penalty=penalties.repetition,
+        logit_bias=penalties.logit_bias or None,
+        seed=values.seed,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+        extra_args={SPEC_KEY: msgspec.msgpack.encode(spec), **conversions.truncation(body)},
+    )
