@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from pyaici.errors import AiciError, APIError, ControllerFailed, ShippingError, TransportError
     from pyaici.results import result_of
     from pyaici.typed.program import Program, program
+    from pyaici.typed.rollouts import Rollout
     from pyaici.typed.tools import Tools
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Client",
     "ControllerFailed",
     "Program",
+    "Rollout",
     "ShippingError",
     "Tools",
     "TransportError",
@@ -29,6 +31,7 @@ _HOMES = {
     "result_of": "results",
     "Program": "typed.program",
     "program": "typed.program",
+    "Rollout": "typed.rollouts",
     "Tools": "typed.tools",
 }
 

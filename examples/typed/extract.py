@@ -1,27 +1,28 @@
-"""Extraction with verbatim quotes and a confidence for each field, beside stock response_format.
+"""From a CSV file to a Parquet file of checked values, and their accuracy beside stock's.
 
-python examples/typed/extract.py
+    python examples/typed/extract.py [OUTPUT.parquet]
+
+The notes were written and labelled by a model. A second run does only what has changed.
 """
 
+import csv
 import json
 import os
-import time
-import uuid
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import httpx
 import pydantic
+from pyarrow import parquet
 
 import pyaici
 import pyaici.server as aici
+from pyaici import cli
 
-# Written and labelled by a model.
-DOCUMENTS = [
-    json.loads(line) for line in Path(__file__).with_name("notes.jsonl").read_text().splitlines()
-]
+NOTES = Path(__file__).with_name("notes.csv")
 
 
 class Person(pydantic.BaseModel):
@@ -30,8 +31,7 @@ class Person(pydantic.BaseModel):
     age: int = pydantic.Field(ge=0, le=120)
 
 
-class Reading(pydantic.BaseModel):
-    person: Person
+class Reading(Person):
     confidence: dict[str, float | None]
 
 
@@ -46,10 +46,10 @@ async def read(text: str) -> Reading:
     person = await aici.gen(Person, source=text)
     fields = aici.last_fields()
     confidence = {name: fields[f"/{name}"].probability for name in Person.model_fields}
-    return Reading(person=person, confidence=confidence)
+    return Reading(**person.model_dump(), confidence=confidence)
 
 
-def stock(http: httpx.Client, salt: str, text: str) -> dict[str, object]:
+def stock(http: httpx.Client, text: str) -> dict[str, Any]:
     """The same schema through vLLM's own structured outputs."""
     types = {"name": "string", "city": "string", "age": "integer"}
     schema = {
@@ -62,7 +62,6 @@ def stock(http: httpx.Client, salt: str, text: str) -> dict[str, object]:
         "messages": question(text),
         "temperature": 0,
         "max_tokens": 60,
-        "cache_salt": salt,
         "response_format": {"type": "json_schema", "json_schema": {"name": "p", "schema": schema}},
     }
     reply = http.post("chat/completions", json=body).raise_for_status().json()
@@ -70,32 +69,33 @@ def stock(http: httpx.Client, salt: str, text: str) -> dict[str, object]:
     return json.loads(choice["message"]["content"]) if choice["finish_reason"] == "stop" else {}
 
 
-def right(found: list[dict[str, object]]) -> int:
-    pairs = zip(found, DOCUMENTS, strict=True)
-    return sum(got.get(name) == truth[name] for got, truth in pairs for name in Person.model_fields)
+def score(found: list[dict[str, Any]], notes: list[dict[str, str]]) -> str:
+    pairs = zip(found, notes, strict=True)
+    marks = [
+        str(got.get(name)) == note[name] for got, note in pairs for name in Person.model_fields
+    ]
+    return f"{sum(marks)} of {len(marks)} fields right"
 
 
 def main() -> None:
-    texts = [document["text"] for document in DOCUMENTS]
+    output = sys.argv[1] if sys.argv[1:] else "people.parquet"
+    # As on the command line. `read` takes the column `text`, and the others are carried through.
+    status = cli.main(["map", f"{__file__}:read", str(NOTES), "--id", "id", "-o", output])
+    if not Path(output).exists():
+        sys.exit(status)
+    rows = parquet.read_table(output).to_pylist()
+    ours = [{name: row.get(f"result.{name}") for name in Person.model_fields} for row in rows]
+
+    with NOTES.open(encoding="utf-8", newline="") as file:
+        notes = list(csv.DictReader(file))
     headers = {"authorization": f"Bearer {os.environ.get('AICI_API_KEY', 'none')}"}
-    with httpx.Client(base_url=pyaici.Client().base_url, headers=headers, timeout=600) as http:
-        # Neither side finds the other's prompts in the cache, or pays for its own first use.
-        program = read.options(cache_salt=uuid.uuid4().hex)
-        ask_stock = partial(stock, http, uuid.uuid4().hex)
-        program.run(texts[0]), ask_stock(texts[0])
-
-        started = time.monotonic()
-        readings = program.map(texts, concurrency=len(texts))
-        ours_s, started = time.monotonic() - started, time.monotonic()
-        with ThreadPoolExecutor(len(texts)) as pool:
-            theirs = list(pool.map(ask_stock, texts))
-        theirs_s = time.monotonic() - started
-
-    for reading in readings:
-        print(reading.model_dump_json() if isinstance(reading, Reading) else f"failed: {reading}")
-    ours = [r.person.model_dump() if isinstance(r, Reading) else {} for r in readings]
-    print(f"gen(Person): {right(ours)} of {3 * len(texts)} fields right in {ours_s:.1f} s")
-    print(f"response_format: {right(theirs)} of {3 * len(texts)} fields right in {theirs_s:.1f} s")
+    with (
+        httpx.Client(base_url=pyaici.Client().base_url, headers=headers, timeout=600) as http,
+        ThreadPoolExecutor(16) as pool,
+    ):
+        theirs = list(pool.map(partial(stock, http), [note["text"] for note in notes]))
+    print(f"gen(Person): {score(ours, notes)}")
+    print(f"response_format: {score(theirs, notes)}")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from vllm_aici.errors import Refusal
 _COMMANDS = {
     "run": ("pyaici.cli.run", "run a controller"),
     "infer": ("pyaici.cli.infer", "complete a prompt without a controller"),
-    "map": ("pyaici.cli.map", "run a controller on each line of a file"),
+    "map": ("pyaici.cli.map", "run a controller on each row of a file"),
+    "compare": ("pyaici.cli.compare", "run inputs with a controller and without, and compare"),
     "upload": ("pyaici.cli.upload", "store a controller on the server"),
     "build": ("pyaici.cli.build", "build a Rust controller with Cargo and store it"),
     "tag": ("pyaici.cli.tag", "point tags at a stored controller, as to roll back"),

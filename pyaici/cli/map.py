@@ -3,23 +3,34 @@
 import argparse
 import hashlib
 import importlib
-import inspect
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
-
+from pyaici.batches.inputs import Row, find_column, format_of, need_column, read_rows
+from pyaici.batches.outputs import Output
+from pyaici.batches.records import Answer, Item
+from pyaici.batches.runner import Engine, concurrently, run_batch
 from pyaici.cli.common.options import add_sampling, add_url
+from pyaici.cli.common.rows import add_input, checked_input, module_of, prompt_of
 from pyaici.cli.common.terminal import harmless
 from pyaici.client import Client
 from pyaici.errors import AiciError
-from pyaici.typed.batch import DEFAULT_CONCURRENCY, run_batch
-from vllm_aici.registry.sources import decode_text
 
-Call = Callable[[Any], tuple[Any, str]]
+_CUT = {
+    "length": "the reply was cut at the limit on tokens; see --max-tokens",
+    "aici-out-of-fuel": "the run used up its fuel",
+    "deadlock": "every fork was waiting for another",
+}
+
+
+class _Plan(NamedTuple):
+    engine: Engine
+    digests: list[str]
+    take: Callable[[Row], tuple[Any, list[str]]]  # a row's input, and the columns that it is from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,85 +39,115 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PROGRAM",
         help="FILE.py:FUNCTION for a typed program; a controller's file or folder; or a tag",
     )
-    parser.add_argument("input", type=Path, metavar="INPUT.jsonl", help="an argument on each line")
+    add_input(parser)
     parser.add_argument(
         "--output",
         "-o",
         type=Path,
         required=True,
-        metavar="OUTPUT.jsonl",
-        help="gets a line for each; what it already holds is not run again",
+        metavar="OUTPUT",
+        help="JSON Lines, .csv or .parquet; what it already holds is not run again",
     )
     parser.add_argument(
         "--arg",
         "-a",
         metavar="TEXT",
-        help="one argument for all runs; each line is then a prompt, or a list of messages",
+        help="one argument for all runs; each row is then a prompt, or a list of messages",
     )
-    parser.add_argument("--concurrency", "-j", type=int, default=DEFAULT_CONCURRENCY, metavar="N")
     add_url(parser)
     add_sampling(parser, max_tokens=None)
 
 
 def main(args: argparse.Namespace) -> int:
-    inputs = _read(args.input)
     given = {name: getattr(args, name) for name in ("max_tokens", "temperature", "seed", "model")}
     options = {name: value for name, value in given.items() if value is not None}
     file, _, function = args.program.rpartition(":")
-    with Client(args.url) as client:
+    if args.input.resolve() == args.output.resolve():
+        raise ValueError("the output would replace the input; name another file")
+    with checked_input(args, args.output) as path, Client(args.url) as client:
+        output = Output(args.output, format_of(args.output), like=path)
         if not file.endswith(".py"):
-            call, digest = _controller(client, args.program, args.arg, options)
+            plan = _controller(client, args, options)
         elif args.arg is None:
-            call, digest = _typed(client, Path(file), function, options)
+            plan = _typed(client, Path(file), function, args, options)
         else:
-            raise ValueError("a typed program takes its arguments from the lines, not from --arg")
-        outcomes = run_batch(call, inputs, digest, args.concurrency, args.output, progress=None)
-    errors = [outcome for outcome in outcomes if isinstance(outcome, AiciError)]
-    print(f"{len(outcomes) - len(errors)} done, {len(errors)} failed", file=sys.stderr)
-    if errors:
-        print(f"The first failure: {harmless(str(errors[0]))}", file=sys.stderr)
-    return 1 if errors else 0
+            raise ValueError("a typed program takes its arguments from the rows, not from --arg")
+
+        def items() -> Iterator[Item]:
+            for row in read_rows(path, args.output):
+                value, taken = plan.take(row)
+                columns = row.value if isinstance(row.value, dict) else None
+                if columns is None:
+                    yield Item(value, {"input": value}, frozenset(["input"]))
+                else:
+                    kept = find_column(args.id, columns) if args.id else None
+                    yield Item(value, columns, frozenset(c for c in taken if c != kept))
+
+        summary = run_batch(plan.engine, items, plan.digests, output, progress=None)
+    print(harmless("\n".join(summary.lines())), file=sys.stderr)
+    return 1 if summary.failures else 0
 
 
-def _read(path: Path) -> list[Any]:
-    inputs = []
-    for number, line in enumerate(decode_text(path.read_bytes(), str(path)).split("\n"), 1):
-        try:
-            inputs += [msgspec.json.decode(line)] if line.strip() else []
-        except msgspec.DecodeError as error:
-            raise ValueError(f"{path}, line {number}, is not one JSON value: {error}") from None
-    if not inputs:
-        raise ValueError(f"{path} is empty")
-    return inputs
+def _whole(row: Row, args: argparse.Namespace) -> tuple[Any, list[str]]:
+    """A row as one value: its `--column`, a file's text, or else all of it but its id."""
+    if args.column or format_of(args.input) == "folder":
+        return row.value[column := need_column(args.column or "text", row)], [column]
+    if not isinstance(row.value, dict):
+        return row.value, []
+    id_column = args.id and need_column(args.id, row)
+    value = {name: cell for name, cell in row.value.items() if name != id_column}
+    return value, list(value)
 
 
-def _controller(client: Client, name: str, arg: str | None, options: Any) -> tuple[Call, str]:
-    if Path(name).exists():
-        controller = client.upload(Path(name)).module_id
-    else:
-        controller = next((tag.module_id for tag in client.tags() if tag.tag == name), name)
+def _controller(client: Client, args: argparse.Namespace, options: Any) -> _Plan:
+    controller, arg = module_of(client, args.program), args.arg
 
-    def call(line: Any) -> tuple[Any, str]:
+    def take(row: Row) -> tuple[Any, list[str]]:
+        if arg is None:
+            return _whole(row, args)
+        column, prompt = prompt_of(row, args)
+        return prompt, [column]
+
+    def call(line: Any) -> Answer:
+        if arg is not None and not isinstance(line, str | list):
+            raise AiciError("its input is neither a prompt nor a list of messages")
         own: Any = {} if arg is None else {"prompt" if isinstance(line, str) else "messages": line}
-        result = client.run(controller, line if arg is None else arg, **options, **own)
-        return result.result, next(f.text for f in result.forks if f.finish_reason != "abort")
+        run = client.run(controller, line if arg is None else arg, **options, **own)
+        if (fork := next((f for f in run.forks if f.finish_reason != "abort"), None)) is None:
+            raise AiciError("the controller cancelled every fork")
+        if fork.finish_reason in _CUT:
+            raise AiciError(_CUT[fork.finish_reason])
+        return Answer(run.result, fork.text, run.warnings, run.usage.sampled_tokens)
 
-    return call, hashlib.sha256(json.dumps([controller, arg, options]).encode()).hexdigest()[:12]
+    # A higher limit changes no reply that was whole. Files of format 1 have it in their digests.
+    unlimited = {name: value for name, value in options.items() if name != "max_tokens"}
+    texts = (json.dumps([controller, arg, each]) for each in (unlimited, options))
+    digests = [hashlib.sha256(text.encode()).hexdigest()[:12] for text in texts]
+    return _Plan(partial(concurrently, call, args.concurrency), digests, take)
 
 
-def _typed(client: Client, file: Path, name: str, options: Any) -> tuple[Call, str]:
+def _typed(client: Client, file: Path, name: str, args: argparse.Namespace, options: Any) -> _Plan:
     from pyaici.typed.program import Program  # slow to import, and controllers do without
+    from pyaici.typed.rows import Parameters
     from pyaici.typed.shipping import ship
 
+    if not file.is_file():
+        raise ValueError(f"there is no file {file}")
     sys.path.insert(0, str(file.resolve().parent))
     program = getattr(importlib.import_module(file.stem), name, None)
     if not isinstance(program, Program):
         raise ValueError(f"{file} has no @pyaici.program named {name}")
     program, shipment = program.options(client=client, **options), ship(program)
-    run, parameters = program.runner(shipment), inspect.signature(program).parameters
+    source_format = format_of(args.input)
+    parameters = Parameters(program, cells_are_text=source_format == "csv")
+    first = args.column or ("text" if source_format == "folder" else None)
 
-    def call(line: Any) -> tuple[Any, str]:
-        by_name = isinstance(line, dict) and line.keys() <= parameters.keys()
-        return run(line if by_name else {next(iter(parameters), ""): line}), ""
+    def take(row: Row) -> tuple[Any, list[str]]:
+        return parameters.by_name(row, first) or _whole(row, args)
 
-    return call, program.digest(shipment)
+    engine = program.engine(shipment, args.concurrency)
+    return _Plan(
+        lambda inputs: engine((tag, parameters.argument(value)) for tag, value in inputs),
+        program.digests(shipment),
+        take,
+    )

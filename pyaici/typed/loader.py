@@ -24,6 +24,7 @@ from typing import Any
 import pydantic
 
 import pyaici.server as aici
+from pyaici.typed.dumping import dump
 from vllm_aici.controller.api.typed.values import summarize
 from vllm_aici.controller.session import current
 from vllm_aici.errors import ControllerError
@@ -77,10 +78,7 @@ async def _run(function: Any) -> None:
     except pydantic.ValidationError as error:
         raise ControllerError(f"invalid controller argument: {summarize(error)}") from None
     value = await coroutine
-    adapter = pydantic.TypeAdapter(kind)
-    aici.set_result(
-        adapter.dump_python(value, mode="json", by_alias=True, round_trip=True, warnings="error")
-    )
+    aici.set_result(dump(pydantic.TypeAdapter(kind), value))
 
 
 def _namespace(number: int) -> ModuleType:

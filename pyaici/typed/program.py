@@ -8,20 +8,24 @@ import sys
 import typing
 import warnings
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
-from contextlib import closing
-from functools import cached_property, update_wrapper
+from contextlib import closing, suppress
+from functools import cached_property, partial, update_wrapper
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
 import msgspec
 import pydantic
 
+from pyaici.batches.outputs import Output
+from pyaici.batches.records import Answer, Item
+from pyaici.batches.runner import DEFAULT_CONCURRENCY, Engine, concurrently, run_batch
 from pyaici.client import AsyncClient, Client, RunOptions, checked
 from pyaici.errors import AiciError
 from pyaici.results import Transcript
-from pyaici.typed.batch import DEFAULT_CONCURRENCY, run_batch
+from pyaici.typed.dumping import dump
 from pyaici.typed.modules import FILENAME, Module, check_needs
 from pyaici.typed.partial import partial_result
+from pyaici.typed.rollouts import Rollout, RolloutReader
 from pyaici.typed.shipping import Marked, Scope, Shipment, ship
 from vllm_aici import protocol, wire
 from vllm_aici.registry.store import Tag
@@ -29,10 +33,18 @@ from vllm_aici.registry.store import Tag
 P = ParamSpec("P")
 R = TypeVar("R")
 Function = Callable[P, Coroutine[Any, Any, R]]
+# They change what is sampled in ways that the engine does not report.
+_NOT_IN_ROLLOUTS = (
+    *("top_p", "top_k", "min_p", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+_PLACES = "client", "llm"  # the options that say where it runs
+_Runs = Iterator[tuple[Any, Any]]  # each tag with its run's `Transcript`, or an `AiciError`
 
 
 class Options(RunOptions, total=False):
     client: Client | AsyncClient | None
+    llm: Any  # a `vllm.LLM` to run on, in place of a server
     on_ask: Callable[[Any], Any] | None
 
 
@@ -65,7 +77,12 @@ class Program(Marked, Generic[P, R]):
     def run(self, *args: Any, **kwargs: Any) -> R:
         program = self._with_client(kwargs)
         argument = self.argument(*args, **kwargs)
-        return self._value(program.runner(ship(self))(argument))
+        if program._options.get("llm") is None:
+            return self._returned(program._caller(ship(self))(argument))
+        ((_, run),) = program._runs(ship(self), 1, [(None, {"input": argument})], Transcript)
+        if isinstance(run, AiciError):
+            raise run
+        return self._returned(run.result())
 
     @overload
     async def arun(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
@@ -80,7 +97,7 @@ class Program(Marked, Generic[P, R]):
                 module_id = await asyncio.to_thread(module.upload)
                 with module.unless_lost():
                     result = await own.run(module_id, argument, **program._run_options)
-                    return self._value(_returned(result))
+                    return self._returned(result)
 
     def map(
         self,
@@ -95,17 +112,52 @@ class Program(Marked, Generic[P, R]):
         A run that fails leaves its error in the list. With `checkpoint`, results are kept in that
         file, and a second call runs only what is missing. `progress` shows on a terminal.
         """
+        items = [Item(self.argument(*values)) for values in zip(*arguments, strict=True)]
+        program, shipment = self.options(client=client) if client else self, ship(self)
+        output = None if checkpoint is None else Output(Path(checkpoint), "jsonl")
+        records: dict[int, Any] = {}
+        engine, digests = program.engine(shipment, concurrency), self.digests(shipment)
+        run_batch(engine, lambda: items, digests, output, progress, records.__setitem__)
+        ordered = [records[index] for index in range(len(items))]
+        for text in {text: None for r in ordered for text in getattr(r, "warnings", ())}:
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+        return [r if isinstance(r, AiciError) else self._value(r.result) for r in ordered]
+
+    def rollouts(
+        self, *arguments: Iterable[Any], n: int = 1, concurrency: int = DEFAULT_CONCURRENCY
+    ) -> list[Rollout]:
+        """Run each input `n` times, as `map` would once, and return every fork of every run.
+
+        The temperature is 1 unless an option sets it. A run that fails has its `error` set.
+        """
+        if n < 1:
+            raise ValueError(f"n must be at least 1, not {n}")
+        given = {name: value for name, value in self._run_options.items() if value is not None}
+        if refused := [name for name in _NOT_IN_ROLLOUTS if name in given]:
+            raise ValueError(f"with {refused[0]}, the probability of a sampled token is not known")
         inputs = [self.argument(*values) for values in zip(*arguments, strict=True)]
-        shipment = ship(self)
-        run = (self.options(client=client) if client else self).runner(shipment)
 
-        def call(argument: Any) -> tuple[Any, str]:
-            self._value(result := run(argument))  # one that does not fit is a failure
-            return result, ""
+        def options(place: int, sample: int) -> dict[str, Any]:
+            seed = given["seed"] + place * n + sample if "seed" in given else None
+            heat = given.get("temperature", 1.0)
+            return {"input": inputs[place], "seed": seed, "temperature": heat, "logprobs": 0}
 
-        path = None if checkpoint is None else Path(checkpoint)
-        records = run_batch(call, inputs, self.digest(shipment), concurrency, path, progress)
-        return [r if isinstance(r, AiciError) else self._value(r.result) for r in records]
+        tags = [(place, sample) for place in range(len(inputs)) for sample in range(n)]
+        jobs = ((tag, options(*tag)) for tag in tags)
+        runs = dict(self._runs(ship(self), concurrency, jobs, RolloutReader))
+        return [rollout for tag in tags for rollout in self._rollouts_of(runs[tag], *tag)]
+
+    def _rollouts_of(self, reader: RolloutReader | AiciError, *tag: int) -> list[Rollout]:
+        place, sample = tag
+        if isinstance(reader, AiciError):
+            return [Rollout(place, sample, error=str(reader))]
+        run = reader.result()
+        rollouts = [reader.rollout(fork, place, sample) for fork in run.forks]
+        with suppress(AiciError, pydantic.ValidationError):  # the forks say why there is none
+            result = self._returned(run)
+            for rollout in rollouts:
+                rollout.result = result
+        return rollouts
 
     @overload
     def stream(self, *args: P.args, **kwargs: P.kwargs) -> Iterator[R]: ...
@@ -115,17 +167,22 @@ class Program(Marked, Generic[P, R]):
         """The result as `gen` writes it, with `None` for what is to come; last, the valid whole."""
         program = self._with_client(kwargs)
         transcript, shown = Transcript(), None
-        with closing(program._events(self.argument(*args, **kwargs))) as events:
+        own = {"input": self.argument(*args, **kwargs)}
+        with closing(program._events(ship(self), own)) as events:
             for event in events:
                 transcript.add(event)
-                partial = partial_result(self._hints["return"], transcript)
-                if partial is not None and partial != shown:
-                    yield (shown := partial)
-        yield self._value(_returned(transcript.result()))
+                so_far = partial_result(self._hints["return"], transcript)
+                if so_far is not None and so_far != shown:
+                    yield (shown := so_far)
+        yield self._returned(transcript.result())
 
-    def _events(self, argument: Any) -> Generator[wire.StreamEvent, None, None]:
-        client, options = self._client, self._run_options
-        on_ask, module = options.pop("on_ask", None), Module(client, ship(self))
+    def _events(
+        self, shipment: Shipment, own: dict[str, Any]
+    ) -> Generator[wire.StreamEvent, None, None]:
+        """`own` has this run's own options, and its argument as `input`."""
+        client, options = self._client, self._run_options | own
+        argument, on_ask = options.pop("input"), options.pop("on_ask", None)
+        module = Module(client, shipment)
         while True:
             events = client.stream(module.upload(), argument, **options)
             with module.unless_lost(), closing(events):
@@ -150,7 +207,7 @@ class Program(Marked, Generic[P, R]):
         check_needs(shipment, options.get("allow_import", "").split(","), "pass allow_import=")
         program = protocol.Program("python", FILENAME, shipment.source.encode())
         result = testing.run(program, arg=self.argument(*args, **kwargs), **options)
-        return self._value(_returned(result))
+        return self._returned(result)
 
     def publish(self, *tags: str, client: Client | None = None) -> list[Tag]:
         """Store the program under these tags. Its argument is an object of its parameters."""
@@ -161,31 +218,84 @@ class Program(Marked, Generic[P, R]):
         """What the controller is sent for a call. Raises `TypeError` or `ValueError`."""
         encoded = {}
         for name, value in self._signature.bind(*args, **kwargs).arguments.items():
-            adapter = self._adapters[name]
+            adapter = self.adapters[name]
             try:
                 value = adapter.validate_python(value)
             except pydantic.ValidationError as error:
                 raise ValueError(f"the argument `{name}` does not fit: {error}") from None
-            encoded[name] = adapter.dump_python(value, mode="json", by_alias=True, round_trip=True)
+            encoded[name] = dump(adapter, value)
         return encoded
 
-    def runner(self, shipment: Shipment) -> Callable[[Any], Any]:
-        """Upload the program, and return what runs it on an `argument`, for its result as JSON."""
+    def engine(self, shipment: Shipment, concurrency: int) -> Engine:
+        """What a batch runs its arguments on."""
+
+        def answer(run: wire.RunResult | AiciError) -> Answer | AiciError:
+            if isinstance(run, AiciError):
+                return run
+            try:
+                self._value(result := _result_of(run))
+            except (AiciError, pydantic.ValidationError) as error:
+                return error if isinstance(error, AiciError) else AiciError(repr(error))
+            return Answer(result, "", run.warnings, run.usage.sampled_tokens)
+
+        def offline(inputs: Iterable[tuple[Any, Any]]) -> _Runs:
+            jobs = ((tag, {"input": argument}) for tag, argument in inputs)
+            for tag, run in self._runs(shipment, concurrency, jobs, Transcript):
+                yield tag, run if isinstance(run, AiciError) else run.result()
+
+        runs: Callable[[Any], _Runs] = offline
+        if self._options.get("llm") is None:
+            runs = partial(concurrently, self._caller(shipment), concurrency)
+        return lambda inputs: ((tag, answer(run)) for tag, run in runs(inputs))
+
+    def digests(self, shipment: Shipment) -> list[str]:
+        """Those that its results may have in a batch's file.
+
+        A higher limit changes no result that was whole, but files of format 1 count the limit in.
+        """
+        digests = []
+        for left_out in ("on_ask", "max_tokens"), ("on_ask",):
+            options = {k: v for k, v in self._run_options.items() if k not in left_out}
+            data = msgspec.json.encode([shipment.fingerprint, options], order="sorted")
+            digests.append(hashlib.sha256(data).hexdigest()[:12])
+        return digests
+
+    def _caller(self, shipment: Shipment) -> Callable[[Any], wire.RunResult]:
+        """Upload the program, and return what runs it on an argument."""
         client = self._client
         Module(client, shipment).upload()
 
-        def run(argument: Any) -> Any:
+        def run(argument: Any) -> wire.RunResult:
             module = Module(client, shipment)
             while True:
                 with module.unless_lost():
-                    return _returned(client.run(module.upload(), argument, **self._run_options))
+                    return client.run(module.upload(), argument, **self._run_options)
 
         return run
 
-    def digest(self, shipment: Shipment) -> str:
-        options = {k: v for k, v in self._run_options.items() if k != "on_ask"}
-        data = msgspec.json.encode([shipment.fingerprint, options], order="sorted")
-        return hashlib.sha256(data).hexdigest()[:12]
+    def _runs(
+        self,
+        shipment: Shipment,
+        concurrency: int,
+        jobs: Iterable[tuple[Any, dict[str, Any]]],
+        make_reader: Callable[[], Transcript],
+    ) -> _Runs:
+        """Each job is a tag, and what `_events` takes."""
+        if (llm := self._options.get("llm")) is not None:
+            from pyaici.typed.offline import Offline  # it needs vLLM
+
+            options = self._run_options
+            offline = Offline(llm, shipment, options.pop("on_ask", None))
+            return offline.runs(((tag, options | own) for tag, own in jobs), make_reader)
+
+        def read(own: dict[str, Any]) -> Transcript:
+            reader = make_reader()
+            for event in self._events(shipment, own):
+                reader.add(event)
+            return reader
+
+        Module(self._client, shipment).upload()
+        return concurrently(read, concurrency, jobs)
 
     def _with_client(self, kwargs: dict[str, Any]) -> "Program[P, R]":
         if "client" in kwargs and "client" not in self._signature.parameters:
@@ -194,12 +304,14 @@ class Program(Marked, Generic[P, R]):
 
     @cached_property
     def _client(self) -> Client:
+        if self._options.get("llm") is not None:
+            raise ValueError("this needs a server; an `llm` has `run`, `map` and `rollouts`")
         client = self._options.get("client")
         return Client.like(client) if isinstance(client, AsyncClient) else client or Client()
 
     @property
     def _run_options(self) -> dict[str, Any]:
-        return {name: value for name, value in self._options.items() if name != "client"}
+        return {name: value for name, value in self._options.items() if name not in _PLACES}
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
@@ -207,17 +319,20 @@ class Program(Marked, Generic[P, R]):
         return dict.fromkeys([*self._signature.parameters, "return"], Any) | hints
 
     @cached_property
-    def _adapters(self) -> dict[str, pydantic.TypeAdapter[Any]]:
+    def adapters(self) -> dict[str, pydantic.TypeAdapter[Any]]:
         return {name: pydantic.TypeAdapter(kind) for name, kind in self._hints.items()}
 
     def _value(self, result: Any) -> Any:
-        return self._adapters["return"].validate_json(msgspec.json.encode(result))
+        return self.adapters["return"].validate_json(msgspec.json.encode(result))
+
+    def _returned(self, run: wire.RunResult) -> Any:
+        """A caller sees nothing else of the run, so say here what else went wrong in it."""
+        for text in run.warnings:
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
+        return self._value(_result_of(run))
 
 
-def _returned(run: wire.RunResult) -> Any:
-    """A caller sees nothing else of the run, so say here what else went wrong in it."""
-    for text in run.warnings:
-        warnings.warn(text, RuntimeWarning, stacklevel=3)
+def _result_of(run: wire.RunResult) -> Any:
     if checked(run).result is None and any(fork.finish_reason == "length" for fork in run.forks):
         raise AiciError("the program ran out of tokens, and gave no result; see max_tokens")
     return run.result

@@ -1,6 +1,7 @@
 """Typed programs, batches and the examples, against the real server."""
 
 import asyncio
+import csv
 import json
 import re
 import runpy
@@ -8,12 +9,14 @@ import sqlite3
 import sys
 from pathlib import Path
 
+import pyarrow.parquet
 import pydantic
 import pytest
 
 import pyaici
 import pyaici.server as aici
 from pyaici import cli
+from tests.engine.rollouts import check_rollouts, tutor
 
 EXAMPLES = Path(__file__).parents[3] / "examples/typed"
 
@@ -72,13 +75,17 @@ def test_a_fields_log_probability_is_the_models(server):
     assert ours == pytest.approx(scored, abs=1e-3)
 
 
-def test_extraction_is_verbatim_and_no_worse_than_response_format(capsys):
-    *lines, ours, theirs = example("extract", capsys)
-    notes = (EXAMPLES / "notes.jsonl").read_text().splitlines()
-    for line, note in zip(lines, notes, strict=True):
-        reading, text = json.loads(line), json.loads(note)["text"]
-        assert reading["person"]["name"] in text and reading["person"]["city"] in text
-        assert all(0 <= value <= 1 for value in reading["confidence"].values())
+def test_extraction_is_verbatim_and_no_worse_than_response_format(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["extract.py"])
+    *_, ours, theirs = example("extract", capsys)
+    with (EXAMPLES / "notes.csv").open(encoding="utf-8") as file:
+        notes = list(csv.DictReader(file))
+    rows = pyarrow.parquet.read_table("people.parquet").to_pylist()
+    for row, note in zip(rows, notes, strict=True):
+        assert note.items() <= row.items() and row["error"] is None
+        assert row["result.name"] in note["text"] and row["result.city"] in note["text"]
+        assert all(0 <= value <= 1 for value in row["result.confidence"].values())
     counts = [int(re.search(r": (\d+) of", line)[1]) for line in (ours, theirs)]
     print(ours, theirs)
     assert counts[0] >= counts[1] > 0
@@ -97,13 +104,37 @@ def test_the_agent_answers_from_its_tool(capsys):
     assert second.startswith("In ")
 
 
+def test_aici_compare(server, tmp_path, capsys):
+    source = tmp_path / "in.csv"
+    source.write_text("id,prompt\nfr,The capital of France is\nn,1 2 3 4 5 6\n")
+    command = ["compare", "ban-phrases", str(source), "--id", "id", "-t", "6", "--json"]
+    for chat in [], ["--chat"]:
+        assert cli.main([*command, *chat, "--arg", '{"phrases": ["zebra"]}']) == 0
+        report = json.loads(capsys.readouterr().out)
+        assert report["same"] == 2 and report["with"]["tokens"] == report["without"]["tokens"] > 0
+    assert cli.main([*command, "--arg", '{"phrases": ["7"]}']) == 0
+    (pair,) = json.loads(capsys.readouterr().out)["differences"]
+    assert pair["row"] == "n" and "7" in pair["without"]["text"] and "7" not in pair["with"]["text"]
+
+
+def test_rollouts_have_the_probabilities_of_transformers(server):
+    check_rollouts(tutor.options(client=server.client), server.model)
+
+
+def test_the_training_batch_leaves_out_what_the_tool_said(capsys):
+    *_, counts, text = example("train_batch", capsys)
+    trained, tokens = map(int, re.findall(r"\d+", counts))
+    # Each of the 8 runs samples at most 6 tokens of its call and 4 of its answer.
+    assert 8 * 3 <= trained <= 8 * 10 < tokens and re.search(r"\[tool\] \d+", text)
+
+
 def test_aici_map_and_tag(server, tmp_path, capsys):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text('"Ada Byron, 36, London"\n\n{"text": 5}\n', "utf-8-sig", newline="\r\n")
     command = ["map", f"{EXAMPLES / 'extract.py'}:read", str(source), "-o", str(output)]
     assert cli.main(command) == 1
     good, bad = map(json.loads, output.read_text().splitlines())
-    assert good["result"]["person"]["name"] in good["input"]
+    assert good["result"]["name"] in good["input"]
     assert "/text: Input should be a valid string" in bad["error"]
 
     source.write_text('"Is ice cold?"\n[{"role": "user", "content": "Is ice hot?"}]\n')

@@ -5,18 +5,23 @@ import json
 import threading
 import time
 from datetime import date
+from functools import partial
 
 import pydantic
 import pytest
 
 import pyaici
 from pyaici import cli
-from pyaici.typed.batch import run_batch
+from pyaici.batches.outputs import Output
+from pyaici.batches.records import Answer, Item
+from pyaici.batches.runner import concurrently, run_batch
 
 
 def batch(call, inputs, path=None, program="p", concurrency=4):
-    outcomes = run_batch(lambda value: (call(value), ""), inputs, program, concurrency, path, False)
-    return [getattr(outcome, "result", outcome) for outcome in outcomes]
+    engine, outcomes = partial(concurrently, lambda value: Answer(call(value)), concurrency), {}
+    output = path and Output(path, "jsonl")
+    run_batch(engine, lambda: map(Item, inputs), [program], output, False, outcomes.__setitem__)
+    return [getattr(outcome, "result", outcome) for _, outcome in sorted(outcomes.items())]
 
 
 def test_results_keep_their_order_within_the_concurrency():
@@ -60,8 +65,8 @@ def test_it_resumes_after_an_interrupt(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         batch(call, [0, 1, 2, 3], path, concurrency=1)
-    with path.open("a") as file:
-        file.write('{"index":3,"inp')  # as after a crash
+    with path.open("ab") as file:
+        file.write('{"index":3,"input":"日'.encode()[:-1])  # as after a crash
     assert batch(lambda n: calls.append(n) or n, [4, 0, 1, 2, 3], path) == [4, 0, 1, 2, 3]
     assert sorted(calls) == [1, 3, 4]
     assert [json.loads(line)["input"] for line in path.read_text().splitlines()] == [4, 0, 1, 2, 3]
@@ -71,9 +76,8 @@ def test_a_file_with_other_contents_is_left_alone(tmp_path):
     path = tmp_path / "out.jsonl"
     batch(str, [1, 2], path)
     before = path.read_text()
-    for inputs, program in ([1, 2], "other"), ([1], "p"):
-        with pytest.raises(ValueError, match="name another file"):
-            batch(str, inputs, path, program)
+    with pytest.raises(ValueError, match="name another file"):
+        batch(str, [1, 2], path, "other")
     assert path.read_text() == before
     path.write_text("my notes")
     with pytest.raises(ValueError, match="line 1, is not a result"):
