@@ -58,6 +58,8 @@ class _Fork:
             self.text[len(kept) :],
             *((step.dropped_mass, step.logprob, step.top, step.entropy) if step else ()),
             drawn_logprob=step.drawn_logprob if step else None,
+            drafted=event.drafted,
+            reason=event.reason,
         )
 
     def flush(self) -> str:
