@@ -1,6 +1,7 @@
 """`gen(Type)`, `last_fields`, `replace` and `turn`, through typed programs."""
 
 import enum
+import json
 import math
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
@@ -14,7 +15,7 @@ import pyaici
 import pyaici.server as aici
 from pyaici import testing
 from vllm_aici.controller.api.typed.quotes import Sources
-from vllm_aici.controller.api.typed.schemas import Rewriter
+from vllm_aici.controller.api.typed.schemas import Rewriter, schema_of
 from vllm_aici.controller.api.typed.values import _Validators
 from vllm_aici.protocol import Program
 from vllm_aici.vocabulary import Vocabulary, byte_spec
@@ -323,3 +324,10 @@ def test_the_json_controller_gives_confidences():
     script = choosing({'["yes"]': 0.7, '["no"]': 0.3})
     confidence = testing.run("json", arg=arg, script=script).result["confidence"]
     assert confidence == {"": pytest.approx(0.7), "/0": pytest.approx(0.7)}
+
+
+def test_many_fields_can_quote_a_long_document():
+    quote = Annotated[str, aici.Quote()]
+    kind = pydantic.create_model("Many", **{f"f{n}": (quote, ...) for n in range(40)})
+    schema = schema_of(pydantic.TypeAdapter(kind), Sources("Some text.\n" * 9000))
+    assert len(json.dumps(schema)) < 200_000

@@ -60,7 +60,7 @@ def string(document: Document, branch: Branch) -> Terminal | None:
         if QUOTE in schema:
             if not any(schema[QUOTE]):
                 return None
-            parts.append(Terminal(strings.span_of(schema[QUOTE]), True))
+            parts.append(Terminal(strings.span_of(*schema[QUOTE]), True))
         if "pattern" in schema:
             parts.append(strings.of_pattern(document.patterns[schema["pattern"]]))
         if "format" in schema:
@@ -79,6 +79,8 @@ def string(document: Document, branch: Branch) -> Terminal | None:
             is_exact &= pattern.is_exact
         elif texts := [value for value in listed_values(unwanted) or () if isinstance(value, str)]:
             parts.append(Terminal(f"~{strings.one_of(texts)}", True))
+    if len(parts) == 1 and any(QUOTE in schema for schema in branch):
+        return Terminal(parts[0].lark, is_exact)  # to ask for a match would compile the source
     both = intersection(parts)
     return both and Terminal(both.lark, both.is_exact and is_exact)
 

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from functools import cache
 from itertools import chain
 
+from vllm_aici import isolation
 from vllm_aici.generation import quotes
-from vllm_aici.generation.matcher import MAX_PIECES, run_terminal
+from vllm_aici.generation.matcher import run_terminal
 from vllm_aici.generation.regexes import syntax
 from vllm_aici.generation.regexes.charsets import ANY
 from vllm_aici.generation.regexes.terminals import Terminal, terminal
@@ -19,6 +20,8 @@ from vllm_aici.generation.schema.numbers import MAX_PLACES
 
 # A longer string is out of any model's reach, and llguidance counts in 32 bits.
 _LONGEST = 10**9
+# Words and signs of the sources to quote, in all their styles. Each takes time to compile.
+_MAX_RESPELLED = 100_000
 
 _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
 _FOURTH = r"(0[48]|[2468][048]|[13579][26])"
@@ -103,7 +106,8 @@ def one_of(texts: Iterable[str]) -> str:
     return f"/(?:{'|'.join(''.join(map(spell_char, text)) for text in texts)})/"
 
 
-def span_of(sources: list[str]) -> str:
+@isolation.salted_cache(2)
+def span_of(*sources: str) -> str:
     """Any words and signs that stand together in one of `sources`, and at least one.
 
     llguidance takes one spelling of a source, so it is given one for each common style of escapes,
@@ -117,7 +121,7 @@ def span_of(sources: list[str]) -> str:
             for word in set(chain(*texts))
         }
         more = runs | {tuple(map(spellings.__getitem__, words)): None for words in texts}
-        if runs and sum(map(len, more)) + len(more) > MAX_PIECES:
+        if runs and sum(map(len, more)) + len(more) > _MAX_RESPELLED:
             break
         runs = more
     # No string has a raw control character, so one between two runs keeps a quote to one of them.

@@ -12,7 +12,7 @@ from vllm_aici.generation.schema.dialects import QUOTE
 #: In a type's JSON Schema, this marks a `Span`.
 SPAN = "x-span"
 # Sources that are longer together are offered to the model in fewer forms.
-_MAX_OFFERED_CHARS = 200_000
+_MAX_OFFERED_CHARS = 120_000
 
 
 @dataclass(frozen=True)

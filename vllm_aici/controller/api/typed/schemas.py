@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     import pydantic
 
 _DECIMAL, _QUOTED = "x-decimal", "x-quoted"  # marks for `Rewriter`
+_SOURCES = "x-sources"
 
 
 def schema_of(adapter: "pydantic.TypeAdapter[Any]", sources: Sources) -> dict[str, Any]:
     schema = adapter.json_schema(schema_generator=_generator())
-    return _with_sources(schema, sources, schema, False)
+    schema = _with_sources(schema, sources, schema, False)
+    if _SOURCES in repr(schema):  # once, however many fields quote them
+        schema.setdefault("$defs", {})[_SOURCES] = {QUOTE: sources.offered}
+    return schema
 
 
 @cache
@@ -73,7 +77,9 @@ def _with_sources(schema: Any, sources: Sources, root: dict[str, Any], may_lack:
     if done.pop(QUOTE, None) is True:
         if not (sources.texts or (may_lack and sources.are_given)):
             raise ValueError("a Quote() or Span field needs text to quote: gen(..., source=text)")
-        done |= {_QUOTED: True} if may_lack else {_QUOTED: True, QUOTE: sources.offered}
+        done[_QUOTED] = True
+        if not may_lack:
+            done["allOf"] = [*done.get("allOf", ()), {"$ref": f"#/$defs/{_SOURCES}"}]
     elif QUOTE in schema:
         done[QUOTE] = schema[QUOTE]
     return done
