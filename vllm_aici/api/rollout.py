@@ -18,6 +18,8 @@ from vllm_aici.registry.presets import Assignment, Presets
 from vllm_aici.registry.stacks import Preset, Stacks
 from vllm_aici.vocabulary import Vocabulary
 
+_WATCHES = re.compile(rb"\bwatch\(|\bguards\.run\(")
+
 
 class Rollout:
     """Make it before the model loads, so that a bad file fails quickly, and `start` it after."""
@@ -42,7 +44,7 @@ class Rollout:
 
         def check_calls(preset: Preset) -> None:
             """A stack that watches a reply has to read the calls in it."""
-            if any(re.search(rb"\bwatch\(", entry.program.source) for entry in preset.entries):
+            if any(_WATCHES.search(entry.program.source) for entry in preset.entries):
                 try:
                     check_parser(vocabulary.spec.tool_parser)
                 except ValueError as error:

@@ -177,7 +177,7 @@ def _check_length(length: int, preset: str) -> None:
 def may_call_rest(program: Program) -> bool:
     """Where this cannot tell, the run fails once the program has ended."""
     if program.builtin:
-        return b"aici.rest(" in program.source
+        return b"aici.rest(" in program.source or b"guards.run(" in program.source
     return program.language in ("python", "javascript")
 
 
