@@ -4,13 +4,20 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from aici_bench.backend import BenchError, Refused
 from aici_bench.differential.corpus import Case
 from aici_bench.live import Live
 
 Json = dict[str, Any]
+
+
+class Position(NamedTuple):
+    """The log probability of a token, and those of the likeliest there, by their text."""
+
+    logprob: float
+    top: dict[str, float]
 
 
 @dataclass
@@ -21,8 +28,7 @@ class Choice:
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     tokens: list[int] = field(default_factory=list)  # on chat and completions
-    # At each position, that of its token and then those of the likeliest.
-    logprobs: list[list[float]] = field(default_factory=list)
+    logprobs: list[Position] = field(default_factory=list)  # the prompt's too, if it has them
 
     @property
     def is_cut(self) -> bool:
@@ -126,9 +132,12 @@ def _read_choices(answer: Answer, document: Json) -> None:
             function = call.get("function") or {}
             choice.add_to_call(call.get("index", index), *map(function.get, ("name", "arguments")))
         choice.tokens += given.get("token_ids") or ()
-        for row in document.get("prompt_logprobs") or given.get("prompt_logprobs") or ():
-            choice.logprobs.append(sorted(entry["logprob"] for entry in (row or {}).values())[:1])
-        choice.logprobs += _logprob_rows(given.get("logprobs") or {})
+        for row in filter(
+            None, document.get("prompt_logprobs") or given.get("prompt_logprobs") or ()
+        ):
+            top = {token: entry["logprob"] for token, entry in row.items()}
+            choice.logprobs.append(Position(min(top.values()), top))
+        choice.logprobs += _positions(given.get("logprobs") or {})
         if given.get("finish_reason"):
             choice.finish_reason, choice.stop_reason = (
                 given["finish_reason"],
@@ -136,14 +145,12 @@ def _read_choices(answer: Answer, document: Json) -> None:
             )
 
 
-def _logprob_rows(listed: Json) -> Iterable[list[float]]:
+def _positions(listed: Json) -> Iterable[Position]:
     for entry in listed.get("content") or ():
-        likeliest = sorted((other["logprob"] for other in entry["top_logprobs"]), reverse=True)
-        yield [entry["logprob"], *likeliest[:2]]
-    for own, top in zip(
-        listed.get("token_logprobs", ()), listed.get("top_logprobs", ()), strict=True
-    ):
-        yield [] if own is None else [own, *sorted(top.values(), reverse=True)[:2]]
+        top = {other["token"]: other["logprob"] for other in entry["top_logprobs"]}
+        yield Position(entry["logprob"], top)
+    rows = zip(listed.get("token_logprobs", ()), listed.get("top_logprobs", ()), strict=True)
+    yield from (Position(own, top) for own, top in rows if own is not None)
 
 
 def _read_response(answer: Answer, document: Json) -> None:

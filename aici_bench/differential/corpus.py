@@ -92,7 +92,7 @@ _QUESTIONS = [
     "Repeat exactly: Köln, 日本語, 🙂",
     "Write a Python function that adds two numbers.",
 ]
-_LOGPROBS = {"logprobs": True, "top_logprobs": 3}
+_LOGPROBS = {"logprobs": True, "top_logprobs": 5}
 _OPTIONS: dict[str, list[Fields]] = {
     "plain": [{}, {"max_tokens": 1}, {"max_tokens": 14}, {"skip_special_tokens": False}],
     "stop": [

@@ -4,11 +4,14 @@ Rounding depends on what else is in a batch, so two right replies can part where
 nearly tied. The judge has the model compare the two tokens at which they part, in a fresh request.
 """
 
+import heapq
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
-from aici_bench.differential.answers import Answer, Choice, ask
+from aici_bench.differential.answers import Answer, Choice, Position, ask
 from aici_bench.differential.corpus import Case
 from aici_bench.live import Live
 
@@ -17,6 +20,7 @@ Verdict = Literal[
     "near tie",
     "stock refuses it",  # such as tools, on a server that has no parser for them
     "stock blocks the model's choice",
+    "stock blocks an alternative",  # so only the log probabilities differ
     "stock's reply is invalid",
     "stock's reply does not end",
     "different",  # the one verdict that is a fault
@@ -44,7 +48,7 @@ class Judge:
             return Finding(case, "different", ours.error)
         if not stock.choices or stock.choices.keys() != ours.choices.keys():
             return Finding(case, "different", f"choices {[*ours.choices]}, not {[*stock.choices]}")
-        excused = None
+        finding, has_parted = Finding(case, "same"), False
         for index, theirs in stock.choices.items():
             mine = ours.choices[index]
             if case.replaces_format and not mine.is_cut:
@@ -53,28 +57,40 @@ class Judge:
                     replace(mine, tokens=mine.tokens + theirs.tokens[-1:]),
                     stock.usage,
                 )
-            if detail := self._difference(case, theirs, mine):
-                excused = Finding(case, self._explain(case, index, stock, theirs, mine), detail)
-                if excused.verdict == "different":
-                    return excused
-        if excused is None and stock.usage != ours.usage:
+            if detail := _difference(theirs, mine):
+                found = Finding(case, self._explain(case, index, stock, theirs, mine), detail)
+            else:
+                found = self._compare_logprobs(case, theirs.logprobs, mine.logprobs)
+            if found.verdict == "different":
+                return found
+            has_parted = has_parted or bool(detail)
+            finding = finding if found.verdict == "same" else found
+        if not has_parted and stock.usage != ours.usage:
             return Finding(case, "different", f"usage {ours.usage}, not {stock.usage}")
-        return excused or Finding(case, "same")
+        return finding
 
-    def _difference(self, case: Case, stock: Choice, ours: Choice) -> str:
-        for name in "text", "reasoning", "calls", "tokens", "finish_reason", "stop_reason":
-            if (mine := getattr(ours, name)) != (theirs := getattr(stock, name)):
-                return f"{name} {mine!r}, not {theirs!r}"
-        if [*map(len, stock.logprobs)] != [*map(len, ours.logprobs)]:
-            return f"log probabilities {ours.logprobs}, not {stock.logprobs}"
+    def _compare_logprobs(self, case: Case, stock: list[Position], ours: list[Position]) -> Finding:
+        if len(stock) != len(ours):
+            return Finding(case, "different", f"{len(ours)} log probabilities, not {len(stock)}")
+        finding = Finding(case, "same")
+        for index, (theirs, mine) in enumerate(zip(stock, ours, strict=True)):
+            if self._agree(case, theirs, mine):
+                continue
+            detail = f"at {index}, {mine}, not {theirs}"
+            if not (case.has_format and self._agree(case, theirs, _within_mask(theirs, mine))):
+                return Finding(case, "different", detail)
+            finding = Finding(case, "stock blocks an alternative", detail)
+        return finding
+
+    def _agree(self, case: Case, stock: Position, ours: Position) -> bool:
+        """The likeliest are compared by rank, since rounding may swap two of them."""
+        theirs, mine = (
+            [each.logprob, *heapq.nlargest(2, each.top.values())] for each in (stock, ours)
+        )
         # Under a format they are shares of a mask, and two masks may differ in unlikely tokens.
-        scale = math.exp if case.has_format else float
-        for position, rows in enumerate(zip(stock.logprobs, ours.logprobs, strict=True)):
-            if not all(
-                abs(scale(a) - scale(b)) <= self._tolerance for a, b in zip(*rows, strict=True)
-            ):
-                return f"log probabilities {rows[1]}, not {rows[0]}, at position {position}"
-        return ""
+        scale: Callable[[float], float] = math.exp if case.has_format else float
+        pairs = zip_longest(theirs, mine, fillvalue=-math.inf)
+        return all(abs(scale(a) - scale(b)) <= self._tolerance for a, b in pairs)
 
     def _explain(
         self, case: Case, index: int, answer: Answer, stock: Choice, ours: Choice
@@ -149,6 +165,22 @@ class Judge:
         body = {"model": self._live.model, "prompt": tokens, "max_tokens": 1, "temperature": 0}
         reply = self._live.post("completions", {**body, "return_token_ids": True, **fields})
         return reply["choices"][0]
+
+
+def _difference(stock: Choice, ours: Choice) -> str:
+    for name in "text", "reasoning", "calls", "tokens", "finish_reason", "stop_reason":
+        if (mine := getattr(ours, name)) != (theirs := getattr(stock, name)):
+            return f"{name} {mine!r}, not {theirs!r}"
+    return ""
+
+
+def _within_mask(stock: Position, ours: Position) -> Position:
+    """Our shares without the tokens that stock would have listed if its mask allowed them."""
+    least = min(stock.top.values(), default=0.0)
+    kept = {text: value for text, value in ours.top.items() if text in stock.top or value <= least}
+    blocked = sum(math.exp(ours.top[text]) for text in ours.top.keys() - kept.keys())
+    rest = math.log(max(1 - blocked, 1e-9))
+    return Position(ours.logprob - rest, {text: value - rest for text, value in kept.items()})
 
 
 def _is_valid(case: Case, choice: Choice) -> bool:
