@@ -129,6 +129,18 @@ def test_a_call_within_thinking():
     assert (ended.thinking, len(ended.calls)) == ("Hm.", 2)
 
 
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "glm47", "deepseek_v32"])
+def test_calls_that_may_be_stranded_in_thinking_are_held(parser):
+    vocabulary = vocabulary_for(parser)
+    reader = ReplyReader(vocabulary, True, lambda: TOOLS)
+    reader.extend(vocabulary.tokenize("Hm."))
+    for token in vocabulary.tokenize(reply(parser, text="") + "\n"):
+        reader.extend([token])
+        assert reader.held_from == len("Hm.")
+    reader.extend(vocabulary.tokenize("Or not, since <tool_call> is no good here."))
+    assert reader.held_from == len(reader.spelled)
+
+
 def test_another_parser_is_refused_by_name():
     with pytest.raises(ValueError, match="'pythonic' cannot be followed"):
         check_parser("pythonic")

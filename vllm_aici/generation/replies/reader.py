@@ -19,6 +19,8 @@ Mode = Literal["thinking", "text", "call", "lead"]
 _HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _HARMONY_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", *_HARMONY_ENDS)
 _BUILT_IN = (b"python", b"browser", b"container", b"assistant")  # recipients that are no functions
+# Prose may mention a marker. A call goes on with JSON, or with a name and then a tag or JSON.
+_LIKE_A_CALL = re.compile(rb'\s*[\w.-]*\s*(?:$|[<>"\[{])')
 
 
 class Part(NamedTuple):
@@ -68,6 +70,7 @@ class ReplyReader:
         first: Mode = "lead" if self._form is HARMONY else "thinking" if thinks else "text"
         self._states = [_State("thinking" if thinks else first)]
         self._scanned = 0  # no marker begins between the state's own and this offset
+        self._inner: ReplyReader | None = None  # reads the open thinking as if it were an answer
 
     def extend(self, tokens: Iterable[int]) -> list[Part]:
         """Return the parts that these tokens have closed."""
@@ -93,6 +96,7 @@ class ReplyReader:
         while self._states[-1].length > len(self.spelled):
             self._states.pop()
         del self._closed[self._states[-1].num_closed :]
+        self._inner = None
         self._scanned = max(self._states[-1].length, len(self.spelled) - self._markers.longest)
 
     def offset_of(self, num_tokens: int) -> int:
@@ -133,9 +137,32 @@ class ReplyReader:
 
     @property
     def held_from(self) -> int:
-        """Where an open call begins, or else a tail that may become a marker."""
+        """Where an open call begins, or else a tail that may become a marker.
+
+        Calls at the end of open thinking count too, since they may yet be moved out of it.
+        """
         if self._mode in ("lead", "call"):
             return self._states[-1].start
+        if self.is_thinking and self._form and self._form is not HARMONY:
+            return min(self._calls_in_thinking(), self._tail())
+        return self._tail()
+
+    def _calls_in_thinking(self) -> int:
+        """Where the calls begin that the thinking ends in, or may end in."""
+        start = self._states[-1].body_start
+        inner = self._inner = self._inner or ReplyReader(self._vocabulary, tools=self._get_tools)
+        inner.spelled += self.spelled[start + len(inner.spelled) :]
+        inner.extend(())
+        first = inner._tail() if inner._mode == "text" else len(inner.spelled)
+        for part in reversed(inner.parts):
+            body = inner.spelled[part.body_start : min(part.body_end, part.body_start + 200, first)]
+            if part.kind == "call" and _LIKE_A_CALL.match(body):
+                first = part.start
+            elif body.strip():
+                break
+        return start + first
+
+    def _tail(self) -> int:
         starts = range(self._scanned, end := len(self.spelled))
         beginnings = self._markers.beginnings[self._mode]
         return next((start for start in starts if bytes(self.spelled[start:]) in beginnings), end)
@@ -181,7 +208,7 @@ class ReplyReader:
         def begin(mode: Mode, at: int, body_start: int = end, is_read: bool = True) -> None:
             """Unless the marker `is_read`, the next part meets it again."""
             self._states.append(_State(mode, at, body_start, end, len(self._closed)))
-            self._scanned = end if is_read else start
+            self._scanned, self._inner = end if is_read else start, None
 
         if form is HARMONY:
             if state.mode == "lead":
