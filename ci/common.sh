@@ -25,7 +25,7 @@ die() {
 usage() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }
 
 # logged LOG COMMAND...: runs COMMAND with its output in LOG. Shows its headings as they come, and
-# its latest line every ten seconds. If it fails, shows the end of LOG and exits.
+# its latest progress every ten seconds. If it fails, shows the end of LOG and exits.
 logged() {
   local log=$1
   shift
@@ -44,7 +44,10 @@ show_progress() {
       printf '%s' "$line" >&2
       line='' latest='' shown=$SECONDS
     elif [[ $line == *$'\n' ]]; then
-      latest=${line%$'\n'} line=''
+      # Installers warn of much that does not matter here, so only their progress is shown.
+      [[ ! $line =~ ^\ *(Collecting|Downloading|Installing|Building|[0-9]+/[0-9]+\ ) ]] ||
+        latest=${line%$'\n'}
+      line=''
     fi
     if ((SECONDS >= shown + 10)); then
       shown=$SECONDS
@@ -118,7 +121,7 @@ start_server() {
     fi
     if ((SECONDS - started >= shown + 10)); then
       shown=$((SECONDS - started))
-      printf '    %3d s  %.100s\n' "$shown" "$(tail -n 1 "$log" | tr '\r' ' ' | sed 's/^.*\] //')" >&2
+      printf '    %3d s  %.100s\n' "$shown" "$(sed -n 's/^.*INFO [^]]*\] //p' "$log" | tail -n 1)" >&2
     fi
     sleep 2
   done

@@ -39,6 +39,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends prometheus
       - run: ci/regression
       - run: ci/with-vllm 0.35.0 pytest -n 2 tests/engine
         if: ${{ !cancelled() }}

@@ -197,19 +197,16 @@ def test_without_the_flag_the_scheduler_is_vllms_own(plugin):
     assert is_theirs != plugin and core.collective_rpc.called == plugin
 
 
-def test_memory_for_logit_programs_is_kept_from_the_kv_cache(config, monkeypatch):
-    from vllm.v1.worker import extensible_kv_cache
+def test_memory_for_logit_programs_is_held_while_vllm_sizes_the_kv_cache():
+    config, worker = engine_config(), SimpleNamespace(model_runner=SimpleNamespace(device="meta"))
 
-    core, gib = mock.Mock(), 1 << 30
-    core.model_executor.determine_available_memory.return_value = [4 * gib]
-    core.model_executor.collective_rpc = lambda name, args: getattr(WorkerBase, name)(None, *args)
-    sizes = dict.fromkeys(("init_free_memory", "free_memory", "requested_memory"), 8 * gib)
-    measure = extensible_kv_cache.measure_kv_cache_bytes
-    monkeypatch.setattr(extensible_kv_cache, "measure_kv_cache_bytes", measure)
-    hooks._reserve_memory(core.model_executor, gib)
-    assert core.model_executor.determine_available_memory() == [3 * gib]
-    less = extensible_kv_cache.measure_kv_cache_bytes(**sizes, committed_bytes=0)
-    assert less == measure(**sizes, committed_bytes=0) - gib
+    def rpc(name, args=()):
+        if name == "aici_hold_memory":
+            WorkerBase.aici_hold_memory(worker, *args)
+
+    core = mock.Mock(collective_rpc=rpc)
+    held = hooks._initialize_kv_caches(lambda *_: worker.aici_held.nbytes, core, config)
+    assert (held, worker.aici_held.nbytes) == (512 << 20, 0)
 
 
 def test_without_the_flag_the_routes_are_vllms_own(config, tmp_path):

@@ -293,7 +293,7 @@ def edit_costs(engine):
         assert -4 <= extra <= 8 + is_recurrent * engine.scheduler.block_size, (name, extra)
 
 
-def drafts_change_nothing(engine):
+def beside_a_drafter(engine):
     """A controller that lets the model write gets its reply, and the drafter saves it passes."""
     prompts = [engine.prompt(seed, 20 + 70 * seed) for seed in range(2)]
     body = """label = aici.Label()

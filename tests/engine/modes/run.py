@@ -13,6 +13,8 @@ ASYNC = {"CPU_ASYNC_SCHEDULING": "1"}
 GPU_RUNNER = {"TRITON_INTERPRET": "1"}
 # Room for 13 blocks of 32 tokens, far less than the runs of one batch need together.
 TIGHT = {"num_gpu_blocks_override": 14, "max_num_batched_tokens": 32, "max_num_seqs": 6}
+# vLLM then looks at the free memory, as it does unless it is told the size of the cache.
+MEASURED = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.2}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 PRELOADED = [
     "tests.engine.modes.mode_checks",
@@ -38,10 +40,11 @@ SMALL = {"runs": 4, "edits": 12}
 BFLOAT16 = {"dtype": "bfloat16"}  # the only type of vLLM's CPU kernel for Gated DeltaNet
 DRAFTING = {
     "env": {**GPU_RUNNER, **ASYNC},
-    "checks": ("drafts_change_nothing", "random_edits"),
+    "checks": ("beside_a_drafter", "random_edits"),
     "runs": 2,
     "edits": 10,
 }
+DRAFTS = "drafts_change_no_token"
 COMMON = ("random_edits", "numbers", "structured_neighbours")
 LOGITS = ("samplers", "state_follows_edits", "guidance", "beam_search")
 MODES = {
@@ -52,7 +55,7 @@ MODES = {
             *(*COMMON, "seeds", "vocabulary_edges", "salts", "offline_errors"),
             *("unresolved_names", *LOGITS, "readouts", "changes_of_sampling", "one_pass_a_token"),
             *("small_numbers", "greedy_truncation"),
-            *("other_plugins", "scored_rows", "logprobs_of_neighbours"),
+            *("other_plugins", "scored_rows", "logprobs_of_neighbours", DRAFTS),
         )
     ),
     "async": Mode(
@@ -61,10 +64,12 @@ MODES = {
             *("nothing_compiles", *LOGITS, "bad_rows"),
             *(*COMMON, "seeds", "vocabulary_edges", "penalties", "tokens_in_flight"),
             *("changes_of_sampling", "budget", "weighted_particles", "foreseen_text"),
-            "edit_costs",
+            *("edit_costs", DRAFTS, "drafts_keep_the_distribution"),
         ),
     ),
-    "tight": Mode(engine=TIGHT, checks=("warm_up", "random_edits", "preemption", "numbers")),
+    "tight": Mode(
+        engine={**TIGHT, **MEASURED}, checks=("warm_up", "random_edits", "preemption", "numbers")
+    ),
     "tight-async-priority": Mode(
         env=ASYNC,
         engine={**TIGHT, "scheduling_policy": "priority"},
@@ -75,13 +80,17 @@ MODES = {
             "state_follows_edits",
             "guidance",
             "beam_search",
+            DRAFTS,
         ),
     ),
     "no-prefix-cache": Mode(env=ASYNC, engine={"enable_prefix_caching": False}, checks=COMMON),
     "sliding-window": Mode(
         "sliding",
         ASYNC,
-        checks=("random_edits", "numbers", "narrow_logits", "far_backtrack", "forced_logprobs"),
+        checks=(
+            *("random_edits", "numbers", "narrow_logits"),
+            *("far_backtrack", "forced_logprobs", DRAFTS),
+        ),
     ),
     "llama4": Mode("llama4", ASYNC, checks=("random_edits", "far_backtrack", "foreseen_text")),
     "gpt-oss": Mode("gpt-oss", ASYNC, checks=("random_edits", "far_backtrack"), **SMALL),
@@ -89,7 +98,7 @@ MODES = {
         "gemma",
         {**GPU_RUNNER, **ASYNC},
         {"max_num_seqs": 8},
-        ("random_edits", "far_backtrack", "beam_search", "foreseen_text"),
+        ("random_edits", "far_backtrack", "beam_search", "foreseen_text", DRAFTS),
         runs=2,
         edits=10,
     ),
@@ -161,6 +170,7 @@ MODES = {
             "speculation",
             *LOGITS,
             "drafts_under_formulas",
+            DRAFTS,
         ),
         runs=2,
         edits=10,
@@ -193,13 +203,13 @@ def check_mode(name, log):
             os.dup2(file.fileno(), 2)
     mode = MODES[name]
     os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0", **mode.env)
-    from tests.engine.modes import logit_checks, mode_checks
+    from tests.engine.modes import draft_checks, logit_checks, mode_checks
 
     with tempfile.TemporaryDirectory() as folder:
         engine = mode_checks.Engine(mode, Path(folder), MODEL)
         try:
             for check in mode.checks:
-                (vars(logit_checks) | vars(mode_checks))[check](engine)
+                (vars(draft_checks) | vars(logit_checks) | vars(mode_checks))[check](engine)
                 engine.assert_nothing_is_held()
                 print(f"passed: {name}, {check}", flush=True)
         finally:

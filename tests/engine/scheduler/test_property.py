@@ -65,9 +65,11 @@ CACHE_FLAGS = [
     ("prefix_cache_retention_interval", None),
     ("enable_mamba_shared_prefix_checkpoint", True),
 ]
+HYBRIDS = [("full", "recurrent")] * 3 + [("recurrent",), ("sliding", "recurrent")]
+HYBRIDS += [("full", "sliding", "recurrent"), ("full", "sliding-large", "recurrent")]
 hybrid_modes = st.builds(
     Mode,
-    layers=one_of([("full", "recurrent")] * 3 + [("recurrent",), ("sliding", "recurrent")]),
+    layers=one_of(HYBRIDS),
     match_unit=one_of([0, 1, 2]),
     # The scripted kernels save such states as 0.36 asks for them.
     checkpoints=st.just(False) if IS_0_35 else st.booleans(),
@@ -82,7 +84,8 @@ def as_vllm_accepts(mode):
     if "recurrent" in mode.layers:
         mode = replace(mode, spare_blocks=mode.spare_blocks + 2 + mode.drafts)
     if not mode.caching:
-        mode = replace(mode, checkpoints=False)
+        layers = ("full", "recurrent") if "recurrent" in mode.layers else mode.layers
+        mode = replace(mode, layers=layers, checkpoints=False)
     return mode if mode.caching and "full" in mode.layers else replace(mode, match_unit=0)
 
 
@@ -277,7 +280,9 @@ def check_run(engine, client):
             if fork.error == CANNOT_FIT:
                 mode = engine.mode
                 cramped = mode.max_num_seqs < 3 or mode.spare_blocks < 200
-                assert cramped or not mode.caching
+                # With blocks of two sizes, vLLM may never end their prompts in one step.
+                uneven = {"recurrent", "sliding-large"} <= set(mode.layers)
+                assert cramped or uneven or not mode.caching
             else:
                 assert not fork.error or fork.error.startswith(EXPECTED_ERRORS)
             if fork.finish_reason == "aici-stop":

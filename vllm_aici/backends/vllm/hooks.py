@@ -7,6 +7,7 @@ configuration when it is called, and does nothing unless the plugin is switched 
 import functools
 from typing import Any
 
+import torch
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore
@@ -23,7 +24,7 @@ def install() -> None:
     # An engine process loads plugins inside `EngineCore.__init__`, too late to wrap that. This
     # is the last thing it calls before it picks a scheduler.
     wrap(EngineCore, "_initialize_kv_caches", _initialize_kv_caches)
-    WorkerBase.aici_reserve_memory = _reserve_memory_in_worker
+    WorkerBase.aici_hold_memory = _hold_memory
     WorkerBase.aici_install_sampler_hook = _install_sampler_hook
 
 
@@ -49,31 +50,21 @@ def _init_input_processor(
 
 
 def _initialize_kv_caches(initialize: Any, core: Any, vllm_config: Any) -> Any:
-    if (config := config_of(vllm_config)) and not vllm_config.cache_config.kv_cache_memory_bytes:
-        _reserve_memory(core.model_executor, config.logits_memory_bytes)
+    if (config := config_of(vllm_config)) is None:
+        return initialize(core, vllm_config)
+    # vLLM gives the KV cache all the memory that it finds free after trial runs, and those run no
+    # logit program. So each worker holds that much meanwhile.
+    is_measured = not vllm_config.cache_config.kv_cache_memory_bytes
+    core.collective_rpc("aici_hold_memory", args=(config.logits_memory_bytes * is_measured,))
     kv_cache_config = initialize(core, vllm_config)
-    # Sizing the cache may have changed the context length, so read the options only now.
-    if config := config_of(vllm_config):
-        _attach_to_engine(core, vllm_config, config)
+    core.collective_rpc("aici_hold_memory", args=(0,))
+    # Sizing the cache may have changed the context length, so read the options again.
+    _attach_to_engine(core, vllm_config, config_of(vllm_config) or config)
     return kv_cache_config
 
 
-def _reserve_memory(executor: Any, num_bytes: int) -> None:
-    """vLLM gives the KV cache whatever its profile run left, and that ran no logit program."""
-    measure = executor.determine_available_memory
-    executor.determine_available_memory = lambda: [max(0, free - num_bytes) for free in measure()]
-    if executor.vllm_config.cache_config.enable_extensible_kv_cache:
-        executor.collective_rpc("aici_reserve_memory", args=(num_bytes,))
-
-
-def _reserve_memory_in_worker(worker: Any, num_bytes: int) -> None:
-    """An extensible KV cache, the default on a GPU, is sized once more after the warm-up."""
-    from vllm.v1.worker import extensible_kv_cache
-
-    def less(measure: Any, **sizes: int) -> int:
-        return max(0, measure(**sizes) - num_bytes)
-
-    wrap(extensible_kv_cache, "measure_kv_cache_bytes", less)
+def _hold_memory(worker: Any, num_bytes: int) -> None:
+    worker.aici_held = torch.ones(num_bytes, dtype=torch.uint8, device=worker.model_runner.device)
 
 
 def _attach_to_engine(core: Any, vllm_config: Any, config: Config) -> None:
