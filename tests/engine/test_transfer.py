@@ -40,7 +40,7 @@ def pair(request, tmp_path_factory):
             "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
         }
-        flags = *tiny.SERVER_FLAGS, *MODELS[request.param], "--enable-prompt-tokens-details"
+        flags = *tiny.SERVER_FLAGS, *MODELS[request.param]
         flags += "--kv-transfer-config", json.dumps(connector)
         flags += "--aici-presets", str(folder / "presets.json")
         return servers.enter_context(serve(folder / role, *flags, model=model, env=env))
@@ -74,27 +74,37 @@ def request_for(seed, program=None, **fields):
     return body | fields
 
 
-def cached(reply):
-    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+@contextlib.contextmanager
+def received(server):
+    """The decode server fetches one whole prompt, and computes only its last position again."""
+    names = "vllm:external_prefix_cache_hits_total", "vllm:prompt_tokens_cached_total"
+    before = [server.metric(name) for name in names]
+    yield
+    fetched, reused = (server.metric(name) - old for name, old in zip(names, before, strict=True))
+    assert fetched >= reused == PROMPT_LENGTH - 1
+
+
+def assert_as_on_one_server(pair, body):
+    with received(pair[1]):
+        (apart,) = route(pair, body)["choices"]
+    (alone,) = complete(pair[1], {**body, "cache_salt": "another"})["choices"]
+    assert (apart["token_ids"], apart["aici"]) == (alone["token_ids"], alone["aici"])
+    return apart
 
 
 def test_a_backtrack_and_a_fork_give_the_tokens_of_one_server(pair):
     body = request_for(1, PROGRAM)
-    apart, alone = route(pair, body), complete(pair[1], {**body, "cache_salt": "another"})
-    (ours,), (theirs,) = apart["choices"], alone["choices"]
-    assert len(ours["aici"]["result"]) == 2 and len(ours["token_ids"]) == 11
-    assert (ours["token_ids"], ours["aici"]) == (theirs["token_ids"], theirs["aici"])
-    # The decode server computed only the prompt's last position, for its logits.
-    assert (cached(apart), cached(alone)) == (PROMPT_LENGTH - 1, 0)
-    again = route(pair, body)  # now it has the prompt in its own cache
-    assert again["choices"][0]["aici"] == ours["aici"]
+    choice = assert_as_on_one_server(pair, body)
+    assert len(choice["aici"]["result"]) == 2 and len(choice["token_ids"]) == 11
+    again = route(pair, body)  # now the decode server has most of the prompt in its own cache
+    assert again["choices"][0]["aici"] == choice["aici"]
 
 
-def test_a_controller_may_change_the_prompt_before_its_first_token(pair):
-    edit = "await aici.backtrack(5)\nawait aici.FixedTokens('then')\n"
-    body = request_for(2, main_of(edit + "aici.set_result(await aici.gen_tokens(max_tokens=4))"))
-    apart, alone = route(pair, body), complete(pair[1], {**body, "cache_salt": "another"})
-    assert apart["choices"][0]["aici"] == alone["choices"][0]["aici"]
+def test_a_controller_may_fork_before_its_first_token(pair):
+    program = main_of("""letters = "[a-m]+" if await aici.fork(2) else "[n-z]+"
+tokens = await aici.gen_tokens(regex=letters, max_tokens=4)
+aici.set_result(sorted((await aici.gather(tokens)).values()))""")
+    assert len(assert_as_on_one_server(pair, request_for(2, program))["aici"]["result"]) == 2
 
 
 def test_a_preset_holds_on_both_servers(pair):
@@ -102,11 +112,22 @@ def test_a_preset_holds_on_both_servers(pair):
     first = prefill(pair[0], body)
     (choice,) = first["choices"]
     assert choice["token_ids"] == [0] and len(choice["logprobs"]["top_logprobs"][0]) == 1
-    reply = complete(pair[1], {**body, "kv_transfer_params": first["kv_transfer_params"]})
-    assert reply["choices"][0]["text"].isdigit() and cached(reply) == PROMPT_LENGTH - 1
+    with received(pair[1]):
+        reply = complete(pair[1], {**body, "kv_transfer_params": first["kv_transfer_params"]})
+    assert reply["choices"][0]["text"].isdigit()
 
 
 def test_a_run_that_fails_frees_the_blocks_of_both(pair):
     route(pair, request_for(4, main_of("1 / 0")), status=400)
     eventually(lambda: all(server.is_idle() for server in pair))
     assert pair[0].metric("vllm:nixl_num_kv_expired_reqs_total") == 0
+
+
+def test_after_a_failed_transfer_the_decode_server_computes_the_prompt(pair):
+    body = request_for(5, PROGRAM)
+    expired = prefill(pair[0], body)["kv_transfer_params"] | {"remote_blocks_expiry_time": 0.001}
+    reused = pair[1].metric("vllm:prompt_tokens_cached_total")
+    (apart,) = complete(pair[1], {**body, "kv_transfer_params": expired})["choices"]
+    assert pair[1].metric("vllm:prompt_tokens_cached_total") == reused
+    (alone,) = complete(pair[1], {**body, "cache_salt": "another"})["choices"]
+    assert apart["aici"] == alone["aici"]

@@ -114,7 +114,7 @@ def result(output):
 def edit_at_random(engine, seeds, **options):
     source = conformance.SOURCE
     args = [conformance.argument(seed, engine.ids, engine.mode.edits) for seed in seeds]
-    prompts = [engine.prompt(seed, 5 + 13 * (seed % 4)) for seed in seeds]
+    prompts = [engine.prompt(seed, engine.mode.prompt + 13 * (seed % 4)) for seed in seeds]
     if engine.mode.engine.get("scheduling_policy") == "priority":
         options["priority"] = [seed % 3 for seed in seeds]
     outputs = engine.generate(prompts, [controlled(source, arg) for arg in args], **options)

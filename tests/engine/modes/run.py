@@ -30,6 +30,7 @@ class Mode:
     env: dict = field(default_factory=dict)
     engine: dict = field(default_factory=dict)
     checks: tuple = ("random_edits",)
+    prompt: int = 5  # tokens before the random edits, at least
     runs: int = 8
     edits: int = 24
     tolerance: float = 2e-3  # in log probability
@@ -143,7 +144,9 @@ MODES = {
         tolerance=0.3,
         **SMALL,
     ),
-    "hybrid-mtp": Mode("qwen3-next", engine=BFLOAT16, drafter="mtp", tolerance=0.3, **DRAFTING),
+    "hybrid-mtp": Mode(
+        "qwen3-next", engine=BFLOAT16, drafter="mtp", prompt=90, tolerance=0.3, **DRAFTING
+    ),
     "eagle": Mode(drafter="eagle", **DRAFTING),
     "draft-model": Mode(drafter="draft_model", **DRAFTING),
     "tensor-parallel": Mode(
