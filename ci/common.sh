@@ -99,7 +99,7 @@ start_server() {
   url=http://127.0.0.1:$port/v1/
   options=("$model" --plugin aici --enforce-eager --max-model-len 2048)
   if [[ $1 == aici ]]; then
-    options=("$gguf")
+    options=("$gguf" --served-model-name "$model")
     # Only Linux has the jail. The server listens on the loopback address alone.
     [[ $(uname -s) == Linux ]] || options+=(--aici-unsafe-no-sandbox)
   elif [[ $(device) == cpu ]]; then

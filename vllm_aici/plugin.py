@@ -108,6 +108,8 @@ def _fold_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> No
     args.additional_config = {**additional, "aici": {**additional.get("aici", {}), **flags}}
     if template := getattr(args, "chat_template", None):
         args.additional_config["aici_chat_template"] = template
+    if name := getattr(args, "tool_call_parser", None):
+        args.additional_config["aici_tool_parser"] = name
     if kwargs := getattr(args, "default_chat_template_kwargs", None):
         args.additional_config["aici_template_kwargs"] = kwargs
 

@@ -45,4 +45,5 @@ def tokenizer_spec(vllm_config: "VllmConfig") -> TokenizerSpec:
         eos_ids=list(dict.fromkeys(i for i in eos_ids if i is not None and i < size)),
         chat_template=load_chat_template(vllm_config.additional_config.get("aici_chat_template")),
     )
-    return replace(spec, reasoning=reasoning_markers(vllm_config))
+    tool_parser = vllm_config.additional_config.get("aici_tool_parser")
+    return replace(spec, reasoning=reasoning_markers(vllm_config), tool_parser=tool_parser)
