@@ -107,7 +107,7 @@ def test_a_response_that_is_fetched_by_its_id_has_the_aici_field(server, streame
 @both_ways
 def test_a_result_is_no_stop_sequence(server, streamed):
     def ending(**fields):
-        program = main_of("await aici.FixedTokens('a; b')\naici.set_result({'ok': 1})")
+        program = main_of("await aici.gen_text(options=['a; b'])\naici.set_result({'ok': 1})")
         response = post(server, "/v1/messages", "pyctrl", program, stream=streamed, **fields)
         parts = (event.get("delta", event) for event in events_of(response))
         (last,) = [part for part in parts if part.get("stop_reason")]
