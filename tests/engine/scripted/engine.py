@@ -429,6 +429,7 @@ class Engine(EngineCore):
         # As n-gram speculation sets it, whose drafter has no KV of its own.
         self.scheduler.num_spec_tokens = mode.drafts
         self.aici = self.scheduler.aici
+        self.aici.sequences.drafts.enabled &= not mode.drafts
         self.pool = self.aici.supervisor.pool
 
         init_none_hash(sha256)
