@@ -67,6 +67,7 @@ class Generation:
         self._rewinds_seen: int | None = None  # when the last `Sample` was made
         self._is_replayable = constraint is None or matcher_of(constraint) is not None
         self._has_asked = False
+        self._faults_told = 0
         self._is_out_of_room = False
         self._rewritten_tails = 0
         self._uncut = generate.room  # tokens. The one that a stop splits is spelled anew
@@ -77,6 +78,10 @@ class Generation:
             self._advance()
         is_over = self.stop is not None and not self._is_out_of_room
         if splice := self.output.catch_up(self._writing.ending if is_over else []):
+            if splice.backtrack and self._faults_told < self._retries.count:
+                self._faults_told = self._retries.count
+                reason = self._retries.reason[:200].encode(errors="replace").decode()
+                return replace(splice, reason=reason)
             return splice
         if self._due is not None:
             return self._due

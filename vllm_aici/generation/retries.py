@@ -36,7 +36,8 @@ class _Left(NamedTuple):
 class Retries:
     def __init__(self, writing: Writing) -> None:
         self._writing = writing
-        self._reason = ""  # of the latest fault
+        self.reason = ""  # of the latest fault
+        self.count = 0  # of faults
         self._temperature: float | None = None
         self._respellings = 0  # that may still be weighed
 
@@ -63,7 +64,7 @@ class Retries:
             tokens.append(last)
         nodes, origin = exclusions.trace(first, tokens), output.length_of(first)
         ahead = [node for at in range(first, count) if (node := exclusions.at(at))]  # of each token
-        self._reason = fault.reason
+        self.reason, self.count = fault.reason, self.count + 1
         # One wrong byte is a mask that came late, and nothing is written again.
         is_retry = fault.end - fault.start != 1
         self._temperature = writing.generate.retry_temperature if is_retry else None
@@ -92,7 +93,7 @@ class Retries:
     def leave_dead_end(self) -> None:
         """No token can follow the output."""
         length = len(self._writing.output.text)
-        self.rule_out(Fault(length, length, self._reason))
+        self.rule_out(Fault(length, length, self.reason))
 
     def weigh_respelling(self, node: Node) -> Detour | None:
         """The model may have come back to a failed text by other tokens."""

@@ -23,6 +23,7 @@ LATE_IMPORTS = (
     "unicodedata",
     "encodings.cp437",
     "encodings.utf_8_sig",
+    "pyaici.guards",
     "pyaici.server_native",
     "pyaici.typed.loader",
 )
