@@ -110,7 +110,10 @@ def apply_splice(run: RunState, sequence: Sequence, splice: p.Splice, unreported
         run.usage.ff_tokens += len(tokens)
         run.context.counts["forced_tokens"] += len(tokens)
         run.context.counts["backtracked_tokens"] += backtrack
-        run.emit(events.Spliced(sequence.id, backtrack - unreported, tokens, forced=True))
+        told = events.Spliced(
+            sequence.id, backtrack - unreported, tokens, True, reason=splice.reason
+        )
+        run.emit(told)
     if len(tokens) < len(splice.ff_tokens):
         run.finish(sequence, "length")
 
