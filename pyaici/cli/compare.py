@@ -131,7 +131,9 @@ def _case(row: Row, args: argparse.Namespace) -> tuple[str, dict[str, Any], Any]
     cells = row.value if isinstance(row.value, dict) else {}
     for name in _REQUEST_FIELDS:
         if (value := cells.get(name)) not in (None, ""):
-            request[name] = comparison.parsed(value)  # a cell of CSV is text
+            decoded = comparison.parsed(value)  # a cell of CSV is text
+            is_one_stop = name == "stop" and not isinstance(decoded, list)
+            request[name] = value if is_one_stop else decoded
     for name in "max_tokens", "temperature", "seed":
         if getattr(args, name) is not None:
             request[name] = getattr(args, name)
