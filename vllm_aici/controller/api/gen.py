@@ -1,7 +1,7 @@
 """`gen_tokens` and `gen_text`: their arguments."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict, Unpack
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from typing import Any, Literal, ParamSpec
 
 from msgspec import UNSET, UnsetType, structs
 
@@ -20,6 +20,7 @@ DEFAULT_MAX_TOKENS = 20
 StopAt = str | bytes | Token | Sequence[str | bytes | Token]
 Split = Literal["word", "char", "sentence"]
 Whitespace = Literal["spaced", "flexible", "compact"]
+Arguments = ParamSpec("Arguments")
 Schema = Mapping[str, Any] | bool | str
 
 
@@ -123,46 +124,24 @@ async def gen_tokens(
     return tokens
 
 
-class GenOptions(TypedDict, total=False):
-    """The arguments of `gen_tokens`, for editors and type checkers."""
+def _for_text(
+    tokens_of: Callable[Arguments, Awaitable[list[Token]]],
+) -> Callable[Arguments, Coroutine[Any, Any, str]]:
+    """This gives editors and type checkers the arguments of `gen_text`, with no second list."""
 
-    regex: str | None
-    yacc: str | None
-    substring: str | None
-    substring_end: str
-    options: Sequence[str | bytes] | None
-    store_var: str | None
-    stop_at: StopAt | None
-    max_tokens: int | None
-    json: Schema | None
-    lark: str | None
-    one_of: Sequence[str | bytes] | None
-    constraint: constraints.Constraint | None
-    substring_split: Split
-    fast_forward: bool
-    stop_regex: str | None
-    keep_stop: bool
-    followed_by: str | None
-    max_bytes: int | None
-    max_words: int | None
-    temperature: float | None
-    top_p: float | None
-    top_k: int | None
-    special: bool
-    gbnf: str | None
-    whitespace: Whitespace
-    extra_keys: bool
-    retry_temperature: float | None
-    whole_characters: bool
+    async def gen_text(*args: Arguments.args, **options: Arguments.kwargs) -> str:
+        """Like `gen_tokens`, but return the text. `whole_characters` is on by default.
+
+        Invalid UTF-8 becomes replacement characters.
+        """
+        options.setdefault("whole_characters", True)
+        return detokenize(await tokens_of(*args, **options)).decode(errors="replace")
+
+    gen_text.__qualname__ = "gen_text"  # for the warning that it was never awaited
+    return gen_text
 
 
-async def gen_text(**options: Unpack[GenOptions]) -> str:
-    """Like `gen_tokens`, but return the text. `whole_characters` is on by default.
-
-    Invalid UTF-8 becomes replacement characters.
-    """
-    options.setdefault("whole_characters", True)
-    return detokenize(await gen_tokens(**options)).decode(errors="replace")
+gen_text = _for_text(gen_tokens)
 
 
 def last_stop() -> Stop | None:
