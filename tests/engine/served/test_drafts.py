@@ -1,6 +1,8 @@
 """Drafts on a real server, through the official client. The reference is a plain request."""
 
 import json
+import runpy
+from pathlib import Path
 
 import openai
 import pytest
@@ -70,3 +72,12 @@ def test_a_schema_is_drafted_by_default(server):
     )
     assert run.forks[0].text == text
     assert run.usage.accepted > run.usage.steps
+
+
+def test_the_demo_ends_with_the_same_reply_on_both_sides(server, monkeypatch, capsys):
+    monkeypatch.setenv("AICI_API_BASE", server.url)
+    monkeypatch.setenv("AICI_API_KEY", server.api_key)
+    assert (
+        runpy.run_path(str(Path(__file__).parents[3] / "examples/beside_stock.py"))["main"]() == 0
+    )
+    assert capsys.readouterr().out.count("Tom Becker") == 2

@@ -55,6 +55,13 @@ def test_the_demo_model_gets_the_examples_right(page):
     assert run(page, "json") == "done"
     assert json.loads(page.text_content("#reply")) == {"name": "Ada Lovelace", "born": 1815}
 
+    assert run(page, "A prediction: the same reply in fewer passes") == "cut short"
+    assert page.text_content("#reply") == page.text_content("#plain")
+    assert "June" in page.text_content("#reply") and int(table(page, "usage")["passes saved"]) > 8
+    page.select_option("#example", label="smc")
+    page.fill("#seed", "0")
+    assert run(page) == "done" and page.text_content("#reply") == " Paris."
+
     page.select_option("#example", label="Ask the client")
     page.click("#run")
     page.fill("#asks input", "Italy")

@@ -126,6 +126,27 @@ async def main():
     ],
   },
   {
+    title: "A repaired tool call",
+    chat: true,
+    // The first turn shows the form of a call, which the demo's model was not trained on.
+    messages: [
+      { role: "user", content: "Read the setup guide." },
+      {
+        role: "assistant",
+        content: '<tool_call>\n{"name": "read_file", "arguments": {"path": "docs/setup.md"}}\n</tool_call>',
+      },
+      { role: "user", content: "Read the license." },
+    ],
+    tools: `[{"type": "function", "function": {"name": "read_file", "parameters": {
+  "type": "object",
+  "properties": {"path": {"enum": ["docs/setup.md", "docs/license.md", "src/main.py"]}},
+  "required": ["path"]
+}}}]`,
+    compare: true,
+    maxTokens: "48",
+    stack: [{ name: "valid-calls" }],
+  },
+  {
     title: "JavaScript",
     prompt: "The capital of France is Paris. The capital of",
     stack: [
