@@ -21,9 +21,9 @@ def add(numbers: list[int]) -> int:
 @pyaici.program(max_tokens=60, on_ask=add, seed=0)
 async def solve(first: int, second: int) -> int:
     await aici.FixedTokens(f"What is {first} + {second}?\n[call] add(")
-    call = await aici.gen_text(regex=r"[1-9]\d?, [1-9]\d?")
-    total = await aici.ask([int(part) for part in call.split(", ")])
-    await aici.FixedTokens(f")\n[tool] {total}\nThe answer is ")
+    call = await aici.gen_text(regex=r"[1-9]\d?, [1-9]\d?\)")
+    total = await aici.ask([int(part) for part in call.rstrip(")").split(", ")])
+    await aici.FixedTokens(f"\n[tool] {total}\nThe answer is ")
     return int((await aici.gen_text(regex=r"\d{1,3}\.")).rstrip("."))
 
 

@@ -8,7 +8,7 @@ import sys
 import typing
 import warnings
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import cached_property, partial, update_wrapper
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
@@ -153,10 +153,15 @@ class Program(Marked, Generic[P, R]):
             return [Rollout(place, sample, error=str(reader))]
         run = reader.result()
         rollouts = [reader.rollout(fork, place, sample) for fork in run.forks]
-        with suppress(AiciError, pydantic.ValidationError):  # the forks say why there is none
+        result, error = None, ""
+        try:
             result = self._returned(run)
-            for rollout in rollouts:
-                rollout.result = result
+        except pydantic.ValidationError as invalid:
+            error = f"the result does not fit its type: {invalid}"
+        except AiciError:
+            pass  # a fork has the error, or was cut at the limit
+        for rollout in rollouts:
+            rollout.result, rollout.error = result, rollout.error or error
         return rollouts
 
     @overload

@@ -15,6 +15,8 @@ from tests.engine.serving import MODEL
 def llm(tmp_path_factory):
     from vllm import LLM
 
+    patch = pytest.MonkeyPatch()
+    patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # other tests have started threads
     llm = LLM(
         MODEL,
         dtype="float32",
@@ -25,6 +27,7 @@ def llm(tmp_path_factory):
         distributed_executor_backend="uni",
         additional_config={"aici": {"store": str(tmp_path_factory.mktemp("store"))}},
     )
+    patch.undo()
     yield llm
     llm.llm_engine.engine_core.shutdown()
 

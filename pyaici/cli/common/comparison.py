@@ -33,7 +33,7 @@ del {{ background: #f004 }} ins {{ background: #0b04; text-decoration: none }}
 """
 
 
-class Reply(msgspec.Struct, omit_defaults=True):
+class Reply(msgspec.Struct):
     text: str = ""
     reasoning: str = ""
     calls: list[str] = []

@@ -124,8 +124,8 @@ def test_rollouts_have_the_probabilities_of_transformers(server):
 def test_the_training_batch_leaves_out_what_the_tool_said(capsys):
     *_, counts, text = example("train_batch", capsys)
     trained, tokens = map(int, re.findall(r"\d+", counts))
-    # Each of the 8 runs samples at most 6 tokens of its call and 4 of its answer.
-    assert 8 * 3 <= trained <= 8 * 10 < tokens and re.search(r"\[tool\] \d+", text)
+    # Each of the 8 runs samples at most 7 tokens of its call and 4 of its answer.
+    assert 8 * 3 <= trained <= 8 * 11 < tokens and re.search(r"\[tool\] \d+", text)
 
 
 def test_aici_map_and_tag(server, tmp_path, capsys):
