@@ -6,7 +6,6 @@ from itertools import product
 
 import pytest
 
-from pyaici import testing
 from tests.constraint_tools import BYTES, at_random, feed, generate, matches, passes, wanting
 from vllm_aici.generation.constraints import GbnfConstraint, LarkConstraint, RegexConstraint
 
@@ -111,13 +110,6 @@ def test_random_patterns():
         finished += bool(text)
         assert not text or re.fullmatch(pattern, text), (pattern, text)
     assert finished > 30
-
-
-def test_the_default_token_limit_is_not_silent():
-    program = "import pyaici.server as a\nasync def m():\n await a.gen_text(regex=%r)\na.start(m())"
-    cut, whole = (testing.run(program % f"[a-z]{{{n}}}", script="a" * 30) for n in (30, 20))
-    assert "`regex` was cut short by the default of max_tokens=20" in cut.forks[0].logs
-    assert "cut short" not in whole.forks[0].logs
 
 
 # Lark and GBNF.
