@@ -148,8 +148,7 @@ class Shadows:
                 return "changed" if has_eos and not sequence.call.private else "same"
 
     def _run(self, preset: Preset, reply: PlainReply) -> Run:
-        # A format would splice in text of its own, in other tokens than the model's.
-        options = replace(reply.options, format=None, logprobs=None, keep_stop=True)
+        options = replace(reply.options, logprobs=None, keep_stop=True)
         spec = replace(
             preset.resolved().spec(options),
             reply=True,

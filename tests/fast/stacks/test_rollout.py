@@ -18,7 +18,7 @@ from vllm_aici.config import Config
 from vllm_aici.core.events import RunSpec, Usage
 from vllm_aici.core.tally import MAX_NAMES, Series, Tally
 from vllm_aici.errors import Refusal
-from vllm_aici.protocol import Entry, ReplyOptions, RequestInfo, Stack
+from vllm_aici.protocol import Entry, Format, ReplyOptions, RequestInfo, Stack
 from vllm_aici.registry import Registry, presets
 from vllm_aici.registry.access import ADMIN
 from vllm_aici.registry.presets import Presets, Table
@@ -26,6 +26,7 @@ from vllm_aici.registry.stacks import _PLAIN, Item, Preset, Resolved, Stacks
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
 BYTES = Vocabulary(byte_spec())
+JSON = Format("json", '{"type": "object"}')
 
 
 def ban(*phrases):
@@ -140,6 +141,8 @@ def examine(shadows, stack, text, ending="eos", **options):
         ([ban("Rome"), ban("Paris")], "It is Paris", {"ending": "length"}, "changed"),
         ([ban("Paris")], "It is Par", {"ending": "length"}, "same"),
         ([ban("Paris")], "It is Par.", {"ending": "stop", "stop": ["."]}, "same"),
+        ([ban("Paris")], '{\n "a": "Lyon"\n}', {"format": JSON}, "same"),
+        ([ban('say "hi"')], '{"a": "say \\"hi\\""}', {"format": JSON}, "changed"),
         ([program("await aici.rest()\nawait aici.FixedTokens('!')")], "Hi", {}, "changed"),
         ([program("await aici.gen_text(max_tokens=2)")], "Hello", {}, "changed"),
         ([program("await aici.gen_text(regex='[0-9]+')")], "12a", {}, "changed"),

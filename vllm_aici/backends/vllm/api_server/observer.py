@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import msgspec
@@ -13,15 +13,16 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from vllm_aici.api.exchange import current_exchange
-from vllm_aici.api.rollout import Observation, Rollout
+from vllm_aici.api.rollout import Rollout
 from vllm_aici.api.shadow import PlainReply
 from vllm_aici.backends.vllm.api_server.chat_format import chat_format
 from vllm_aici.backends.vllm.api_server.conversation import detach
 from vllm_aici.backends.vllm.api_server.errors import to_exception
+from vllm_aici.backends.vllm.api_server.options import format_of
 from vllm_aici.backends.vllm.engine.carriers import SPEC_KEY
 from vllm_aici.core.events import RunSpec
 from vllm_aici.errors import Refusal
-from vllm_aici.protocol import ReplyOptions, RequestInfo
+from vllm_aici.protocol import Conversation, ReplyOptions, RequestInfo
 from vllm_aici.registry.presets import Assignment
 
 
@@ -76,10 +77,12 @@ class Observer:
         options: dict[str, Any],
     ) -> AsyncIterator[Any]:
         observation, started_ns = self._rollout.observe(assignment), time.time_ns()
-        replies: dict[int, list[int]] = defaultdict(list)
-        prompt: list[int] = []
-        # Read it now: it is taken out of the parameters on the way to the engine.
-        conversation = observation.in_shadow and detach(dict(params.extra_args or {}))
+        replies = None
+        if observation.in_shadow:
+            config = self._engine.vllm_config
+            # Only vLLM may judge a plain request, even one whose format we cannot read.
+            with contextlib.suppress(Refusal, ValueError, RecursionError):
+                replies = _Replies(config, self._has_markers, params, request_id, options)
         status = 499
         try:
             async with contextlib.aclosing(outputs):
@@ -90,12 +93,8 @@ class Observer:
                         raise to_exception(Refusal("the server is shutting down", 500))
                     if any(choice.token_ids for choice in output.outputs):
                         observation.on_text()
-                    if observation.in_shadow:
-                        prompt = prompt or list(output.prompt_token_ids or ())
-                        reply = self._plain_reply(prompt, params, request_id, options, reasons)
-                        if reply and conversation:
-                            reply = reply._replace(conversation=conversation)
-                        _collect(output, params, replies, observation, reply)
+                    for reply in replies.ended_by(output) if replies else ():
+                        observation.on_reply(reply)
                     if output.finished:
                         status = 500 if "error" in reasons else 499 if "abort" in reasons else 200
                     yield output
@@ -107,40 +106,44 @@ class Observer:
             if self._spans and (spec := _spec_of(params)):
                 self._spans.add(spec, request_id, options.get("trace_headers"), started_ns, status)
 
-    def _plain_reply(
-        self,
-        prompt: list[int],
-        params: Any,
-        request_id: str,
-        options: dict[str, Any],
-        reasons: set[str | None],
-    ) -> PlainReply | None:
-        """All but the tokens, once a choice has ended."""
-        if not (prompt and reasons & {"stop", "length"}):
-            return None
-        config = self._engine.vllm_config
-        request = RequestInfo(params.max_tokens or config.model_config.max_model_len - len(prompt))
-        asked = ReplyOptions(
-            None, params.stop, params.stop_token_ids, params.ignore_eos, params.min_tokens
-        )
+
+class _Replies:
+    """Gathers the replies of a plain request, for a preset in shadow."""
+
+    def __init__(
+        self, config: Any, has_markers: bool, params: Any, request_id: str, options: dict[str, Any]
+    ) -> None:
+        """Make it before the request starts, since vLLM then rewrites parts of `params`."""
         given, ended = options.get("reasoning_parser_kwargs"), options.get("reasoning_ended")
-        chat = chat_format(config, self._has_markers, given, prompt, ended)
-        return PlainReply(request_id, prompt, [], request, asked, chat)
+        self._chat_format = lambda prompt: chat_format(config, has_markers, given, prompt, ended)
+        self._is_delta = params.output_kind == RequestOutputKind.DELTA
+        self._tokens: dict[int, list[int]] = defaultdict(list)  # by choice
+        reply_format = params.structured_outputs and format_of(params.structured_outputs, config)
+        self._reply = PlainReply(
+            request_id,
+            [],
+            [],
+            RequestInfo(params.max_tokens or config.model_config.max_model_len),
+            ReplyOptions(
+                reply_format,
+                params.stop,
+                params.stop_token_ids,
+                params.ignore_eos,
+                params.min_tokens,
+            ),
+            conversation=detach(dict(params.extra_args or {})) or Conversation(),
+        )
 
-
-def _collect(
-    output: Any,
-    params: Any,
-    replies: dict[int, list[int]],
-    observation: Observation,
-    reply: PlainReply | None,
-) -> None:
-    for choice in output.outputs:
-        if params.output_kind != RequestOutputKind.DELTA:
-            replies[choice.index].clear()
-        replies[choice.index] += choice.token_ids
-        if reply and choice.finish_reason in ("stop", "length"):
-            observation.on_reply(reply._replace(tokens=replies.pop(choice.index)))
+    def ended_by(self, output: Any) -> Iterator[PlainReply]:
+        if output.prompt_token_ids and not self._reply.prompt:
+            self._reply = self._reply._replace(prompt=list(output.prompt_token_ids))
+        for choice in output.outputs:
+            if not self._is_delta:
+                self._tokens[choice.index].clear()
+            self._tokens[choice.index] += choice.token_ids
+            if choice.finish_reason in ("stop", "length") and (prompt := self._reply.prompt):
+                tokens = self._tokens.pop(choice.index)
+                yield self._reply._replace(tokens=tokens, chat=self._chat_format(prompt))
 
 
 def _spec_of(params: Any) -> RunSpec | None:
