@@ -51,6 +51,7 @@ def program(body):
 class Operator:
     server: Server
     folder: Path
+    eos: int  # the token
     processes: int = 1  # that serve the API
     fields: dict = field(default_factory=dict)  # for every request
     writes: int = 0
@@ -120,20 +121,19 @@ def events_of(response):
 
 
 def test_the_how_to(operator, monkeypatch, capsys):
-    page, plain, phrase = blocks(ROOT / "docs/how-to/presets.md"), operator.plain, operator.phrase
-    shadow, tenth, everyone, back = (
-        block.text.replace("Paris", phrase) for block in page if block.language == "json"
-    )
+    def is_repaired(**fields):
+        """The model is made to end its turn at once, which `agent-guard` does not let it."""
+        bias = operator.fields.get("logit_bias", {}) | {operator.eos: 100}
+        return bool(operator.text(logit_bias=bias, **fields))
+
+    page, plain = blocks(ROOT / "docs/how-to/presets.md"), operator.plain
+    shadow, tenth, everyone, back = (block.text for block in page if block.language == "json")
     operator.write(shadow)
-    with operator.counting(3, "shadow_replies", preset="guarded", verdict="changed"):
-        assert operator.text() == operator.text(stream=True) == plain
-        run = operator.post("run", model="guarded", stream=False).json()
-        assert phrase in run["forks"][0]["text"]
-    assert (
-        operator.metric("rewinds", preset="guarded", controller="ban-phrases", side="shadow") == 3
-    )
-    with operator.counting(2, "shadow_replies", preset="guarded", verdict="same"):
-        operator.post(n=2, temperature=1, seed=1, max_tokens=1).raise_for_status()
+    with operator.counting(2, "events", preset="guarded", controller="agent-guard", side="shadow"):
+        assert not is_repaired() and not is_repaired(stream=True)
+    eventually(lambda: operator.metric("shadow_replies", preset="guarded", verdict="changed") == 2)
+    with operator.counting(1, "shadow_replies", preset="guarded", verdict="same"):
+        assert operator.text() == plain
 
     monkeypatch.chdir(operator.folder)
     monkeypatch.setenv("AICI_API_BASE", operator.server.url)
@@ -141,7 +141,7 @@ def test_the_how_to(operator, monkeypatch, capsys):
     (commands,) = (block.text for block in page if block.tested_by and block.language == "sh")
     assert [cli.main(shlex.split(line)[1:]) for line in commands.splitlines()] == [0, 0]
     assert capsys.readouterr().out.splitlines() == [
-        "guarded  shadow   share 1     on_error fail   ban-phrases",
+        "guarded  shadow   share 1     on_error fail   agent-guard",
         "guarded  shadow   share 1     on_error fail     (default)",
     ]
 
@@ -151,14 +151,30 @@ def test_the_how_to(operator, monkeypatch, capsys):
     inside = [user for user in candidates if table.assign("guarded", user).enforced][:2]
     users = inside + [user for user in candidates if not table.assign("guarded", user).enforced][:4]
     before = operator.metric("preset_requests", side="stack", outcome="ok")
-    assert [user for user in users if operator.text(user=user) != plain] == inside != []
+    assert [user for user in users if is_repaired(user=user)] == inside != []
     assert operator.metric("preset_requests", side="stack", outcome="ok") == before + len(inside)
-    assert all(phrase not in operator.text(user=user, stream=True) for user in inside * 3)
+    assert all(is_repaired(user=user, stream=True) for user in inside * 3)
 
     operator.write(everyone)
-    assert all(phrase not in operator.text(user=user) for user in users[:4])
+    assert all(is_repaired(user=user) for user in users) and operator.text() == plain
     operator.write(back)
-    assert operator.text(user=inside[0]) == operator.text(model="guarded") == plain
+    assert not is_repaired(user=inside[0]) and not is_repaired(model="guarded")
+
+
+def test_a_ban_in_shadow_counts_and_changes_nothing(operator):
+    plain, trial = operator.plain, {"model": "trial"}
+    operator.write({"trial": {"stack": [ban(operator.phrase)], "mode": "shadow"}})
+    with operator.counting(5, "shadow_replies", preset="trial", verdict="changed"):
+        assert operator.text(**trial) == operator.text(stream=True, **trial) == plain
+        assert (
+            operator.phrase
+            in operator.post("run", stream=False, **trial).json()["forks"][0]["text"]
+        )
+        operator.post(n=2, temperature=1, top_k=1, **trial).raise_for_status()
+    assert operator.metric("rewinds", preset="trial", controller="ban-phrases", side="shadow") == 5
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": [1, 2]}}}
+    with operator.counting(1, "shadow_replies", preset="trial", verdict="same"):
+        assert json.loads(operator.text(response_format=schema, **trial)) in (1, 2)
 
 
 def test_a_bad_file_shows_and_changes_nothing(operator):

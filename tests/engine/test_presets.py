@@ -66,7 +66,8 @@ def operator(tmp_path_factory, collector):
         eventually(lambda: log.read_text().count("Application startup complete") == 2, TIMEOUT_S)
         # Left alone, this model writes bytes that are no text.
         letters = server.http.post("/tokenize", json={"prompt": string.ascii_lowercase}).json()
-        yield Operator(server, folder, 2, {"logit_bias": dict.fromkeys(letters["tokens"], 30)})
+        bias = dict.fromkeys(letters["tokens"], 30)
+        yield Operator(server, folder, eos=0, processes=2, fields={"logit_bias": bias})
 
 
 def test_a_preset_s_failure_is_the_server_s_on_every_endpoint(operator):

@@ -16,4 +16,4 @@ def operator(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("presets")
     keys = "--api-key", API_KEY, "--api-key", OTHER_KEY
     with serve(folder, models["llama"], "--ctx-size", 1024, *keys, *flags(folder)) as server:
-        yield Operator(server, folder)
+        yield Operator(server, folder, eos=2)
