@@ -20,7 +20,7 @@ def throughput(backend: Backend, trials: Trials) -> None:
     count, length = (32, 128) if backend.name == "simulated" else (4, 24)
     plain = Job(PROMPT, length)
     jobs = {"stack": replace(plain, controllers=json.dumps(STACK)), "plain requests": plain}
-    backend.run([jobs["stack"]])
+    backend.run([replace(jobs["stack"], max_tokens=4)] * count)
     batches = trials.interleave({k: partial(backend.run, [job] * count) for k, job in jobs.items()})
     ours, theirs = ([count * length / batch.seconds for batch in batches[name]] for name in jobs)
     mine, stock = ([reply.text for b in batches[name] for reply in b.replies] for name in jobs)
