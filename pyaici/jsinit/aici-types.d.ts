@@ -197,14 +197,17 @@ declare module "aici" {
       constraint?: import("_aici").Constraint;
       temperature?: number;
       avoid?: boolean;
+      reason?: string;
     });
   }
   /** Put `text` in place of `unseen`, or of the argument `at`. */
   export class Replace {
-    constructor(text: unknown, options?: { at?: string });
+    constructor(text: unknown, options?: { at?: string; reason?: string });
   }
   /** Close the thinking, or else end the reply. */
-  export class Finish {}
+  export class Finish {
+    constructor(options?: { reason?: string });
+  }
   type Verdict = Hold | Retry | Replace | Finish | null | void;
   /** Show `callback` each part of what `body` generates, before it is streamed. */
   export function watch<T>(

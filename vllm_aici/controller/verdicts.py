@@ -18,8 +18,13 @@ class Hold:
     at: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class Repair:
+    reason: str = "a watch"  # shown on `/v1/run`, with the text that is taken back
+
+
 @dataclass(frozen=True)
-class Retry:
+class Retry(Repair):
     """Go back, and have the model write that part another way.
 
     `at` is the name of an argument of `reply.call`, a call, or an offset in `reply.unseen`. By
@@ -37,7 +42,7 @@ class Retry:
 
 
 @dataclass(frozen=True)
-class Replace:
+class Replace(Repair):
     """Put `text` in place of `reply.unseen`, or of the argument `at`, where it is any value."""
 
     text: Any
@@ -45,7 +50,7 @@ class Replace:
 
 
 @dataclass(frozen=True)
-class Finish:
+class Finish(Repair):
     """Close the thinking if it is open, and otherwise end the reply."""
 
 

@@ -15,6 +15,7 @@ class Watched:
 
     def __init__(self, session: Session, generation: Generation, instruction: Generate) -> None:
         self.bans = generation.bans
+        self.reason = ""  # of the latest verdict, for the `Splice` that carries it out
         self._session = session
         self._generation = generation
         self._instruction = instruction
@@ -32,7 +33,10 @@ class Watched:
     def next(self) -> Splice | Sample | Stop:
         while True:
             action = self._generation.next()
-            if isinstance(action, Splice) or (isinstance(action, Sample) and action.private):
+            reason, self.reason = self.reason, ""
+            if isinstance(action, Splice):
+                return structs.replace(action, reason=action.reason or reason)
+            if isinstance(action, Sample) and action.private:
                 return action
             if self._repair and self.stop is None:
                 self._write_repair(*self._repair)
@@ -40,6 +44,7 @@ class Watched:
             self._repair, ends = None, self.stop is not None and not self._goes_on(action)
             watches = reversed(self._session.watches)
             if not any(watch.look(self, self.stop, ends) for watch in watches):
+                self.reason = ""
                 return action
 
     def take(self, sampled: Sampled) -> None:
@@ -50,7 +55,7 @@ class Watched:
 
     def refuse(self, position: int, only_one: bool) -> None:
         first, end = self._count(position), len(self._generation.output.tokens)
-        self._generation.refuse(first, min(first + 1, end) if only_one else end)
+        self._generation.refuse(first, min(first + 1, end) if only_one else end, self.reason)
 
     def follow(self, constraint: Constraint, closer: bytes, temperature: float | None) -> None:
         """Once the machine has gone back, write on under `constraint`, and then add `closer`."""

@@ -18,6 +18,7 @@ from vllm_aici.controller.verdicts import (
     Event,
     Finish,
     Hold,
+    Repair,
     Replace,
     Reply,
     Retry,
@@ -209,6 +210,8 @@ class Watch:
         verdict = session.call_back(self._depth, lambda: self._callback(reply))
         self._temperature, has_gone_back = None, False
         with session.link.calling_back(self._depth):
+            if watched and isinstance(verdict, Repair):
+                watched.reason = str(verdict.reason)[:200].encode(errors="replace").decode()
             match verdict:
                 case None:
                     self._kept = None

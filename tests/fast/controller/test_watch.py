@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from pyaici import ast_ as ast
@@ -146,6 +147,12 @@ def test_a_repair_that_meets_the_limit_is_still_shown_to_the_other_watches():
     retry = "Retry(constraint=RegexConstraint('secret!{99}')) if reply.text == 'A' else None"
     stack = [{"name": guard(REDACT, "on='line'")}, {"name": guard(retry, "on='end'")}]
     assert run(stack, "A", max_tokens=12).reply == "A[x]!!!!!"
+
+
+@pytest.mark.parametrize("verdict", ["Retry(at=0, ", "Retry(at=0, insert='c', ", "Replace('c', "])
+def test_the_client_is_told_why_text_was_taken_back(verdict):
+    source = guard(f"{verdict}reason='why') if reply.text == 'ab' else None", "on='line'")
+    assert '"why"' in json.dumps(to_builtins(run(source, "ab", "c").trace))
 
 
 def test_a_limit_is_told_from_the_models_own_end():

@@ -49,8 +49,8 @@ export class Replace extends Verdict {
 }
 
 export class Finish extends Verdict {
-  constructor() {
-    super("Finish");
+  constructor(options = {}) {
+    super("Finish", options);
   }
 }
 
