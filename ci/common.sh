@@ -107,6 +107,8 @@ start_server() {
   else
     options+=(--gpu-memory-utilization 0.3)
   fi
+  [[ $1 == aici ]] || options+=(--enable-auto-tool-choice)
+  options+=(--tool-call-parser hermes)
   say "Starting ${1##*/} serve ${options[*]:0:3} (log: $log)"
   # vLLM's CPU wheel is meant to run on Intel's OpenMP, which it installs.
   if has_cpu_wheel && [[ -f $venv/lib/libiomp5.so ]]; then

@@ -10,7 +10,7 @@ A pin is only an optimisation. It gives way to any request that needs memory, an
 then fall back on the prefix cache.
 
 Where one segment follows another, the references to the blocks pass from the first to the pin and
-on to the second. Counting them up and down would take a millisecond at 32k tokens.
+on to the second. Counting them up and down is a walk over every block of the context, twice.
 """
 
 from array import array
@@ -197,7 +197,7 @@ class Pins:
         return blocks
 
     def _allocate_successor(self, pin: Pin, segment: Any, *args: Any, **kwargs: Any) -> Any:
-        """`allocate_slots`, less two walks over the blocks of a hit that came from the pin."""
+        """`allocate_slots`, which takes over the references of a pin that has no other holder."""
         pool, hit = self._manager.block_pool, kwargs["new_computed_blocks"]
         touch, handed_over = pool.touch, []
 
@@ -212,15 +212,11 @@ class Pins:
 
         if on_pin := hit is self._hit:
             pool.touch = hand_over
-            for group in self._groups:
-                group._get_num_evictable_blocks = lambda blocks: 0  # no pinned block is free
         try:
             blocks = self._allocate(segment, *args, **kwargs)
         finally:
             if on_pin:
                 del pool.touch
-                for group in self._groups:
-                    del group._get_num_evictable_blocks
         if blocks is not None and self.trails:
             self.trails.inherit(segment, pin.tables, min(pin.num_tokens, segment.num_shared))
         for table, count in handed_over:
