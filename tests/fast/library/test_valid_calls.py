@@ -52,6 +52,11 @@ def test_other_faults(wrong):
     assert run("hermes", wrong, reply("hermes", OSLO)) == (OSLO, 1)
 
 
+def test_a_list_of_calls_that_is_not_json():
+    right = reply("old-mistral", OSLO)
+    assert run("old-mistral", right.replace('"Oslo"', "Oslo"), right) == (OSLO, 1)
+
+
 def test_a_fault_that_no_mask_can_see():
     schema = {"properties": {"ids": {"type": "array", "uniqueItems": True}}}
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]

@@ -95,9 +95,14 @@ class CallConstraint(TaggedConstraint):
         self, vocabulary: Vocabulary, tools: Iterable[Mapping[str, Any]], *, prefix: bytes = b""
     ) -> None:
         form, calls = _any_call(vocabulary, tools)
-        lead = "<|start|>assistant" if form.body == "harmony" else "".join(form.section[:1])
-        spacing = [] if form.body == "harmony" else [_SPACE]
-        tag = _row({"type": "optional", "content": _row(lead, *spacing)}, calls) if lead else calls
+        # A call's part of the reply may begin with what leads to it.
+        if form.body == "harmony":
+            lead = _row("<|start|>assistant")
+        elif form.body == "list":
+            lead = _row(form.opener, _SPACE, _optional(_row("[", _SPACE)))
+        else:
+            lead = _row(form.section[0], _SPACE) if form.section else _row()
+        tag = _row(_optional(lead), calls)
         source = json.dumps({"format": tag})
         super().__init__(vocabulary, source, JSON_STYLES["flexible"], prefix=prefix)
 
@@ -186,6 +191,10 @@ def _enclosed(parsed: rules.Rules, before: str, after: str) -> Tag:
 def _row(*elements: str | Tag) -> Tag:
     tags = [{"type": "const_string", "value": e} if isinstance(e, str) else e for e in elements]
     return {"type": "sequence", "elements": tags}
+
+
+def _optional(tag: Tag) -> Tag:
+    return {"type": "optional", "content": tag}
 
 
 def _either(options: Iterable[Tag]) -> Tag:
