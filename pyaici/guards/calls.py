@@ -19,14 +19,14 @@ class ValidCalls(Guard):
         if call is None:
             return None
         try:
-            if aici.call_fault(call) is None:
+            if (fault := aici.call_fault(call)) is None:
                 return None
             # The same call has come back if only a validator, and no mask, can see its fault.
             if (text := reply.text_of(call)) in self._tried:
-                return aici.Retry(at=call)
+                return aici.Retry(at=call, reason=fault)
             self._tried.add(text)
             tools = meant(call.name, aici.conversation().tools)
-            return aici.Retry(at=call, constraint=aici.CallConstraint(tools))
+            return aici.Retry(at=call, constraint=aici.CallConstraint(tools), reason=fault)
         except RuntimeError as error:  # the tool's own schema or grammar is at fault
             aici.warn(f"valid-calls cannot check {call.name[:80]!r}: {error}")
             return None
