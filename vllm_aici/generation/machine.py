@@ -342,7 +342,8 @@ class Generation:
             if not fault:
                 self.warnings.append(_UNDECIDED)
             length = tails.drop(writing, innocent)
-            stop = Stop(stop.reason, stop.complete and self.constraint is None, stop.match)
+            # It names no match, since the text now ends before that.
+            stop = Stop(stop.reason, stop.complete and self.constraint is None)
         self._stop_at(stop, length, is_out_of_room)
 
     def _stop_at(self, stop: Stop, length: int | None, is_out_of_room: bool) -> None:

@@ -2,12 +2,13 @@
 
 import json
 import textwrap
+from functools import partial
 
 import pytest
 
 from pyaici import testing
 from tests.constraint_tools import SMOL
-from vllm_aici.protocol import Program
+from vllm_aici.protocol import Program, ReplyOptions
 
 
 def reply(body, script):
@@ -97,6 +98,13 @@ def test_a_tail_that_a_generations_limit_or_stop_cuts(options, kept):
     for script, text in ("To jane@acme.com", "To "), ("To jane@acme.cow", kept):
         result = under_ban(script, {"name": source})
         assert result.reply == result.results[1] == text
+
+
+@pytest.mark.parametrize("script", ["jane@acme.com", "To jane@acme.com"])
+def test_the_requests_own_stop_ends_a_reply_whose_tail_is_dropped(script, monkeypatch):
+    monkeypatch.setattr(testing, "ReplyOptions", partial(ReplyOptions, stop=["."]))
+    result = under_ban(script, max_tokens=50, max_fuel=2000)
+    assert (result.reply, result.result) == (script.removesuffix("jane@acme.com"), {"rewinds": 1})
 
 
 def test_a_generation_that_would_be_left_with_nothing_writes_something_else():
