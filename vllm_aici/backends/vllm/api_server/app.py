@@ -10,6 +10,7 @@ from vllm_aici.api.exchange import ExchangeMiddleware
 from vllm_aici.api.rollout import Rollout
 from vllm_aici.backends.vllm.api_server.chat_format import keep_template_kwargs
 from vllm_aici.backends.vllm.api_server.overload import OverloadMiddleware
+from vllm_aici.backends.vllm.api_server.presets import list_as_models
 from vllm_aici.backends.vllm.api_server.service import VllmService
 from vllm_aici.config import Config
 from vllm_aici.registry import Registry
@@ -23,6 +24,7 @@ def attach(app: FastAPI, config: Config) -> None:
     rollout = Rollout(registry)
     app.state.aici = service = VllmService(rollout, needs_key=bool(api_keys))
     add_routes(app, service, rollout)
+    list_as_models(app, rollout.presets)
     app.add_middleware(OverloadMiddleware)
     app.add_middleware(ExchangeMiddleware, presets=rollout.presets)
     wrap(OpenAIServingChat, "_engine_reasoning_kwargs", keep_template_kwargs)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from fastapi import FastAPI
+
 from vllm_aici.api.exchange import current_exchange
 from vllm_aici.registry.presets import Presets
 
@@ -9,7 +11,6 @@ from vllm_aici.registry.presets import Presets
 def serve_as_models(models: Any, presets: Presets) -> None:
     """`models` is the `OpenAIServingModels` that every route asks about a request's model."""
     is_base_model, model_name = models.is_base_model, models.model_name
-    show_available_models = models.show_available_models
 
     # vLLM accepts a preset's name only here, so no request can give one and not get its stack.
     def is_served(name: str) -> bool:
@@ -22,12 +23,16 @@ def serve_as_models(models: Any, presets: Presets) -> None:
         exchange = current_exchange.get()
         return (exchange and exchange.named_preset) or model_name(*args, **kwargs)
 
-    async def list_all() -> Any:
-        listed = await show_available_models()
+    models.is_base_model, models.model_name = is_served, name_in_reply
+
+
+def list_as_models(app: FastAPI, presets: Presets) -> None:
+    """vLLM lets a plugin's route take the place of its own."""
+
+    @app.get("/v1/models")
+    async def show_available_models() -> Any:
+        listed = await app.state.openai_serving_models.show_available_models()
         base = listed.data[0]
         for name in presets.table.presets:
             listed.data.append(base.model_copy(update={"id": name, "parent": base.id}))
-        return listed
-
-    models.is_base_model, models.model_name = is_served, name_in_reply
-    models.show_available_models = list_all
+        return listed.model_dump()
