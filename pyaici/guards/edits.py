@@ -30,7 +30,10 @@ class ExactEdits(Guard):
         arguments = call.arguments if call else None
         if arguments and not self._due and _first_text(arguments, self._names):
             mended = mend(aici.conversation().messages, arguments, self._names)
-            self._due = [aici.Replace(text, at=name) for name, text in mended.items()]
+            reason = "the old text is not quite in the file"
+            self._due = [
+                aici.Replace(text, at=name, reason=reason) for name, text in mended.items()
+            ]
         return self._due.pop() if self._due else None
 
 

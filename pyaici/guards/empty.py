@@ -3,6 +3,9 @@
 import pyaici.server as aici
 from pyaici.guards.base import Guard, Verdict
 
+_EMPTY = "the turn has no text and no call"
+_STRANDED = "a call was left in the thinking"
+
 
 class NoEmptyReply(Guard):
     name = "no-empty-reply"
@@ -13,9 +16,11 @@ class NoEmptyReply(Guard):
         if reply.event != "end" or reply.is_cut or reply.calls or reply.text.strip():
             return None
         if not reply.is_thinking:
-            return aici.Retry()
+            return aici.Retry(reason=_EMPTY)
         if (calls := reply.stranded_call) and (markers := aici.reasoning()):
             if reply.unseen.endswith(calls):
-                return aici.Replace(reply.unseen.removesuffix(calls) + markers.close + calls)
-            return aici.Retry(insert=markers.close + calls)
-        return aici.Finish()
+                return aici.Replace(
+                    reply.unseen.removesuffix(calls) + markers.close + calls, reason=_STRANDED
+                )
+            return aici.Retry(insert=markers.close + calls, reason=_STRANDED)
+        return aici.Finish(reason=_EMPTY)

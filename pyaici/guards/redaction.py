@@ -81,7 +81,7 @@ class Redact(Guard):
         # The model ends its line as it would have, rather than going on from a placeholder.
         ready = text.rfind("\n") + 1 if is_line and len(text) < _MAX_HELD else len(text)
         if due := [span for span in spans if is_over or span[1] <= min(ready, open_from)]:
-            return aici.Replace(self.replaced(text, due)[start:])
+            return aici.Replace(self.replaced(text, due)[start:], reason="a secret")
         held = min([open_from, *(first for first, _ in spans)])
         return None if is_over or held == len(text) else aici.Hold(at=held - start)
 

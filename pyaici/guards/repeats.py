@@ -29,7 +29,9 @@ class NoRepeatCalls(Guard):
         if call is None or call.arguments is None:
             return None
         messages = aici.conversation().messages
-        return aici.Retry() if is_futile(messages, call.name, call.arguments, self._times) else None
+        if is_futile(messages, call.name, call.arguments, self._times):
+            return aici.Retry(reason="this call has had the same result each time")
+        return None
 
 
 def is_futile(messages: Sequence[Message], name: str, arguments: Any, times: int) -> bool:

@@ -88,11 +88,16 @@ def test_a_loop_is_broken_off(end):
     assert run("no-loops", (SENTENCE + end) * 20, messages=asked)[1] == 0
 
 
+def test_a_list_that_repeats_one_short_item_is_ended():
+    items = [f"{number}. Be kind now.\n" for number in range(1, 60)]
+    assert run("no-loops", "".join(items)) == ("".join(items[:19]), 1)
+
+
 def test_thinking_that_keeps_looping_is_closed():
     line = SENTENCE + "\n"
     first = "<think>" + line * 8
-    second = first + "Or no.\n" + line * 8
-    third = second + "Or no.\n" + line * 8
+    second = first + "Or no.\n"
+    third = second + "Or no.\n"
     text, repairs = run("no-loops", *(start + line * 30 for start in (first, second, third)))
     assert (text, repairs) == (third + line + "</think>", 3)
 
