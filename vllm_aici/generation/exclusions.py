@@ -32,7 +32,6 @@ class Exclusions:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._path: dict[int, Node] = {}  # the output's own nodes, by the count of its tokens
-        self._settled = 0
 
     def at(self, count: int) -> Node | None:
         """What is known of the output's first `count` tokens, if a failed text begins so."""
