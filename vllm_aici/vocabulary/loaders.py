@@ -93,13 +93,20 @@ def spec_from_tokenizer(
 
 def _download(repository: str, filename: str) -> Path:
     """The file's place in the Hub's cache; a path that does not exist if it has no such file."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         # The cache also remembers which files are missing, so a known model costs no request.
         found = try_to_load_from_cache(repository, filename)
         found = found or hf_hub_download(repository, filename)
+    except LocalEntryNotFoundError as error:
+        # A mirror answers for a missing file with a bare 404. Offline, the cache is all there is.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status != 404 and not constants.HF_HUB_OFFLINE:
+            cause = error.__cause__ or error
+            raise ValueError(f"cannot fetch {filename} of {repository!r}: {cause}") from error
+        found = None
     except EntryNotFoundError:
         found = None
     except (OSError, ValueError) as error:
