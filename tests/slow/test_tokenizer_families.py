@@ -96,7 +96,9 @@ def test_completions_of_generated_schemas_are_valid(family):
     for _ in range(60):
         schema = {**random_schema(rng), "$defs": {"list": {"type": "object", **node}}}
         constraint = JsonConstraint(vocabulary_of(family), schema)
-        constraint.checks()  # the masks alone are on trial: a walk cannot take back a repeated key
+        # The masks alone are on trial, as a walk cannot take back a repeated key or a decoy.
+        constraint.eos_allowed()
+        constraint.checks()
         if text := walk(constraint, rng):
             jsonschema.validate(json.loads(text), schema)
             finished += 1

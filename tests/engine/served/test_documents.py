@@ -3,7 +3,7 @@
 import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pydantic
 import pytest
@@ -17,6 +17,8 @@ Quoted = Annotated[str, aici.Quote()]
 
 class Order(pydantic.BaseModel):
     product: Quoted
+    quantity: int
+    status: Literal["shipped", "delayed", "cancelled"]
 
 
 class Person(pydantic.BaseModel):
@@ -58,7 +60,7 @@ def test_spans_cross_line_breaks_and_what_is_lacking_is_none(server):
 
 
 def test_quoted_fields_are_right_more_often_than_stock_s(server):
-    @pyaici.program(max_tokens=40, client=server.client)
+    @pyaici.program(max_tokens=80, client=server.client)
     async def read(question: str, text: str) -> Order:
         await aici.turn(question)
         return await aici.gen(Order, source=text)
@@ -67,12 +69,13 @@ def test_quoted_fields_are_right_more_often_than_stock_s(server):
         completion = server.openai.chat.completions.create(
             model=server.model,
             messages=[{"role": "user", "content": document.question}],
-            max_tokens=40,
+            max_tokens=80,
             temperature=0,
             timeout=200,
-            extra_body={"structured_outputs": {"json": Order.model_json_schema()}},
+            extra_body={"structured_outputs": {"json": document.schema}},
         )
-        return json.loads(completion.choices[0].message.content)["product"]
+        is_whole = completion.choices[0].finish_reason == "stop"
+        return json.loads(completion.choices[0].message.content)["product"] if is_whole else ""
 
     orders = [document for document in documents() if document.model == "Order"]
     ours = read.map([each.question for each in orders], [each.text for each in orders])

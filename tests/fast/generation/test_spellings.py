@@ -7,7 +7,15 @@ from itertools import permutations
 import jsonschema
 import pytest
 
-from tests.constraint_tools import BYTES, generate, matches, passes, vocabulary_of, wanting
+from tests.constraint_tools import (
+    BYTES,
+    at_random,
+    generate,
+    matches,
+    passes,
+    vocabulary_of,
+    wanting,
+)
 from tests.fast.generation.test_schema import INTEGER, STRING, record
 from vllm_aici.generation import compiled
 from vllm_aici.generation.constraints import JsonConstraint
@@ -87,6 +95,22 @@ def test_a_quote_in_each_common_style():
 @pytest.mark.parametrize("invalid", [r'"a\n"', r'"a\u00e9"', r'"a\""'])
 def test_a_backslash_that_was_meant_for_something_else_is_taken_back(schema, invalid):
     assert written(schema | STRING, invalid, '"ab"') == '"ab"'
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": ['say "hi"', "a\\b\n", "a😀"]},
+        STRING | {"pattern": '^("|a)\\n[\\\\b]\\t?$', "maxLength": 4},
+        record(**{'"': {"const": "\t"}}),
+        {"type": "object", "properties": {"a": {"const": 1}, "\n": {"const": 1}}},
+    ],
+)
+def test_a_decoy_always_leaves_a_way_on(schema):
+    rng = random.Random(0)
+    for _ in range(15):
+        text, _ = generate(JsonConstraint(BYTES, schema), at_random(rng, '"}\\\\\\nu0,', 40), 2000)
+        jsonschema.validate(json.loads(text), schema)
 
 
 def test_a_look_ahead_may_pass_the_end_of_a_decoy():

@@ -14,7 +14,7 @@ import re
 
 from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.schema import strings
-from vllm_aici.generation.schema.escapes import ESCAPE
+from vllm_aici.generation.schema.escapes import OR_ESCAPE
 from vllm_aici.vocabulary import Vocabulary
 
 END = b"\x01"
@@ -34,15 +34,16 @@ def are_possible(vocabulary: Vocabulary) -> bool:
 
 
 def in_string(terminal: str) -> str:
-    """`terminal`, where any character may also be a decoy.
+    """`terminal`, where a decoy may stand for any character that has a plain spelling.
 
+    So there is always a way on once the backslash is taken back.
     In an intersection, a text might be able to go on by decoys alone. A bound on the length cannot
     lead there, since a decoy counts as the character that it stands for.
     """
     limits = _LENGTH.sub("", terminal).removesuffix(" & ()")
     if not limits or "&" in limits or "~" in limits:
         return terminal
-    return terminal.replace(ESCAPE, f"{ESCAPE}{_ANY_ESCAPE}|")
+    return terminal.replace(OR_ESCAPE, f"{OR_ESCAPE}{_ANY_ESCAPE}|")
 
 
 class DecoyCheck:

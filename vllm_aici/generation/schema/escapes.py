@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from vllm_aici.generation.regexes.charsets import Chars
 
-#: In each regex that is made here, this stands before the choice of escapes, and nowhere else.
-ESCAPE = r"\x5c(?:"
+#: This stands between the plain spellings and the choice of escapes, and nowhere else.
+OR_ESCAPE = r"|\x5c(?:"
 
 _SHORT = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
 _NEVER_PLAIN = Chars(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
@@ -27,8 +27,9 @@ def spell(chars: Chars) -> str:
     escapes += [rf"u{_hex(highs)}\x5cu{_hex(lows)}" for lows, highs in _pairs(chars & _ASTRAL)]
     if not escapes:
         return str(Chars())
-    plain = chars - _NEVER_PLAIN
-    return f"(?:{f'{plain}|' if plain.ranges else ''}{ESCAPE}{'|'.join(escapes)}))"
+    if (plain := chars - _NEVER_PLAIN).ranges:
+        return f"(?:{plain}{OR_ESCAPE}{'|'.join(escapes)}))"
+    return rf"(?:\x5c(?:{'|'.join(escapes)}))"
 
 
 @lru_cache(maxsize=4096)
