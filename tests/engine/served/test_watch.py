@@ -22,7 +22,7 @@ CHAT = {
 USE = {"type": "tool_use", "id": "c1", "name": "read", "input": {"path": "a.py"}}
 RESULT = {"type": "tool_result", "tool_use_id": "c1", "content": "pass"}
 BODIES = {
-    "/v1/run": CHAT,
+    "/v1/run": CHAT | {"stream": False},
     "/v1/chat/completions": CHAT | {"tool_choice": "none"},
     "/v1/responses": {
         "input": [
