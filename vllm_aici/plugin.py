@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any
 
-from vllm_aici.config import Config, flag
+from vllm_aici.config import Config, default_store, flag
 from vllm_aici.flags import add_flags, given_flags
 from vllm_aici.wrapping import wrap
 
@@ -68,6 +68,10 @@ class _Endpoints:
             from vllm_aici.backends.vllm.api_server.app import attach
 
             attach(app, Config.parse(options))
+        else:
+            from vllm_aici.backends.vllm.api_server.switched_off import SwitchedOffMiddleware
+
+            app.add_middleware(SwitchedOffMiddleware)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         if hasattr(state, "aici"):
@@ -105,7 +109,9 @@ def _fold_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> No
         if flags:
             parser.error(f"{flag(next(iter(flags)))} needs --plugin aici")
         return
-    args.additional_config = {**additional, "aici": {**additional.get("aici", {}), **flags}}
+    address = getattr(args, "uds", None) or getattr(args, "port", None)
+    options = {"store": default_store(address), **additional.get("aici", {}), **flags}
+    args.additional_config = {**additional, "aici": options}
     if template := getattr(args, "chat_template", None):
         args.additional_config["aici_chat_template"] = template
     if name := getattr(args, "tool_call_parser", None):

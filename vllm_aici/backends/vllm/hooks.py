@@ -46,6 +46,10 @@ def _init_input_processor(
         self.assign_request_id = assign_request_id
         self.aici = Frontend(config, vllm_config, self.process_inputs)
         self.process_inputs = self.aici.process_inputs
+    else:
+        from vllm_aici.backends.vllm.api_server.switched_off import refuse_controllers
+
+        refuse_controllers(self)
     init(self, vllm_config, *args, **kwargs)
 
 
