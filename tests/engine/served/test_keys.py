@@ -6,7 +6,7 @@ import httpx
 import pytest
 from fastapi.testclient import TestClient
 
-from tests.engine.serving import TIMEOUT_S, eventually, main_of
+from tests.engine.serving import MODEL, TIMEOUT_S, eventually, main_of
 
 # Its output is not in its source, which a refusal may quote.
 PROGRAM = main_of("await aici.FixedTokens('it' + ' ran')")
@@ -51,6 +51,23 @@ def test_a_server_with_the_plugin_switched_off_refuses_a_controller(route):
     body = {"stream": True, "vllm_xargs": CONTROLLER}
     response = TestClient(application()).post(f"/v1/{route}", json=body)
     assert response.status_code == 400 and "--plugin aici" in response.text
+
+
+def test_so_does_an_offline_engine():
+    from vllm import EngineArgs, SamplingParams
+    from vllm.exceptions import VLLMValidationError
+    from vllm.inputs import tokens_input
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    processor = InputProcessor(EngineArgs(MODEL, enforce_eager=True).create_engine_config())
+
+    def process(**extra_args):
+        params = SamplingParams(extra_args=extra_args)
+        return processor.process_inputs("id", tokens_input([1]), params, ("generate",))
+
+    assert process(theirs=1).sampling_params.extra_args == {"theirs": 1}
+    with pytest.raises(VLLMValidationError, match="--plugin aici"):
+        process(**CONTROLLER)
 
 
 def test_each_port_has_its_own_store(tmp_path, monkeypatch):
