@@ -129,7 +129,7 @@ def test_a_stored_program_is_not_counted(host, tmp_path):
 
 def test_the_largest_run_fails_when_all_together_are_over():
     hold = "x = b'x' * ({} << 20); call(p.Idle())"
-    with Host(total_memory_mb=150) as host:
+    with Host(total_memory_mb=180) as host:
         # Pages that forks share count once, or this run alone would be over.
         large = host.spawn("x = b'x' * (80 << 20); call(p.Fork(3)); call(p.Idle())")
         host.next(large)
@@ -139,7 +139,7 @@ def test_the_largest_run_fails_when_all_together_are_over():
         eventually(lambda: small.process.memory > 30 << 20)
         assert host.pool.poll(0.3) == []
 
-        last = host.spawn(hold.format(40))
+        last = host.spawn(hold.format(70))
         for guest in forks:
             assert "--aici-total-memory-mb" in host.next(guest).error
         small.send(p.Resumed())

@@ -119,7 +119,8 @@ class Watchdog:
         with suppress(OSError, KeyError):
             sizes = syscalls.read_sizes(f"/proc/{process.pid}/smaps_rollup")
             growth = sizes["Anonymous"] - self._zygote_memory
-            # Pages shared between forks count once, and those shared with the zygote not at all.
+            # Pages shared between forks count once. The kernel does not tell them from the
+            # zygote's, so forks are charged a share of those too, up to their own growth.
             share = max(sizes["Private_Dirty"], min(growth, sizes["Pss_Anon"]))
             process.correction = share - growth
 
