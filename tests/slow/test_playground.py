@@ -478,8 +478,10 @@ def test_a_preset_runs(browser, tmp_path, is_default):
     ):
         if not is_default:
             page.select_option("#preset", "polite")
-        assert run_python(page, "await aici.gen_text(one_of=[' Paris', ' Lyon'])") == "done"
-        assert page.text_content("#reply") == " Lyon"
+        page.fill(".entry .name", "none")
+        assert run(page) != "failed"
+        assert "Paris" not in (reply := page.text_content("#reply")) and reply
+        assert ("Paris" in page.text_content("#plain")) != is_default
         assert "preset" in page.text_content("#notice")
 
 

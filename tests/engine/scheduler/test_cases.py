@@ -161,7 +161,7 @@ def test_a_foreseen_edit_among_plain_requests_skips_no_step(start):
     engine.finish()
 
 
-def test_waiting_for_the_edits_of_a_few_costs_the_others_little(start):
+def test_the_device_never_idles_for_the_edits_of_a_few(start):
     engine = start(max_model_len=900, spare_blocks=900)
     if not engine.async_scheduling:
         pytest.skip("the device idles between any two steps")
@@ -178,19 +178,7 @@ def test_waiting_for_the_edits_of_a_few_costs_the_others_little(start):
 
     engine.scheduler.schedule = timed
     engine.turn_until(lambda: plain[0].done)
-    assert 0.005 < sum(idled_s) / engine.clock.now < 0.015
-
-
-def test_a_likely_end_wastes_no_pass_and_never_idles_the_device(start):
-    engine = start()
-    plain = engine.plain([9], 39)
-    script = Script([SAMPLE, SAMPLE, p.Sample(end_likely=True)], delays=(0.002,))
-    runs = [engine.run(script, PROMPT) for _ in range(3)]
-    engine.turn()
-    engine.turn_until(lambda: plain.done or (engine.async_scheduling and not engine.batch_queue))
-    assert len(plain.tokens) >= 38
-    assert [run.result.usage.steps for run in runs] == [3] * 3
-    engine.finish()
+    assert sum(idled_s) / engine.clock.now < 0.002
 
 
 def test_drafts_go_on_under_a_mask_that_lasts(start):

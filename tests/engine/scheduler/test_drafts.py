@@ -35,19 +35,19 @@ def test_a_draft_finds_its_place_after_each_mistake(start):
 
 def test_guesses_that_miss_soon_stop(start):
     _, usage = passes(start(**ROOMY), Foretell(1), LEASE)
-    assert 0 < usage.drafted <= 2 * p.MAX_DRAFTS
+    assert 0 < usage.drafted < LENGTH  # of the sixteen for each token that it could try
     assert usage.computed_tokens <= 3 + LENGTH + usage.drafted
 
 
 def test_a_full_batch_drafts_less(start):
-    drafted = []
-    for neighbours in 0, 30, 39:
+    usages = []
+    for neighbours in 0, 39:
         engine = start(**ROOMY)
         for index in range(neighbours):
             engine.plain([2, index % 30], 60)
-        drafted.append(passes(engine, Foretell(), LEASE)[1])
-    assert drafted[0].steps < drafted[1].steps < drafted[2].steps
-    assert drafted[2].drafted == 0
+        usages.append(passes(engine, Foretell(12), LEASE)[1])
+    alone, crowded = usages
+    assert alone.drafted > crowded.drafted and alone.steps < crowded.steps
 
 
 @pytest.mark.parametrize(

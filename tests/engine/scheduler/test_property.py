@@ -18,6 +18,7 @@ from tests.engine.scheduler.test_caches import LAYERS
 from tests.engine.scripted.engine import EOS, Engine, Mode
 from tests.engine.scripted.guests import (
     Branch,
+    Foretell,
     Grammar,
     Hang,
     Script,
@@ -106,7 +107,6 @@ common = {
     "sampling": samplings,
     "hold": one_of([None, None, 0, 9]),
     "edit_likely": one_of([False, False, True]),
-    "end_likely": one_of([False, False, False, True]),
 }
 conditional = st.builds(p.Splice, one_of([0, 1]), texts, one_of([[], [1], [0, 2, 4, 6]]))
 leases = st.builds(p.Lease, one_of([1, 3, 7, 100]), one_of([None, mask_of(range(0, 32, 3))]))
@@ -125,6 +125,8 @@ fields = st.builds(
 phrases = st.one_of(
     st.builds(lambda sample, count: [sample] * count, samples, st.integers(1, 6)),
     st.tuples(st.builds(Grammar, one_of([2, 5, 14]))),
+    st.tuples(st.builds(Foretell, one_of([100, 7, 3])), st.builds(Grammar, one_of([5, 14]))),
+    st.tuples(st.builds(Foretell, one_of([100, 7])), st.builds(p.Sample, lease=leases, **common)),
     st.tuples(st.builds(p.Sample, lease=leases, **common)),
     st.tuples(st.builds(p.Sample, splices=st.lists(conditional, max_size=2), **common)),
     st.tuples(st.builds(p.Splice, one_of([0, 0, 1, 2, 5, 100]), texts), samples),

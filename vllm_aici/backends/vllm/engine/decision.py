@@ -13,7 +13,7 @@ class Phase(Enum):
     SHARING = auto()  # its context is being computed once, for several sequences
     POSTPONED = auto()  # its latest token is delivered once the next pass has begun
     SAMPLING = auto()
-    SAMPLING_BEFORE_EDIT = auto()  # the controller expects to edit or end once it has these tokens
+    SAMPLING_BEFORE_EDIT = auto()  # the controller expects to edit once it has these tokens
     THINKING = auto()  # the controller owes an answer
     EDITING = auto()  # that answer is probably an edit
     PROBING = auto()  # it has asked for log probabilities

@@ -8,7 +8,7 @@ A segment sits out every step until its draft has been checked. So the scheduler
 always know its exact length, which some attention back ends rely on without speculation.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -20,6 +20,12 @@ from vllm_aici.backends.vllm.engine.decoding.budget import Budget
 from vllm_aici.backends.vllm.engine.pins import POSITIONAL
 from vllm_aici.backends.vllm.engine.segments import Segment
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
+from vllm_aici.backends.vllm.engine.timing import (
+    ANSWER_S,
+    GAIN_FOR_A_STEP,
+    GAIN_FOR_A_WAIT,
+    StepClock,
+)
 from vllm_aici.backends.vllm.worker.messages import drafts_of, set_drafts
 from vllm_aici.core.context import Context
 from vllm_aici.core.drafts.price import Price
@@ -29,51 +35,48 @@ from vllm_aici.core.sequence import Sequence
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
 
-# vLLM leaves memory for a row of logits for each of `max_num_seqs` requests. Drafts take the rows
-# that are spare, and on a server with very few slots up to this many in all.
-MIN_ROWS = 32
-# The tokens that a draft must be expected to gain. After it the engine either waits a moment for
-# the controller, or the sequence sits out a whole step.
-GAIN_FOR_A_WAIT, GAIN_FOR_A_STEP = 0.3, 1.3
-
 
 class Drafts:
     def __init__(self, scheduler: "Scheduler", context: Context) -> None:
         self._scheduler = scheduler
         self._context = context
         self.enabled = not context.config.no_guessing and _can_check_drafts(scheduler)
-        self._rows = 0  # of logits, that the coming step has to spare
+        #: Whether the next step waits for the outcome of this one's drafts, and for the answers.
+        self.are_awaited = False
         self._offered: list[Segment] = []
 
-    def begin_step(self, sequences: Iterable[Sequence], pass_cost: float) -> None:
-        """Set the price of drafts. An empty pass takes as long as `pass_cost` positions."""
+    def begin_step(self, sequences: Iterable[Sequence], clock: StepClock) -> None:
+        """Set the price of drafts."""
         if not self.enabled:
             return
         self._withdraw()
-        scheduler = self._scheduler
-        batch = max(1, sum(scheduler.get_request_counts()))
+        batch = max(1, sum(self._scheduler.get_request_counts()))
         num_drafting = sum(not sequence.drafter.is_idle for sequence in sequences)
-        self._rows = max(0, max(scheduler.scheduler_config.max_num_seqs, MIN_ROWS) - batch)
-        waits = scheduler.vllm_config.max_concurrent_batches == 1 or 2 * num_drafting > batch
-        gain = GAIN_FOR_A_WAIT if waits else GAIN_FOR_A_STEP
-        # Not all of them have a draft in each step, so each may take twice its share.
-        share = 2 * self._rows // max(1, num_drafting)
-        self._context.price = Price.of(batch, pass_cost, gain, share if share > 1 else 0)
+        is_brief = num_drafting * ANSWER_S < clock.step_s / 2
+        is_synchronous = self._scheduler.vllm_config.max_concurrent_batches == 1
+        self.are_awaited = is_synchronous or (is_brief and 2 * num_drafting > batch)
+        gain = GAIN_FOR_A_WAIT if self.are_awaited else GAIN_FOR_A_STEP
+        self._context.price = Price.of(batch, clock.pass_cost.positions, gain)
 
-    def offer(self, states: Iterable[SequenceState], budget: Budget, spare_tokens: int) -> None:
+    def offer(self, states: Collection[SequenceState], budget: Budget, spare_tokens: int) -> None:
         """Put a draft behind the token that each running segment is about to compute."""
-        price, rows = self._context.price, min(self._rows, spare_tokens)
-        for state in states if price.most else ():
-            segment = state.segment
-            if rows <= 0 or state.action is not Action.RUN or state.sequence.drafter.is_idle:
+        if not self.enabled:
+            return
+        scheduler, least = self._scheduler, self._context.price.least_gain
+        held = sum(state.action is Action.HOLD and state.current for state in states)
+        most_rows = scheduler.scheduler_config.max_num_seqs
+        spare_rows = max(0, most_rows - sum(scheduler.get_request_counts()) + held)
+        for state in states:
+            if state.action is not Action.RUN or state.sequence.drafter.is_idle:
                 continue
-            if not (segment and state.current and _is_decoding(segment)):
+            if not ((segment := state.segment) and state.current and _is_decoding(segment)):
                 continue
             # Its first tokens guess the draws that are in flight.
             draft = drafting.draft_for(state.run, state.sequence)[segment.num_output_placeholders :]
-            if len(draft) >= price.least_gain:
-                segment.spec_token_ids = draft[: budget.take_rows(state, min(len(draft), rows))]
-                rows -= len(segment.spec_token_ids)
+            count = budget.take_rows(state, min(len(draft), spare_tokens), spare_rows)
+            if count >= least:
+                segment.spec_token_ids = draft[:count]
+                spare_tokens, spare_rows = spare_tokens - count, max(0, spare_rows - count)
                 self._offered.append(segment)
 
     def on_scheduled(self, output: SchedulerOutput) -> None:

@@ -93,7 +93,6 @@ class Driver:
         self._run_ended = False
         self._synchronous = scheduler.vllm_config.max_concurrent_batches == 1
         self._scheduled_at = 0.0
-        self._idles_for_few = False  # between the latest step and the next
         self._postponed: list[tuple[SequenceState, EngineCoreOutput, Conditions]] = []
         self._outputs: list[tuple[int, EngineCoreOutput]] = []
 
@@ -157,7 +156,7 @@ class Driver:
     def schedule(self) -> bool:
         careful = self._careful
         self._await_edits(careful)
-        any_runs = self.sequences.reconcile(careful, self._clock.pass_cost.positions)
+        any_runs = self.sequences.reconcile(careful, self._clock)
         return any_runs or self._others_have_work()
 
     # A step.
@@ -174,9 +173,6 @@ class Driver:
     def on_scheduled(self, output: SchedulerOutput) -> None:
         self._scheduled_at = time.monotonic()
         self.sequences.drafts.on_scheduled(output)
-        if self._idles_for_few:
-            self._idles_for_few = False
-            self._clock.on_idled()
         if self._wants_drafts(output):
             output.has_structured_output_requests = True  # or the drafts stay on the device
         if not self._synchronous:
@@ -237,10 +233,9 @@ class Driver:
             keep_up(state)
             extensions.confirm(state)
         editing = sum(s.edits_next and not extensions.foreseeable(s) for s in states.values())
-        editing += len(drafts := drafts_of(output))
-        most_gain = 2 * editing > len(output.num_scheduled_tokens)
-        step.is_awaited = most_gain or (editing > 0 and self._clock.may_idle_s > 0)
-        self._idles_for_few = step.is_awaited and not most_gain
+        drafts = drafts_of(output)
+        most_edit = 2 * editing > len(output.num_scheduled_tokens)
+        step.is_awaited = most_edit or (bool(drafts) and self.sequences.drafts.are_awaited)
         step.misses = self.sequences.followers.misses(states, output.num_scheduled_tokens)
         for request_id, state in states.items():
             segment = self._scheduler.requests[request_id]

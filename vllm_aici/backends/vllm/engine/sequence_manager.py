@@ -24,7 +24,7 @@ from vllm_aici.backends.vllm.engine.extensions import Extensions
 from vllm_aici.backends.vllm.engine.segment_manager import SegmentManager
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.engine.shared_prefills import SharedPrefills
-from vllm_aici.backends.vllm.engine.timing import FORK_S
+from vllm_aici.backends.vllm.engine.timing import FORK_S, StepClock
 from vllm_aici.backends.vllm.support import why_no_scores
 from vllm_aici.core.context import Context
 from vllm_aici.core.sequence import Sequence
@@ -41,7 +41,7 @@ class SequenceManager:
         self._may_guess = not context.config.no_guessing
         self._scheduler = scheduler
         self._deliver = deliver
-        self._budget = Budget(scheduler)
+        self._budget = Budget(scheduler, context)
         self._segments = segments = SegmentManager(scheduler)
         self.followers = Followers(segments, deliver)
         self.extensions = Extensions(scheduler)
@@ -67,9 +67,9 @@ class SequenceManager:
                 state.between_calls = Phase.EDITING if parent.awaited else Phase.THINKING
             self.prefills.add(birth.context, [parent, *states], len(states) * FORK_S >= step_s)
 
-    def reconcile(self, careful: bool, pass_cost: float) -> bool:
+    def reconcile(self, careful: bool, clock: StepClock) -> bool:
         """Set every sequence up for the coming step. Return whether any may run."""
-        self.drafts.begin_step(self.by_sequence, pass_cost)
+        self.drafts.begin_step(self.by_sequence, clock)
         self._advance_prefills(launch=True)
         self.extensions.begin_step()
         running, waiting = self._scheduler.get_request_counts()
@@ -125,7 +125,7 @@ class SequenceManager:
             type(sample) is p.Sample
             and self._may_guess
             and sequence.drafter.is_idle
-            and not (sample.lease or sample.splices or sample.breaks_off or state.backoff.slow)
+            and not (sample.lease or sample.splices or sample.edit_likely or state.backoff.slow)
             and segment is not None
             and state.edits == sequence.edits
             and segment.request_id == output.request_id
@@ -158,7 +158,7 @@ class SequenceManager:
         self._deliver(Output(state.run, state.sequence, draws, under.drafts))
         if isinstance(sample, p.Sample) and state.sequence.thinking:
             state.awaited = True
-            is_worth_a_wait = sample.breaks_off or state.sequence.expects_draft
+            is_worth_a_wait = sample.edit_likely or state.sequence.expects_draft
             state.between_calls = Phase.EDITING if is_worth_a_wait else Phase.THINKING
             state.backoff.on_question()
 

@@ -71,7 +71,7 @@ class SequenceState:
         if call is None or self.between_calls is Phase.POSTPONED:
             return self.between_calls
         if isinstance(call, p.Sample):
-            return Phase.SAMPLING_BEFORE_EDIT if call.breaks_off else Phase.SAMPLING
+            return Phase.SAMPLING_BEFORE_EDIT if call.edit_likely else Phase.SAMPLING
         is_probe = isinstance(call, p.Score | p.TopLogprobs | p.Beams)
         return Phase.PROBING if is_probe else Phase.RESTING
 

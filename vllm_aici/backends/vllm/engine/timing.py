@@ -8,8 +8,11 @@ SLOW_STEP_S = 0.03
 NEGLIGIBLE_S = 0.001
 # No wait is longer, however long a step takes and however many answers keep coming.
 MAX_WAIT_S = 0.5
-# A few runs may keep the device idle for this share of the time, to save their edits a step.
-IDLE_SHARE = 0.01
+# About how long the device stands idle for each controller that it waits for after a draft.
+ANSWER_S = 0.0006
+# The tokens that a draft must be expected to gain. After it the engine either waits a moment for
+# the controller, or the sequence sits out a whole step.
+GAIN_FOR_A_WAIT, GAIN_FOR_A_STEP = 0.3, 1.3
 # About how long a guest takes to copy itself.
 FORK_S = 0.002
 
@@ -66,7 +69,6 @@ class StepClock:
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
         self.step_s = 1.0  # a running average
-        self.may_idle_s = timeout_s  # what is left of `IDLE_SHARE`, which saves up to this much
         self.pass_cost = PassCost()
         self._last_end = 0.0
 
@@ -76,12 +78,7 @@ class StepClock:
         duration = now - max(scheduled_at, self._last_end)
         self.step_s = (self.step_s + duration) / 2 if self._last_end else duration
         self._last_end = now
-        self.may_idle_s = min(self.timeout_s, self.may_idle_s + IDLE_SHARE * duration)
         return duration
-
-    def on_idled(self) -> None:
-        """The device has had no work since the last step ended."""
-        self.may_idle_s -= min(self.timeout_s, time.monotonic() - self._last_end)
 
     def until_halfway_s(self, scheduled_at: float) -> float:
         """The time left of the first half of a step that is in flight."""

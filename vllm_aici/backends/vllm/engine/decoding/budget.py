@@ -1,4 +1,4 @@
-"""Bounds the memory and the time that logit programs and readouts take in one step.
+"""Bounds the memory and the time that logit programs, readouts and drafts take in one step.
 
 Sequences beyond the budget sit the step out, and those that have waited longest go first.
 """
@@ -10,6 +10,7 @@ from vllm.v1.request import RequestStatus
 
 from vllm_aici.backends.vllm.engine.decision import Phase
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
+from vllm_aici.core.context import Context
 from vllm_aici.logits.analysis import row_cost, takes_drafts
 from vllm_aici.logits.batch import reads_raw
 from vllm_aici.protocol import Sampling
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # Each formula costs the host a call for each operation, however few rows it has.
 MAX_OPERATIONS = 2048
+# For each token of the vocabulary, what a draft's row takes: logits, their mask and their copies.
+_DRAFT_ROW_BYTES = 16
 _NO_ROWS = Phase.RESTING, Phase.FINISHED, Phase.SHARING
 
 
@@ -31,8 +34,9 @@ class _Cost(NamedTuple):
 
 
 class Budget:
-    def __init__(self, scheduler: "Scheduler") -> None:
+    def __init__(self, scheduler: "Scheduler", context: Context) -> None:
         self._scheduler = scheduler
+        self._context = context
         self._costs: dict[SequenceState, _Cost] = {}  # in the order of their turns
         self._sizes: dict[SequenceState, int] = {}  # the bytes of each one's row in the coming step
         self._room = 0  # what they leave
@@ -46,10 +50,10 @@ class Budget:
             and state.phase not in _NO_ROWS
         }
         self._costs = {s: due[s] for s in (*self._costs, *due) if s in due}
+        room = self._room = self._context.config.logits_memory_bytes
         self._sizes = {}
         if not due:
             return set()
-        room = next(iter(due)).run.context.config.logits_memory_bytes
         shapes: dict[int, int] = {}
         served: list[SequenceState] = []
         waiting = set()
@@ -74,12 +78,18 @@ class Budget:
         self._room = max(0, room)
         return waiting
 
-    def take_rows(self, state: SequenceState, wanted: int) -> int:
-        """How many more rows the sequence may have in the coming step, for a draft."""
-        if size := self._sizes.get(state):
-            wanted = min(wanted, self._room // size)
-            self._room -= wanted * size
-        return wanted
+    def take_rows(self, state: SequenceState, wanted: int, spare: int) -> int:
+        """How many more rows the sequence may have in the coming step, for a draft.
+
+        vLLM has left memory for `spare` more rows of logits itself.
+        """
+        size = self._sizes.get(state, 0)
+        beyond = _DRAFT_ROW_BYTES * self._context.vocabulary.size
+        for count in range(wanted, 0, -1):
+            if (needed := count * size + max(0, count - spare) * beyond) <= self._room:
+                self._room -= needed
+                return count
+        return 0
 
     def _cost(self, state: SequenceState) -> _Cost:
         sampling = _sampling_of(state)
