@@ -35,13 +35,15 @@ def plain(backend: Simulated, trials: Trials) -> None:
 
 
 def masks(backend: Simulated, trials: Trials) -> None:
-    engine = backend.engine()
     jobs = {"controller": NEW_MASKS, "plain": PLAIN}
-    for count, goal in (10, at_most(0.15)), (40, at_most(0.4)):
+    rows = (10, False, at_most(0.15)), (40, False, at_most(0.4)), (40, True, None)
+    for count, synchronous, goal in rows:
+        engine = backend.engine(synchronous=synchronous)
         states = trials.interleave(
             {name: partial(engine.steady, [job] * count, 50) for name, job in jobs.items()}
         )
         measure = f"Step with {count} new masks, each from a process"
+        measure += ", synchronous scheduler" if synchronous else ""
         ours, theirs = (_ms(states[name], lambda state: state.round_s) for name in jobs)
         baseline, replies = ("plain requests", theirs), written(*states.values())
         trials.add(measure, "ms", ours, baseline, "difference", goal, replies=replies)
