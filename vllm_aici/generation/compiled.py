@@ -54,16 +54,6 @@ class Allowed(NamedTuple):
     size: int
 
 
-class Sequel(NamedTuple):
-    """What is forced after a token, and whether the text must end there."""
-
-    forced: tuple[int, ...] = ()
-    is_last: bool = False
-
-
-NO_SEQUEL = Sequel()
-
-
 @dataclass(eq=False, slots=True)
 class State:
     """What may follow some text. Each answer is filled in by the first run that needs it."""
@@ -71,8 +61,6 @@ class State:
     allowed: Allowed | None = None
     forced: list[int] | None = None
     after_forced: "State | None" = None
-    sequel: Sequel = NO_SEQUEL
-    draws: int = 0  # how often it has been asked for that
 
 
 @dataclass(eq=False)

@@ -4,24 +4,14 @@ import copy
 import json
 import re
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, cast
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
-from vllm_aici.generation.compiled import (
-    MARKER,
-    NO_SEQUEL,
-    Allowed,
-    Sequel,
-    State,
-    grammars,
-    token_trie,
-)
+from vllm_aici.generation.compiled import MARKER, Allowed, State, grammars, token_trie
 from vllm_aici.generation.outlines import Outliner, Stretch
-from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.protocol import allows
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
@@ -37,9 +27,6 @@ _PROBE_LIMITS = LLParserLimits(
 
 # llguidance takes 500 bytes for each piece of a source to quote, and aborts if they are not there.
 MAX_PIECES = 300_000
-
-# Where more tokens are allowed, none is tried to see what it would force.
-_MAX_TRIED = 32
 
 BYTES = Vocabulary(byte_spec())
 
@@ -222,16 +209,6 @@ class Matcher:
         self._due, self._after_due = state.forced[::-1], state.after_forced
         return state.forced[:]
 
-    def sequel(self) -> Sequel:
-        """What will probably follow the next token. Only a state that comes again is searched."""
-        state = self._state()
-        state.draws += 1
-        if state.draws == 2 and (allowed := self.allowed()).size <= _MAX_TRIED:
-            # The model may never go this way, so a limit that lies there is no fault yet.
-            with suppress(RuntimeError):
-                state.sequel = self._find_sequel(allowed)
-        return state.sequel
-
     def captures(self) -> list[tuple[str, bytes]]:
         probe = self._matcher.deep_copy()
         if probe.is_accepting():
@@ -245,24 +222,6 @@ class Matcher:
             self._known = grammars.state(self._grammar, outline.key) if outline else State()
             self.stretch = outline.stretch if outline else None
         return self._known
-
-    def _find_sequel(self, allowed: Allowed) -> Sequel:
-        """That of most tokens. A model seldom takes one that only begins another."""
-        vocabulary = self._vocabulary
-        tokens = TokenSet(vocabulary.size)
-        tokens.add_mask(allowed.mask)
-        texts = {token: vocabulary.tokens[token] for token in tokens.ids()}
-        sequels: Counter[Sequel] = Counter()
-        for token, text in texts.items():
-            if token in vocabulary.eos_ids:
-                sequels[Sequel(is_last=True)] += 1
-            elif not any(other != text and other.startswith(text) for other in texts.values()):
-                with self.trying():
-                    self.consume(token)
-                    for each in (forced := self.forced_tokens()):
-                        self.consume(each)
-                    sequels[Sequel(tuple(forced), self.must_end())] += 1
-        return next((s for s, n in sequels.items() if 2 * n > sequels.total()), NO_SEQUEL)
 
     def _find_forced(self) -> tuple[list[int], Allowed | None]:
         """The forced tokens, and what may follow them if that had to be found out."""

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from vllm_aici.generation.compiled import NO_SEQUEL, Sequel
 from vllm_aici.generation.constraints import ChooseConstraint, matcher_of
 from vllm_aici.generation.drafts import mask_drafts
 from vllm_aici.generation.finders import beyond_ascii
@@ -33,23 +32,20 @@ class Planner:
         """A mask that `is_guided` holds for one token. `drafts` are what the engine expects."""
         writing = self._writing
         constraint, generate, left = writing.constraint, writing.generate, writing.tokens_left
-        lease, sequel, edit_likely, held = None, NO_SEQUEL, left == 1, self._held_from()
+        lease, edit_likely, held = None, left == 1, self._held_from()
         if is_guided:
             pass
         elif constraint is not None:
             if self._matcher and not writing.may_close:
                 lease = self._lease_for(self._matcher, left, drafts)
-                if generate.fast_forward and not lease:
-                    sequel = self._matcher.sequel()
             if lease and lease.drafts and held is None:
                 held = len(writing.output.tokens)  # a value that has a check may begin among them
             if isinstance(constraint, ChooseConstraint) and generate.fast_forward:
                 edit_likely = edit_likely or constraint.decided_next()
-                sequel = Sequel(is_last=constraint.ends_next())
         elif self._may_lease and not writing.rules and not writing.output.owed:
             lease = self._lease(left, generate.room)
             edit_likely |= not (writing.stops.spans_tokens or writing.bans or generate.until)
-        then = self._foreseen(sequel, lease, left)
+        then = writing.ending if left == (lease.max_tokens if lease else 1) else ()
         return Sample(
             mask,
             sampling=generate.sampling,
@@ -58,19 +54,7 @@ class Planner:
             edit_likely=edit_likely or bool(then),
             reads_drafts=bool(self._matcher),
             then=foreseen(then),
-            end_likely=sequel.is_last,
         )
-
-    def _foreseen(self, sequel: Sequel, lease: Lease | None, left: int | None) -> Sequence[int]:
-        ending = self._writing.ending
-        if left == (lease.max_tokens if lease else 1):
-            return ending
-        if lease or (left is not None and len(sequel.forced) >= left):
-            return ()
-        if not sequel.is_last:
-            return sequel.forced
-        # Nothing says that more will be sampled, unless text is to follow.
-        return ending and [*sequel.forced, *ending]
 
     def _held_from(self) -> int | None:
         """How many tokens may be streamed; `None` for all."""

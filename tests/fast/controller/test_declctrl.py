@@ -190,7 +190,7 @@ def test_variables_past_the_limits_fail_before_the_start(step, path):
 def test_fixed_text_after_a_step_of_known_length_is_foreseen(samples):
     steps = [ast.choose(["a", "b"]), ast.fixed("!?"), ast.gen(rx="[a-z]+", max_tokens=2)]
     assert text([*steps, ast.fixed(";"), ast.choose(["a", "bc"]), ast.fixed(".")], "")
-    assert [bytes(sample.then) for sample in samples] == [b"!?", b"", b";", b""]
+    assert [bytes(sample.then) for sample in samples] == [b"", b"", b";", b""]
 
 
 def test_free_text_and_long_loops_are_leased(samples):

@@ -107,30 +107,9 @@ def test_a_template_takes_one_pass_for_each_field(samples):
     assert [sample.edit_likely for sample in samples] == [True] * 4
 
 
-PAIR = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 2}
-
-
-@pytest.mark.parametrize(
-    ("call", "foreseen"),
-    [
-        ("gen_text(max_tokens=1, followed_by='!?')", ["!?"]),
-        ("gen_text(options=['a', 'b'], followed_by='!?')", ["!?"]),
-        ("gen_text(regex='[ab]:', followed_by='!?')", [":!?"]),
-        ("gen_text(regex='[ab]:')", [""]),  # nothing may be sampled after it
-        ("gen_text(regex='(a:|b;)[cd]')", ["", ""]),
-        ("gen_text(regex='[ab]:[cd]', fast_forward=False)", ["", "", ""]),
-        (f"gen_text(json={PAIR}, whitespace='compact')", [",", ""]),
-    ],
-)
-def test_forced_text_is_foreseen(samples, call, foreseen):
-    run(f"for _ in range(2):\n    await {call}")
-    assert [bytes(sample.then).decode() for sample in samples[-len(foreseen) :]] == foreseen
-
-
-def test_the_end_of_a_grammar_is_expected_but_is_no_edit(samples):
-    run(f"for _ in range(2):\n    await gen_text(json={PAIR}, whitespace='compact')")
-    hints = [(sample.edit_likely, sample.end_likely) for sample in samples[-2:]]
-    assert hints == [(True, False), (False, True)]
+def test_the_text_that_follows_a_limit_is_foreseen(samples):
+    run("await gen_text(regex='[a-z]+', max_tokens=2, followed_by='!?')", script="ab")
+    assert [bytes(sample.then) for sample in samples] == [b"", b"!?"]
 
 
 def test_fast_forward_can_be_turned_off():

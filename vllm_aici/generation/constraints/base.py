@@ -135,9 +135,6 @@ class ChooseConstraint(Constraint):
         following = [tuple(option[self.ptr : self.ptr + 1]) for option in self.options]
         return len(set(following)) == len(following)
 
-    def ends_next(self) -> bool:
-        return all(len(option) == self.ptr + 1 for option in self.options)
-
     def _next_tokens(self) -> set[int]:
         return {option[self.ptr] for option in self.options if len(option) > self.ptr}
 

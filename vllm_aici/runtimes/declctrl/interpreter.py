@@ -269,7 +269,7 @@ class Chain:
             until = mask_from(bits(lease.until) | ends | later)
             lease = Lease(lease.max_tokens, until, lease.steers)
         count = output.count + (lease.max_tokens if lease else 1)
-        is_last = sample.end_likely or count == self._writer.instruction.max_tokens
+        is_last = count == self._writer.instruction.max_tokens
         then = protocol.foreseen(self._text_after()) if is_last else []
         return replace(
             sample,
