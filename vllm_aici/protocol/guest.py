@@ -100,7 +100,6 @@ class Sample(Message, frozen=True):
     reads_drafts: bool = False  # the reply is to name them, for the next `Sample`'s lease
     # What will probably be forced after the last token. An engine may compute it ahead.
     then: Annotated[list[Token], Meta(max_length=MAX_FORESEEN)] = []
-    end_likely: bool = False  # its token probably ends a text, and perhaps the sequence
     # Its tokens only show what the model would write, and will be taken back. They may lie up to
     # `MAX_OVERRUN` past the request's limit. Where there is no room at all, the reply has no token.
     private: bool = False
@@ -110,11 +109,6 @@ class Sample(Message, frozen=True):
     # where it is now if it had been given all of those at once.
     continues: bool = False
     layout: Layout | None = None  # with the first `Sample` of a generation
-
-    @property
-    def breaks_off(self) -> bool:
-        """Whether a draw after this one would probably be in vain."""
-        return self.edit_likely or self.end_likely
 
 
 def foreseen(tokens: Sequence[int]) -> list[int]:
