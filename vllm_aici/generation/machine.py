@@ -138,7 +138,7 @@ class Generation:
         kept = min(count if end is None else end, self._uncut)
         writing.settled, self._uncut = min(writing.settled, count, kept), self._generate.room
         self.stop, self._due, self._detour, self._drafts = None, None, None, ()
-        self._is_out_of_room = False
+        self._is_out_of_room, writing.was_reopened = False, True
         return kept
 
     @property

@@ -48,6 +48,7 @@ class Writing:
         self.settled = 0  # tokens that the host may have streamed
         self.consumed = 0  # tokens that the constraint has seen
         self.rewinds = 0
+        self.was_reopened = False  # a check outside has gone back past `settled`, and may again
 
     @property
     def complete(self) -> bool:
@@ -120,7 +121,8 @@ class Writing:
 
     def settle(self, count: int) -> None:
         if count > self.settled:
-            self.exclusions.forget(range(self.settled, count))
+            if not self.was_reopened:
+                self.exclusions.forget(range(self.settled, count))
             self.settled = count
 
     def go_back(self, count: int) -> None:

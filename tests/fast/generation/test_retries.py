@@ -136,3 +136,5 @@ def test_a_finished_generation_can_be_revised_or_refused_from_outside():
     assert finish(generation, tokens) == "one 2!_"
     generation.refuse(4, 5)
     assert finish(generation, tokens) == "one two"
+    generation.refuse(4, 5)  # what was refused there before stays so
+    assert finish(generation, tokens) == "one "
