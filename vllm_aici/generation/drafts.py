@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from vllm_aici.generation.instruction import Generate
 from vllm_aici.generation.matcher import Matcher
+from vllm_aici.generation.schema import decoys
 from vllm_aici.protocol import Draft
 from vllm_aici.vocabulary import Vocabulary
 
@@ -26,7 +27,7 @@ def mask_drafts(
             allowed = matcher.allowed()
             if matcher.is_complete() and (generate.followed_by or allowed.size <= len(eos_ids)):
                 break
-            if not allowed.size:
+            if not allowed.size or decoys.due_end(vocabulary, allowed):
                 break
             drafts.append(Draft(token, allowed.mask))
     return tuple(drafts)

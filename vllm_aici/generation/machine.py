@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from vllm_aici.generation import tails
 from vllm_aici.generation.checks import Check, Fault
-from vllm_aici.generation.constraints import Constraint, matcher_of
+from vllm_aici.generation.constraints import Constraint
 from vllm_aici.generation.exclusions import Node
 from vllm_aici.generation.instruction import Generate
 from vllm_aici.generation.output import Output
@@ -65,7 +65,7 @@ class Generation:
         self._due: Sample | None = None  # to be sent once the sequence holds the output
         self._drafts: Sequence[int] = ()
         self._rewinds_seen: int | None = None  # when the last `Sample` was made
-        self._is_replayable = constraint is None or matcher_of(constraint) is not None
+        self._is_replayable = constraint is None or writing.matcher is not None
         self._has_asked = False
         self._faults_told = 0
         self._is_out_of_room = False

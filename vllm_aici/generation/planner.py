@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from vllm_aici.generation.constraints import ChooseConstraint, matcher_of
+from vllm_aici.generation.constraints import ChooseConstraint
 from vllm_aici.generation.drafts import mask_drafts
 from vllm_aici.generation.finders import beyond_ascii
 from vllm_aici.generation.matcher import Matcher
@@ -24,7 +24,7 @@ class Planner:
         self._may_lease = generate.max_bytes is None and generate.max_words is None
         # A matcher's leases and drafts know no other end than EOS.
         is_plain = self._may_lease and len(writing.eos_ids) == len(writing.vocabulary.eos_ids)
-        self._matcher = matcher_of(writing.constraint) if is_plain else None
+        self._matcher = writing.matcher if is_plain else None
         is_cut = not generate.keep_stop or bool(writing.closer)
         self._may_cut = writing.stops.spans_tokens and is_cut
 

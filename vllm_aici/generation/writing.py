@@ -5,10 +5,11 @@ from collections.abc import Generator, Iterable
 from vllm_aici import isolation
 from vllm_aici.generation.bans import BanCheck
 from vllm_aici.generation.checks import Check
-from vllm_aici.generation.constraints import Constraint, JsonConstraint, mask_of
+from vllm_aici.generation.constraints import Constraint, JsonConstraint, mask_of, matcher_of
 from vllm_aici.generation.exclusions import Exclusions, Node
 from vllm_aici.generation.instruction import Generate
 from vllm_aici.generation.output import Output
+from vllm_aici.generation.schema import decoys
 from vllm_aici.generation.stops import Stops
 from vllm_aici.protocol import Sample, Sampled
 from vllm_aici.vocabulary import Vocabulary
@@ -42,6 +43,8 @@ class Writing:
         self.bans = [BanCheck(ban, is_json) for ban in generate.bans]
         # A user's constraint need not have more than AICI's five methods.
         self.rules: list[Check] = [*getattr(constraint, "checks", list)(), *checks]
+        # Only after `checks` does a constraint know that it may have decoys.
+        self.matcher = matcher_of(constraint)
         self.can_roll_back = constraint is None or getattr(constraint, "can_roll_back", False)
         self.checks: list[Check] = [*self.bans, *self.rules]
         self.exclusions = Exclusions(vocabulary)
@@ -83,9 +86,10 @@ class Writing:
         return self.exclusions.at(len(self.output.tokens))
 
     def forced(self) -> list[int]:
-        if self.constraint is None or not self.generate.fast_forward:
-            return []
-        return getattr(self.constraint, "forced_tokens", list)()
+        forced = self.generate.fast_forward and getattr(self.constraint, "forced_tokens", list)()
+        if not forced and self.matcher and self.rules:
+            return decoys.due_end(self.vocabulary, self.matcher.allowed())
+        return forced or []
 
     def mask(self, constrained: bool = True) -> bytes:
         """The tokens that the constraint, or else the instruction, allows next."""

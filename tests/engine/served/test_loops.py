@@ -24,6 +24,7 @@ def test_real_loops_are_broken_off(server):
             model=server.model,
             prompt=PROMPTS,
             temperature=0,
+            seed=0,  # a break may draw a line at a temperature
             max_tokens=200,
             extra_body={"vllm_xargs": xargs} if xargs else None,
         )

@@ -154,6 +154,22 @@ def test_drafts_save_round_trips_and_change_nothing(source, texts, fields, monke
         assert draws.call_count - calls < 10 * calls * 0.6  # a retry goes token by token
 
 
+@pytest.mark.parametrize("drafts", [False, True])
+def test_the_model_is_not_asked_to_end_a_decoy(drafts):
+    wanted, asked = wanting('"a\\n"', '"ab"'), set()
+
+    def model(tokens):
+        asked.add(VOCABULARY.detokenize(tokens))
+        return wanted(tokens)
+
+    def drafter(tokens):
+        return ids('"a\\n\x01'[len(tokens) :])
+
+    generate = Generate(Source("json", ({"enum": ["ab", "ac"]},)), fast_forward=False)
+    assert drive(generate, model, drafter if drafts else None)[0] == '"ab"'
+    assert b'"a\\' in asked and b'"a\\n' not in asked
+
+
 def test_a_stop_may_cut_text_that_a_check_has_read():
     generate = Generate(Source("json", (UNIQUE, "compact")), stop_texts=(b",3,",), keep_stop=False)
     assert drive(generate, wanting("[1,2,3,4]"))[0] == "[1,2"

@@ -13,6 +13,7 @@ the choice that it would have made had they been masked.
 import re
 
 from vllm_aici.generation.checks import Fault
+from vllm_aici.generation.compiled import Allowed
 from vllm_aici.generation.schema import strings
 from vllm_aici.generation.schema.escapes import OR_ESCAPE
 from vllm_aici.vocabulary import Vocabulary
@@ -31,6 +32,15 @@ _LENGTH = re.compile(re.escape(strings.of_length(0, None)).replace(r"\{0,\}", r"
 
 def are_possible(vocabulary: Vocabulary) -> bool:
     return bool(vocabulary.index.prefixes_of(END))
+
+
+def due_end(vocabulary: Vocabulary, allowed: Allowed) -> list[int]:
+    """The token of `END`, if nothing else can follow. The model is not asked for it."""
+    ends = vocabulary.index.starting_with(END)
+    if allowed.bits & ends != allowed.bits:
+        return []
+    exact = allowed.bits & vocabulary.index.prefixes_of(END)
+    return [exact.bit_length() - 1] if exact else []
 
 
 def in_string(terminal: str) -> str:
