@@ -18,12 +18,12 @@ from vllm_aici.logits.evaluator import Inputs
 from vllm_aici.logits.readouts import decode
 
 SIZE, ROWS = 40, 3
-INPUTS = "raw follower ids set state banned seed length sampled floats ints context last repeats"
+INPUTS = "raw follower ids set state banned seed length sampled floats ints context last"
 ARITIES = {
     **dict.fromkeys(INPUTS.split(), 0),
     **{op: arity for op, (arity, _, _) in operations.ELEMENTWISE.items()},
     **dict.fromkeys(sorted(operations.REDUCTIONS | operations.SCANS), 1),
-    **dict.fromkeys(("argmax", "argsort", "argtopk", "flip", "head"), 1),
+    **dict.fromkeys(("argmax", "argsort", "argtopk", "flip", "head", "repeats"), 1),
     **dict.fromkeys(("where", *sorted(operations.SCATTERS)), 3),
     "index": 2,
 }
