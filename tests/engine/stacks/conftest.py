@@ -3,13 +3,11 @@ import os
 
 import pytest
 
-from tests import agent_task
 from tests.engine.serving import serve
 
 os.environ.update(LANGCHAIN_TRACING_V2="false", LANGSMITH_TRACING="false")
 
 PRESETS = {
-    **agent_task.PRESETS,
     "no-paris": [{"name": "ban-phrases", "arg": {"phrases": ["Paris", "hidden-phrase"]}}],
     "idle": [{"name": "ban-phrases", "arg": {"phrases": ["zqxj"]}}],
 }
