@@ -27,7 +27,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 ANSWERS = {
-    "json": ({"schema": SCHEMA}, r'\{"n": ?[12]\}'),
+    "json": ({"schema": SCHEMA}, r'\{\s*"n"\s*:\s*[12]\s*\}'),
     "classify": ({"labels": ["yes", "no"]}, "yes|no"),
     "grammar": ({"lark": 'start: "a" | "b"'}, "a|b"),
     "quote": ({"source": "Blue"}, '"Blue"'),
