@@ -14,7 +14,7 @@ from vllm_aici.backends.vllm.worker.messages import Guess
 from vllm_aici.logits.arrays import TorchArrays
 from vllm_aici.protocol import MAX_DRAFTS
 
-_NO_TOKEN = -1  # as in vLLM's drafts
+_NO_TOKEN = -1  # past the end of a guess. The drafter's token stays there, as the model reads it.
 
 
 class ProposalHook:
@@ -43,5 +43,5 @@ class ProposalHook:
         count = self._states.total_len.gpu[slots][:, None] - starts
         holds = ((drawn == guessed) | (columns >= count)).all(1, keepdim=True)
         ours = guessed.gather(1, (count + self._xp.arange(width)).clamp(0, MAX_DRAFTS))
-        rows, use = load(places), holds & (ours[:, :1] != _NO_TOKEN)
+        rows, use = load(places), holds & (ours != _NO_TOKEN)
         return proposed.index_copy(0, rows, torch.where(use, ours.to(proposed), proposed[rows]))
