@@ -26,7 +26,10 @@ def test_replies_are_stocks(name, tmp_path):
     flags += "--dtype", mode.engine.get("dtype", "float32")
     # The tiny models have no chat template, and Triton's interpreter is slow.
     cases = [case for case in differential.cases() if case.route == "completions"][:12]
-    cases = [replace(case, fields={**case.fields, "max_tokens": 8}) for case in cases]
+    # A random model would also write the ids that have no text, which no controller may.
+    no_text = dict.fromkeys(map(str, range(tiny.NUM_TOKENS, tiny.SIZES["vocab_size"])), -100)
+    short = {"max_tokens": 8, "logit_bias": no_text}
+    cases = [replace(case, fields=case.fields | short) for case in cases]
     with (
         serve(tmp_path, *flags, model=model, env=mode.env) as server,
         closing(Live(f"{server.url}#key={server.api_key}", TIMEOUT_S)) as live,
@@ -34,4 +37,6 @@ def test_replies_are_stocks(name, tmp_path):
         findings = differential.run(live, cases, max(mode.tolerance, 0.005))
         assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
     others = [f"{f.verdict}: {f.case}: {f.detail}" for f in findings if f.verdict != "same"]
-    assert len(others) <= 4 and not any(text.startswith("different") for text in others), others
+    print(*others, sep="\n")
+    # Stock refuses the cases that name ids of a real vocabulary.
+    assert len(others) <= 6 and not any(text.startswith("different") for text in others)
