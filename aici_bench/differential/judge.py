@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
+from aici_bench.backend import Refused
 from aici_bench.differential.answers import Answer, Choice, Position, ask
 from aici_bench.differential.corpus import Case
 from aici_bench.live import Live
@@ -101,10 +102,13 @@ class Judge:
         pairs = enumerate(zip(theirs, mine, strict=False))
         if (at := next((i for i, (a, b) in pairs if a != b), None)) is None:
             return "different"  # the model made the same choices
+        if not self._exists(theirs[at]):
+            return "stock's reply is invalid"
         side = self._preferred(case, index, prompt, theirs[:at], theirs[at], mine[at])
         if side == "neither":
             return "near tie"
-        if not case.has_format or not _is_valid(case, ours):
+        # Only a format gives two masks cause to differ, and it does not hold during thinking.
+        if not case.has_format or stock.reasoning != ours.reasoning or not _is_valid(case, ours):
             return "different"
         if side == "ours":
             return "stock blocks the model's choice"
@@ -147,7 +151,12 @@ class Judge:
 
     def _as_tokens(self, case: Case, stock: Choice, ours: Choice) -> list[list[int]]:
         """The prompt and both texts, for a route that gives no tokens."""
-        prompt = ask(self._live, replace(case.first_token(), route="chat")).prompt
+        chat = replace(case, route="chat")
+        theirs, mine = ask(self._live, chat), ask(self._live, chat, controlled=True)
+        prompt, again = theirs.prompt, [theirs.choices[0], mine.choices[0]]
+        if [*map(_words, again)] == [_words(stock), _words(ours)]:
+            return [prompt, *(choice.tokens for choice in again)]
+        # Rounding has gone another way this time.
         body = {"model": self._live.model, "add_special_tokens": False}
         texts = [
             self._live.post("../tokenize", {**body, "prompt": choice.text})["tokens"]
@@ -161,10 +170,22 @@ class Judge:
                 short += other["token_ids"]  # the EOS, which has no text
         return [prompt, *texts]
 
+    def _exists(self, token: int) -> bool:
+        """A model may have more logits than its tokenizer has tokens, and stock can draw those."""
+        try:
+            body = {"model": self._live.model, "tokens": [token]}
+            return bool(self._live.post("../detokenize", body)["prompt"])
+        except Refused as refusal:
+            return "out of vocabulary" not in str(refusal)
+
     def _next(self, tokens: list[int], **fields: Any) -> dict[str, Any]:
         body = {"model": self._live.model, "prompt": tokens, "max_tokens": 1, "temperature": 0}
         reply = self._live.post("completions", {**body, "return_token_ids": True, **fields})
         return reply["choices"][0]
+
+
+def _words(choice: Choice) -> tuple[str, str]:
+    return choice.reasoning, choice.text
 
 
 def _difference(stock: Choice, ours: Choice) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import log
+from types import SimpleNamespace
 
 import pytest
 
@@ -45,3 +46,14 @@ def test_the_first_requests_are_already_of_every_kind():
     kinds = {case.kind for case in every}
     assert len(every) > 200 and {case.kind for case in every[: len(kinds)]} == kinds
     assert len({(case.route, case.stream) for case in every}) == 8
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"), [("", "stock's reply is invalid"), ("a", "different")]
+)
+def test_only_an_id_with_no_token_excuses_a_mask_on_plain_text(text, verdict):
+    def post(path, body):
+        return {"prompt": text} if "detokenize" in path else {"choices": [{"token_ids": [1]}]}
+
+    judge = Judge(SimpleNamespace(model="m", post=post), tolerance=0.005)
+    assert judge.compare(PLAIN, answer(), answer(text="b", tokens=[2])).verdict == verdict
