@@ -50,9 +50,15 @@ def open_playground(browser, url, key):
     assert faults == []
 
 
+def type_in(page, selector, text):
+    """As `page.fill`, which in Firefox fires no change event and leaves a number as it was."""
+    page.press(selector, "Control+a")
+    page.keyboard.type(text)
+
+
 def sign_in(page, key):
     page.wait_for_selector(".entry")
-    page.fill("#key", key)
+    type_in(page, "#key", key)
     page.press("#key", "Enter")
     page.wait_for_selector("#controllers option", state="attached")
 

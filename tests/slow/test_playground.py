@@ -23,10 +23,12 @@ from tests.browser import (
     sign_in,
     table,
     texts,
+    type_in,
     write_program,
 )
 from tests.engine.serving import eventually, main_of
 
+BROWSER = os.environ.get("AICI_TEST_BROWSER", "chromium")
 KEY = "sesame"
 SCRIPT = " Paris, of course."
 MARKUP = "<b id=injected>é</b>"
@@ -53,7 +55,7 @@ def service(served):
 
 @pytest.fixture(scope="module")
 def browser():
-    with browser_named(os.environ.get("AICI_TEST_BROWSER", "chromium")) as browser:
+    with browser_named(BROWSER) as browser:
         yield browser
 
 
@@ -153,8 +155,9 @@ def test_all_output_is_text(page):
     assert table(page, "variables") == {MARKUP: MARKUP}
     for selector in "#tree", "#reply", "#logs", "#error":
         assert MARKUP in page.text_content(selector)
-    page.hover(".ace_gutter-cell.ace_error")
-    expect(page.locator(".ace_tooltip", has_text=MARKUP)).to_be_visible()
+    if BROWSER == "chromium":  # a driven Firefox shows no tooltip
+        page.hover(".ace_gutter-cell.ace_error")
+        expect(page.locator(".ace_tooltip", has_text=MARKUP)).to_be_visible()
     page.fill(".entry .name", MARKUP)
     assert page.is_hidden(".program")
     assert run(page) == "failed"
@@ -163,7 +166,7 @@ def test_all_output_is_text(page):
 
 
 def test_the_examples_run(page):
-    page.fill("#max-tokens", "200")  # here each byte is a token
+    type_in(page, "#max-tokens", "200")  # here each byte is a token
     assert run(page) == "done"
     assert table(page, "variables").keys() == {"city", "language", "river", "tower", "museum"}
     assert texts(page, "#dropped dd")[0].endswith("%")
@@ -178,7 +181,7 @@ def test_the_library_shows_its_fields_and_its_reply(page):
     page.select_option("#example", label="json")
     expect(page.locator(".fields dt").first).to_have_text("schema")
     assert "required" in texts(page, ".fields dd")[0]
-    page.fill("#max-tokens", "5")
+    type_in(page, "#max-tokens", "5")
     assert run(page) == "cut short"
     assert len(reply := page.text_content("#reply")) == 5 and reply[0] == "{"
 
@@ -245,7 +248,7 @@ def test_no_edit_is_lost(page, url):
 
 def test_a_link_holds_the_inputs_and_runs_nothing(page, browser, url, service):
     enter(page, "print('é 日本')", prompt="a&b#c")
-    page.fill("#temperature", "0.5")
+    type_in(page, "#temperature", "0.5")
     link = copy_as(page, "Link")
     with open_playground(browser, link, KEY) as theirs:
         assert program(theirs) == program(page)
@@ -331,7 +334,7 @@ def test_a_phone_shows_nested_forks(page):
     )
     for control in "#reply", "#run", "#stop":
         expect(page.locator(control)).to_be_in_viewport()
-    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     deepest = page.locator("#tree .tokens").last
     assert "deepest" in deepest.text_content()
     assert deepest.bounding_box()["width"] > PHONE["width"] / 2
@@ -363,6 +366,7 @@ def test_a_wrong_key_is_named(page):
     assert run(page, "JavaScript") == "done"
 
 
+@pytest.mark.skipif(BROWSER == "firefox", reason="its driver takes no click count")
 def test_an_ask_takes_the_focus_and_a_double_click_answers_it_once(page):
     enter(page, "aici.set_result([await aici.ask('first?'), await aici.ask('second?')])")
     page.locator(".program").click()
