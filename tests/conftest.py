@@ -19,15 +19,20 @@ SERVERS = (
 RARE_MODES = (
     *("real-sync", "tight", "no-prefix-cache", "float16", "tensor-parallel", "pipeline-parallel"),
     *("llama4", "gpt-oss", "gpu-runner-gemma", "hybrid", "hybrid-cached", "hybrid-tight"),
-    *("eagle", "draft-model"),
+    *("eagle", "draft-model", "hybrid-mtp", "real-async"),
 )
 REGRESSION = (
     *(f"engine/modes/test_modes.py::test_mode[{name}]" for name in RARE_MODES),
+    "engine/served/test_loops.py::test_real_loops_are_broken_off",
+    "engine/served/test_regression.py::test_every_library_controller_runs_its_sample",
+    "engine/test_bench.py::test_simulated",
     "engine/test_families.py::TestHarmony",
     "engine/test_families.py::TestImages",
     "engine/test_families.py::test_mistral",
     "engine/test_lifecycle.py::test_a_short_soak",
+    "engine/test_lifecycle.py::test_data_parallel_engines_behind_two_api_processes",
     "engine/test_patched.py",
+    "slow/test_packaging.py::test_the_client_installs_alone[lowest]",
 )
 
 
