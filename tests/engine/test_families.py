@@ -126,8 +126,7 @@ class TestQwen3OnTwoRanks(ReasoningChecks):
     def test_verify_tells_right_from_wrong(self, server, monkeypatch):
         monkeypatch.setenv("AICI_API_KEY", server.api_key)
         command = ["verify", "--url", server.url, "--runs=2", "--tolerance=0.005", "--no-bench"]
-        # Left to itself, this random model writes ids that have no text, which no controller may.
-        command.append("--requests=0")
+        command.append("--requests=12")
         with contextlib.redirect_stdout(io.StringIO()) as report:
             assert cli.main(command) == 0, report.getvalue()
         assert "verdict: passed" in report.getvalue()
