@@ -35,7 +35,9 @@ def toward(x, text, strength, start=None):
     last = aici.context()[-size:]
     if start is None:
         pairs = [(n, i) for n in range(size) for i in range(n)]
-        differs = last[aici.tensor([size - n + i for n, i in pairs])] != tokens[[i for _, i in pairs]]
+        differs = (
+            last[aici.tensor([size - n + i for n, i in pairs])] != tokens[[i for _, i in pairs]]
+        )
         misses = aici.tensor([0.0] * size).scatter_reduce([n for n, _ in pairs], differs, "sum")
         count = ((misses == 0) * aici.tensor([*range(size)])).argmax()
     else:

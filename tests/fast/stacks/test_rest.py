@@ -1,7 +1,7 @@
 """`rest()` nests controllers in one sandbox."""
 
-import io
 import datetime
+import io
 import json
 import textwrap
 import zipfile
