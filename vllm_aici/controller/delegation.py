@@ -28,7 +28,7 @@ class Job(Struct, frozen=True, array_like=True):
     last_step: Step | None
 
 
-class Outcome(Struct, frozen=True, array_like=True):
+class GenerationResult(Struct, frozen=True, array_like=True):
     """A finished generation."""
 
     stop: Stop
@@ -39,10 +39,10 @@ class Outcome(Struct, frozen=True, array_like=True):
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_job = msgspec.msgpack.Decoder(Job).decode
-_decode_result = msgspec.msgpack.Decoder(tuple[Outcome, Change]).decode
+_decode_result = msgspec.msgpack.Decoder(tuple[GenerationResult, Change]).decode
 
 
-def delegate(session: Session, instruction: Generate) -> Outcome | None:
+def delegate(session: Session, instruction: Generate) -> GenerationResult | None:
     """Hand a generation over, if that pays. `None` leaves it to the caller."""
     source, link = instruction.source, session.link
     # Free text and a list of options need no grammar, so a worker's compiled ones are no help.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import structs
 
-from vllm_aici.controller.delegation import Outcome, delegate, open_job
+from vllm_aici.controller.delegation import GenerationResult, delegate, open_job
 from vllm_aici.controller.link import Channel
 from vllm_aici.controller.session import Generated, Session, swap_session
 from vllm_aici.controller.watched import Watched
@@ -23,7 +23,7 @@ def generate(
     sampling: Sampling | None = None,
     constraint: Constraint | None = None,
     checks: Iterable[Check] = (),
-) -> Outcome:
+) -> GenerationResult:
     """`sampling` is for this generation alone. `constraint` stands in for `instruction.source`."""
     if constraint is not None:
         session.undo_heal()  # it is already made, and knows nothing of the removed bytes
@@ -58,11 +58,11 @@ def _run(
     instruction: Generate,
     constraint: Constraint | None = None,
     checks: Iterable[Check] = (),
-) -> Outcome:
+) -> GenerationResult:
     generation = Generation(session.vocabulary, instruction, constraint, checks)
     session.run(
         Watched(session, generation, instruction) if session.watches else generation, instruction
     )
     output = generation.output
     assert generation.stop is not None
-    return Outcome(generation.stop, output.tokens, output.result(), generation.warnings)
+    return GenerationResult(generation.stop, output.tokens, output.result(), generation.warnings)

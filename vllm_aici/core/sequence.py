@@ -44,8 +44,8 @@ class Sequence:
     pad: int = 0
     given: Given = field(default_factory=Given)
 
-    call: Call | None = None  # what the guest waits for; `None` while it thinks
-    mask: bytes | None = None  # of the next token, or of the last while the guest thinks
+    call: Call | None = None  # what the guest waits for; `None` until the guest answers
+    mask: bytes | None = None  # of the next token, or of the last until the guest answers
     path: tuple[Draft, ...] = ()  # the drafts of its lease that are still to come
     then: list[int] = field(default_factory=list)  # likely to be forced after its latest `Sample`
     overrun: int = 0  # how far its latest `Sample` may go past the request's limit
@@ -83,7 +83,7 @@ class Sequence:
         return True
 
     @property
-    def thinking(self) -> bool:
+    def owes_answer(self) -> bool:
         return self.call is None and self.finish_reason is None
 
     def tokens(self, start: int, stop: int) -> list[int]:

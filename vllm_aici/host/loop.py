@@ -34,9 +34,9 @@ class Host:
         return run is not None and self.supervisor.answer(run, ask_id, json)
 
     @property
-    def thinking(self) -> bool:
+    def owes_answer(self) -> bool:
         """Whether any controller owes an answer."""
-        return any(sequence.thinking for run in self._runs for sequence in run.live.values())
+        return any(sequence.owes_answer for run in self._runs for sequence in run.live.values())
 
     def prepare(self, admit: bool = True) -> bool:
         """Apply what controllers have said. Return whether a forward pass has work to do."""
@@ -45,7 +45,7 @@ class Host:
         self.pump(0)
         deadline = time.monotonic() + IDLE_WAIT_S
         while not self._backend.schedule():
-            if (remaining := deadline - time.monotonic()) <= 0 or not self.thinking:
+            if (remaining := deadline - time.monotonic()) <= 0 or not self.owes_answer:
                 return False
             self.pump(remaining)
         return True

@@ -122,7 +122,7 @@ class ScriptedGuest:
             assert reply.tokens == [(t, logprob(self.context, t)) for t in range(call.k)]
         elif isinstance(reply, p.Continuations):
             assert all(beam.logprob == self._score(beam.tokens) for beam in reply.beams)
-        self.think(getattr(reply, "drafts", ()))
+        self.answer(getattr(reply, "drafts", ()))
 
     def fork(self, replies):
         steps, skip = self.steps, self.call.skip
@@ -131,7 +131,7 @@ class ScriptedGuest:
             guest.id, guest.steps, guest.call = reply.seq_id, steps[branch * skip :], None
             guest.answers += branch
             self.pool.adopt(guest)
-            guest.think()
+            guest.answer()
         return guests[1:]
 
     def kill(self):
@@ -145,7 +145,7 @@ class ScriptedGuest:
     def context(self):
         return self.pad + self.tokens
 
-    def think(self, drafts=()):
+    def answer(self, drafts=()):
         """Go on to the next call."""
         self.due = self.pool.clock.now + self.delays[self.answers % len(self.delays)]
         self.answers += 1
@@ -234,7 +234,7 @@ class ScriptedPool:
     def spawn(self, start):
         guest = ScriptedGuest(self, start.arg, start.prompt)
         self.adopt(guest)
-        guest.think()
+        guest.answer()
         return guest
 
     def adopt(self, guest):

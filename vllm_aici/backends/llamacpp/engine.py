@@ -90,7 +90,7 @@ class Engine:
             for _ in range(self._commands.qsize()):
                 self._commands.get()()
             try:
-                busy = self.host.turn(self.model) or self.host.thinking
+                busy = self.host.turn(self.model) or self.host.owes_answer
             except Exception:
                 logger.exception("A step failed")
                 self._fail_all(FAILED)

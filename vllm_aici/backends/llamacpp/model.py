@@ -103,7 +103,9 @@ class LlamaModel:
 
     def _worth_waiting(self) -> bool:
         """A pass costs little more with another sequence in it, so wait a little for answers."""
-        late = next((s for s in self._states.values() if s.awaited and s.sequence.thinking), None)
+        late = next(
+            (s for s in self._states.values() if s.awaited and s.sequence.owes_answer), None
+        )
         if late is None:
             return False
         now = time.monotonic()
@@ -113,7 +115,7 @@ class LlamaModel:
 
     def _advance(self, state: _State) -> None:
         sequence = state.sequence
-        if sequence.thinking or (state.answer and not sequence.finish_reason):
+        if sequence.owes_answer or (state.answer and not sequence.finish_reason):
             return
         match sequence.call:
             case p.Sample() if draft := drafting.draft_for(state.run, sequence):

@@ -14,7 +14,7 @@ class Phase(Enum):
     POSTPONED = auto()  # its latest token is delivered once the next pass has begun
     SAMPLING = auto()
     SAMPLING_BEFORE_EDIT = auto()  # the controller expects to edit once it has these tokens
-    THINKING = auto()  # the controller owes an answer
+    ANSWERING = auto()  # the controller owes an answer
     EDITING = auto()  # that answer is probably an edit
     PROBING = auto()  # it has asked for log probabilities
     RESTING = auto()  # it waits for another fork, for its client or for sandboxes
@@ -33,7 +33,7 @@ class Progress(NamedTuple):
     """Of a segment that still continues its sequence. Both count the draws in flight as made."""
 
     room: int  # tokens until the sequence's limit
-    wanted: int  # draws that the controller has asked for or, while it thinks, that may go ahead
+    wanted: int  # draws that the controller has asked for or, until it answers, that may go ahead
 
 
 def decide(
@@ -46,10 +46,10 @@ def decide(
             return Action.RESTART
         may_guess = phase is Phase.SAMPLING and not slow
         runs = progress.wanted > 0 or may_guess
-    elif phase is Phase.THINKING or phase is Phase.EDITING:
+    elif phase is Phase.ANSWERING or phase is Phase.EDITING:
         if progress is None or (slow and crowded):
             return Action.RETIRE
-        runs = progress.wanted > 0 and phase is Phase.THINKING and not (slow or careful)
+        runs = progress.wanted > 0 and phase is Phase.ANSWERING and not (slow or careful)
     else:
         return _ALWAYS[phase]
     return Action.RUN if runs and progress.room > 0 else Action.HOLD

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Step:
+class EngineStep:
     """A forward pass in flight."""
 
     scheduled_at: float
@@ -88,7 +88,7 @@ class Driver:
         self._scheduler = scheduler
         self._take_drafts = take_drafts
         self._clock = StepClock(context.config.step_timeout_ms / 1000)
-        self._steps: deque[Step] = deque()
+        self._steps: deque[EngineStep] = deque()
         self._metrics = MetricsFeed(self.supervisor, scheduler.parallel_config.data_parallel_index)
         self._run_ended = False
         self._synchronous = scheduler.vllm_config.max_concurrent_batches == 1
@@ -179,7 +179,7 @@ class Driver:
             self._begin_step(output)
 
     def _begin_step(self, output: SchedulerOutput) -> None:
-        step = Step(self._scheduled_at, output.total_num_scheduled_tokens, [])
+        step = EngineStep(self._scheduled_at, output.total_num_scheduled_tokens, [])
         computed: Counter[Run] = Counter()
         for request_id, num_tokens in output.num_scheduled_tokens.items():
             if (state := self.sequences.by_segment.get(request_id)) is None:
@@ -322,7 +322,7 @@ class Driver:
             s.sequence.reads_drafts for s in states
         )
 
-    def _next_drafts(self, ended: Step) -> dict[str, list[int]]:
+    def _next_drafts(self, ended: EngineStep) -> dict[str, list[int]]:
         """Those made after this step, for controllers to mask. Wrong ones would only lose work."""
         # Once a later step may sample, asking would wait for its drafts too.
         if not ended.has_drafts or any(step.has_masks for step in self._steps):
@@ -384,13 +384,13 @@ class Driver:
         """
         waits: dict[SequenceState, float] = {}
         start, until_s = time.monotonic(), limit_s
-        pending = [state for state in states if state.sequence.thinking]
+        pending = [state for state in states if state.sequence.owes_answer]
         while pending and (remaining := start + until_s - time.monotonic()) > 0:
             self.host.pump(remaining)
             waited, before = time.monotonic() - start, len(pending)
             if waited > NEGLIGIBLE_S:
-                waits.update((state, waited) for state in pending if not state.sequence.thinking)
-            pending = [state for state in pending if state.sequence.thinking]
+                waits.update((state, waited) for state in pending if not state.sequence.owes_answer)
+            pending = [state for state in pending if state.sequence.owes_answer]
             if len(pending) < before:
                 until_s = max(until_s, min(waited + limit_s, most_s))
         if limit_s >= self._clock.timeout_s:

@@ -64,7 +64,7 @@ class SequenceManager:
             for state in states:
                 state.backoff, state.started = copy.copy(parent.backoff), parent.started
                 state.awaited = parent.awaited
-                state.between_calls = Phase.EDITING if parent.awaited else Phase.THINKING
+                state.between_calls = Phase.EDITING if parent.awaited else Phase.ANSWERING
             self.prefills.add(birth.context, [parent, *states], len(states) * FORK_S >= step_s)
 
     def reconcile(self, careful: bool, clock: StepClock) -> bool:
@@ -137,7 +137,7 @@ class SequenceManager:
 
     def on_output(self, state: SequenceState, output: EngineCoreOutput, under: Conditions) -> None:
         if state.between_calls is Phase.POSTPONED:
-            state.between_calls = Phase.THINKING
+            state.between_calls = Phase.ANSWERING
         if state.segment is not None and state.segment.request_id == output.request_id:
             if state.current:
                 self._on_draws(state, output, under)
@@ -156,16 +156,16 @@ class SequenceManager:
         if len(draws) < len(output.new_token_ids):
             state.outdate()  # vLLM accepted a draft that the sampler hook did not treat
         self._deliver(Output(state.run, state.sequence, draws, under.drafts))
-        if isinstance(sample, p.Sample) and state.sequence.thinking:
+        if isinstance(sample, p.Sample) and state.sequence.owes_answer:
             state.awaited = True
             is_worth_a_wait = sample.edit_likely or state.sequence.expects_draft
-            state.between_calls = Phase.EDITING if is_worth_a_wait else Phase.THINKING
+            state.between_calls = Phase.EDITING if is_worth_a_wait else Phase.ANSWERING
             state.backoff.on_question()
 
     def _advance(self, state: SequenceState, careful: bool, crowded: bool) -> None:
         keep_up(state)
         progress = state.progress
-        if progress is None and state.sequence.thinking and self._may_go_on(state):
+        if progress is None and state.sequence.owes_answer and self._may_go_on(state):
             progress = Progress(room=0, wanted=0)
         state.action = decide(state.phase, progress, state.backoff.slow, careful, crowded)
         match state.action:
@@ -197,7 +197,7 @@ class SequenceManager:
             return False
         if self._may_guess:
             return bool(segment.draft)
-        return state.sequence.thinking or segment.num_output_placeholders > 0
+        return state.sequence.owes_answer or segment.num_output_placeholders > 0
 
     def _may_go_on(self, state: SequenceState) -> bool:
         """Whether an outdated segment is worth keeping until its controller has answered."""

@@ -58,7 +58,7 @@ class SequenceState:
     started: bool = False
     wrong_foresights: int = 0  # less the right ones
     awaited: bool = False  # the batch has yet to wait for the answer that is due
-    between_calls: Phase = Phase.THINKING  # what `core` cannot tell: POSTPONED or EDITING
+    between_calls: Phase = Phase.ANSWERING  # what `core` cannot tell: POSTPONED or EDITING
     action: Action = Action.HOLD  # for the coming step
 
     @property
