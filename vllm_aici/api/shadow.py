@@ -169,7 +169,7 @@ class Shadows:
             self._supervisor.submit(run)
             self._supervisor.admit()
         self._supervisor.act(run)
-        while run.sequences[0].thinking:
+        while run.sequences[0].owes_answer:
             self._supervisor.pump(_PUMP_S)
 
     def _end(self, run: Run) -> dict[str, int]:

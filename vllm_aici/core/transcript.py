@@ -50,17 +50,20 @@ class _Fork:
             self._decode_all()
         else:
             self.text += self._decoder.decode(added)
-        return wire.Piece(
+        piece = wire.Piece(
             "forced" if event.forced else "sampled",
             event.backtrack,
             len(before[len(kept) :].encode()),
             event.tokens,
             self.text[len(kept) :],
-            *((step.dropped_mass, step.logprob, step.top, step.entropy) if step else ()),
-            drawn_logprob=step.drawn_logprob if step else None,
             drafted=event.drafted,
             reason=event.reason,
         )
+        if step:
+            piece.dropped_mass, piece.entropy = step.dropped_mass, step.entropy
+            piece.logprob, piece.drawn_logprob = step.logprob, step.drawn_logprob
+            piece.top_logprobs = step.top
+        return piece
 
     def flush(self) -> str:
         tail = self._decoder.decode(b"", final=True)

@@ -20,7 +20,7 @@ class Check(Protocol):
     def pending_from(self) -> int:
         """No later fault starts before this offset, so the text before it can be streamed."""
 
-    def inspect(self, text: bytes, final: bool) -> Fault | None:
+    def inspect(self, text: bytes | bytearray, final: bool) -> Fault | None:
         """Called after each token, and with `final` before a complete text ends.
 
         `text` may be the generation's own buffer, which changes after the call. Reading all of it
@@ -44,7 +44,7 @@ class Resumed:
     def pending_from(self) -> int:
         return max(0, self._check.pending_from - self._shift)
 
-    def inspect(self, text: bytes, final: bool) -> Fault | None:
+    def inspect(self, text: bytes | bytearray, final: bool) -> Fault | None:
         shift = self._shift
         self._text += text[len(self._text) - shift :]
         fault = self._check.inspect(self._text, final)

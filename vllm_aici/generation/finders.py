@@ -3,7 +3,7 @@
 import itertools
 import sys
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from typing import Protocol
 
@@ -19,7 +19,7 @@ _MAX_BEGINNINGS = 64
 _HAVE_TWINS = frozenset("K;`")
 
 
-class Finder(Protocol):
+class Finder(Hashable, Protocol):
     is_ascii: bool  # no other character can be part of a match
     reach: int  # how many characters ahead of a match can decide it
 

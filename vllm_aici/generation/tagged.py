@@ -79,7 +79,7 @@ class _ValuesCheck:
     def pending_from(self) -> int:
         return self._length if self._waits_from is None else self._waits_from
 
-    def inspect(self, text: bytes, final: bool) -> Fault | None:
+    def inspect(self, text: bytes | bytearray, final: bool) -> Fault | None:
         if self._waits_from is None:
             places = ((text.find(o, max(0, self._length - len(o))), len(o)) for o in self._openers)
             self._waits_from = min((at + size for at, size in places if at >= 0), default=None)

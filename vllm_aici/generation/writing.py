@@ -86,7 +86,8 @@ class Writing:
         return self.exclusions.at(len(self.output.tokens))
 
     def forced(self) -> list[int]:
-        forced = self.generate.fast_forward and getattr(self.constraint, "forced_tokens", list)()
+        tell = getattr(self.constraint, "forced_tokens", None)
+        forced: list[int] = tell() if tell and self.generate.fast_forward else []
         if not forced and self.matcher and self.rules:
             return decoys.due_end(self.vocabulary, self.matcher.allowed())
         return forced or []

@@ -70,7 +70,7 @@ class PrepareCheck:
         self._tables = tables
         self._retries = 0
 
-    def inspect(self, text: bytes, final: bool) -> Fault | None:
+    def inspect(self, text: bytes | bytearray, final: bool) -> Fault | None:
         if not final:
             return None
         try:
@@ -88,7 +88,7 @@ class PrepareCheck:
         pass
 
 
-def _culprit(text: bytes, message: str, attempt: int) -> int:
+def _culprit(text: bytes | bytearray, message: str, attempt: int) -> int:
     """Where to go back to: the name that `message` blames, or a clause if that does not help."""
     blamed = re.search(r"(?:: |function )([^:]+?)(?:\(\))?$", message)
     parts = map(re.escape, blamed[1].split(".")) if blamed else ()

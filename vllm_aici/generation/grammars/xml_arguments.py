@@ -87,7 +87,7 @@ class Arguments:
         self.is_exact &= is_one and not any_order
         return [Either([self._object(each, json_rule, any_order) for each in self._objects])]
 
-    def read(self, text: bytes) -> Iterator[Argument]:
+    def read(self, text: bytes | bytearray) -> Iterator[Argument]:
         before, after, closer, lead = (re.escape(part.encode()) for part in self.style[:4])
         after = after.replace(re.escape(b"{raw}"), b"(?P<raw>true|false)")
         lead = rb"\s*" + lead if lead else b""

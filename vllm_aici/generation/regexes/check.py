@@ -21,7 +21,7 @@ class RegexCheck:
         self._pattern = searcher(pattern).whole
         self._retries = 0
 
-    def inspect(self, text: bytes, final: bool) -> Fault | None:
+    def inspect(self, text: bytes | bytearray, final: bool) -> Fault | None:
         chars, _ = codecs.utf_8_decode(text)  # less a character that is not finished
         if self._is_lost(chars):
             lost = bisect_left(range(len(chars)), True, key=lambda n: self._is_lost(chars[:n]))

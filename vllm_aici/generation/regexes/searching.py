@@ -33,7 +33,7 @@ def searcher(pattern: str, ignore_case: bool = False) -> Searcher:
             for waits in (False, True)
         )
     except regex.error as error:
-        raise ValueError(error.msg) from None
+        raise ValueError(error.msg) from None  # type: ignore[attr-defined]
     looks = (node for node in syntax.walk(tree) if isinstance(node, Look) and node != START)
     return Searcher(whole, growing, any(look.is_behind for look in looks))
 

@@ -156,7 +156,7 @@ def _arguments(form: CallFormat, tool: Tool) -> Tag:
         style = STYLES[form.style]
         line = "\n" * style.has_lines
         opener = style.before_key + INPUT + style.after_key.format(raw="true")
-        lead = [_SPACE, style.lead] if style.lead else []
+        lead: list[str | Tag] = [_SPACE, style.lead] if style.lead else []
         grammar = _enclosed(parsed, line, line + style.closer)
         return _row(_SPACE, opener, *lead, grammar, _SPACE)
     parsed.escape_for_json()

@@ -26,7 +26,7 @@ _NOT_BLANK = tuple(bytes([byte]) for byte in b'"[]{}-0123456789tfn')
 
 
 def fault_in(
-    value: Value, text: bytes, reason: str, is_stuck: bool, start: int | None = None
+    value: Value, text: bytes | bytearray, reason: str, is_stuck: bool, start: int | None = None
 ) -> Fault:
     """Write `value` again, or what follows `start`.
 
@@ -84,7 +84,7 @@ class SchemaCheck:
         shape = self._shape_at(scanner.next_path()) if self._root.is_checked else None
         return held_from(scanner) if shape and shape.is_loose else self._length
 
-    def inspect(self, text: bytes, final: bool) -> Fault | None:
+    def inspect(self, text: bytes | bytearray, final: bool) -> Fault | None:
         self._length = len(text)
         for value in self._scanner.scan(text, final) if self._scanner else ():
             if not (value.is_key or self._root.is_checked):
@@ -112,7 +112,7 @@ class SchemaCheck:
             shape = shape.child(step)
         return shape
 
-    def _repeated(self, value: Value, text: bytes) -> Fault | None:
+    def _repeated(self, value: Value, text: bytes | bytearray) -> Fault | None:
         if not value.path:
             return None
         holder, step = value.path[:-1], value.path[-1]
@@ -128,7 +128,7 @@ class SchemaCheck:
             self._fault(value, text, reason, _STUCK_ON_REPEATS) if first < value.known_at else None
         )
 
-    def _invalid(self, value: Value, text: bytes) -> Fault | None:
+    def _invalid(self, value: Value, text: bytes | bytearray) -> Fault | None:
         if value.is_key or not (shape := self._shape_at(value.path)) or not shape.is_loose:
             return None
         own = text[value.start : value.end]
@@ -142,7 +142,12 @@ class SchemaCheck:
         )
 
     def _fault(
-        self, value: Value, text: bytes, reason: str, patience: int, start: int | None = None
+        self,
+        value: Value,
+        text: bytes | bytearray,
+        reason: str,
+        patience: int,
+        start: int | None = None,
     ) -> Fault:
         earlier = self._retries[place := value.previous or value.start]
         if earlier == MAX_RETRIES_AT_A_PLACE or self._retries.total() == MAX_RETRIES:

@@ -63,7 +63,7 @@ class DecoyCheck:
         self.pending_from = 0
         self._length = 0
 
-    def inspect(self, text: bytes, final: bool) -> Fault | None:
+    def inspect(self, text: bytes | bytearray, final: bool) -> Fault | None:
         end, self._length = text.find(END, self._length), len(text)
         if end >= 0:
             escape = _ENDED_ESCAPE.search(text, max(0, end - _LONGEST_ESCAPE), end)
@@ -78,7 +78,7 @@ class DecoyCheck:
         self._length = min(self._length, length)
 
 
-def _begun_key(text: bytes, end: int) -> int:
+def _begun_key(text: bytes | bytearray, end: int) -> int:
     """The offset of the comma, if `text[:end]` may end in a decoy key; otherwise `end`."""
     comma = text.rfind(b",", max(0, end - _LONGEST_KEY), end)
     return comma if comma >= 0 and _BEGUN_KEY.fullmatch(text, comma, end) else end

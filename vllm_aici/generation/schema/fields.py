@@ -59,7 +59,7 @@ class FieldCheck:
         is_checked = _general(self._scanner.next_path()) in self._patterns
         return held_from(self._scanner) if is_checked else self._length
 
-    def inspect(self, text: bytes, final: bool) -> Fault | None:
+    def inspect(self, text: bytes | bytearray, final: bool) -> Fault | None:
         self._length = len(text)
         for value in self._scanner.scan(text, final):
             path = _general(value.path)

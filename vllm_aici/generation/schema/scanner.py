@@ -81,7 +81,7 @@ class Scanner:
         """Where the latest lexeme ends. Only separators stand between there and `position`."""
         return self._read[-1].end if self._read else 0
 
-    def scan(self, text: bytes, final: bool = False) -> list[Value]:
+    def scan(self, text: bytes | bytearray, final: bool = False) -> list[Value]:
         """The values and keys that have closed since the last call. `text` is all of the text.
 
         A number, `true`, `false` or `null` closes at the byte after it, or when `final` is set.
@@ -124,7 +124,7 @@ class Scanner:
                 self.open.append(container)
         self.position, self.seen = min(self.position, length), min(self.seen, length)
 
-    def _take(self, text: bytes, start: int, end: int) -> _Lexeme:
+    def _take(self, text: bytes | bytearray, start: int, end: int) -> _Lexeme:
         first, container = text[start], None
         previous = self.last_end if text.find(b",", self.last_end, start) >= 0 else None
         if first in b"[{":
@@ -146,7 +146,7 @@ class Scanner:
         return _Lexeme(start, end, value, container)
 
 
-def _end_of(text: bytes, start: int, seen: int, final: bool) -> int | None:
+def _end_of(text: bytes | bytearray, start: int, seen: int, final: bool) -> int | None:
     """Where the lexeme at `start` ends, if it has. No string has ended within `text[:seen]`."""
     if start == len(text):
         return None
@@ -165,6 +165,6 @@ def _end_of(text: bytes, start: int, seen: int, final: bool) -> int | None:
     return None
 
 
-def values(text: bytes) -> list[Value]:
+def values(text: bytes | bytearray) -> list[Value]:
     """The values of a whole document, each before the one that holds it."""
     return [value for value in Scanner().scan(text, final=True) if not value.is_key]

@@ -96,7 +96,7 @@ class Rewriter:
         self._sources = sources
         self._edits: list[tuple[Value, bytes]] = []
 
-    def read(self, value: Value, text: bytes) -> None:
+    def read(self, value: Value, text: bytes | bytearray) -> None:
         """`value` has just closed."""
         if not self._sources.are_given or text[value.start] != ord('"'):
             return
@@ -112,7 +112,7 @@ class Rewriter:
         while self._edits and self._edits[-1][0].known_at > length:
             self._edits.pop()
 
-    def edited(self, text: bytes, exact_decimals: bool = False) -> bytes:
+    def edited(self, text: bytes | bytearray, exact_decimals: bool = False) -> bytes:
         """With `exact_decimals`, `text` is a whole document, and each `Decimal` gets quotes.
 
         Pydantic reads a bare number as a float first, which loses digits.
@@ -124,7 +124,7 @@ class Rewriter:
             done = value.end
         return b"".join([*pieces, text[done:]])
 
-    def _decimals(self, text: bytes) -> Iterator[tuple[Value, bytes]]:
+    def _decimals(self, text: bytes | bytearray) -> Iterator[tuple[Value, bytes]]:
         for value in values(text) if _DECIMAL in repr(self._schema) else ():
             if value.is_bare and text[value.start] not in b"tfn":
                 options = _options_at(value.path, self._schema)

@@ -105,7 +105,7 @@ class _Validators:
         self._retries: Counter[Path] = Counter()
         self._validated = 0  # the length of the text that last passed
 
-    def inspect(self, text: bytes, final: bool) -> Fault | None:
+    def inspect(self, text: bytes | bytearray, final: bool) -> Fault | None:
         closed = [value for value in self._scanner.scan(text, final) if not value.is_key]
         for value in closed:
             self._closed[value.path] = value
@@ -135,7 +135,7 @@ class _Validators:
         # What is written again is validated as soon as it closes.
         self._validated = 0
 
-    def _fault(self, errors: list[Any], text: bytes, final: bool) -> Fault | None:
+    def _fault(self, errors: list[Any], text: bytes | bytearray, final: bool) -> Fault | None:
         for error in errors:
             if value := self._closed.get(self._path_of(error["loc"], errors)):
                 break
