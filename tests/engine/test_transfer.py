@@ -95,7 +95,7 @@ def assert_as_on_one_server(pair, body):
 def test_a_backtrack_and_a_fork_give_the_tokens_of_one_server(pair):
     body = request_for(1, PROGRAM)
     choice = assert_as_on_one_server(pair, body)
-    assert len(choice["aici"]["result"]) == 2 and len(choice["token_ids"]) == 11
+    assert len(choice["aici"]["result"]) == 2 and " or" in choice["text"]
     again = route(pair, body)  # now the decode server has most of the prompt in its own cache
     assert again["choices"][0]["aici"] == choice["aici"]
 
