@@ -107,8 +107,10 @@ class Judge:
         side = self._preferred(case, index, prompt, theirs[:at], theirs[at], mine[at])
         if side == "neither":
             return "near tie"
-        # Only a format gives two masks cause to differ, and it does not hold during thinking.
-        if not case.has_format or stock.reasoning != ours.reasoning or not _is_valid(case, ours):
+        # Only a format gives two masks cause to differ. Its one effect on thinking is that we open
+        # the block, where the parser waits for one.
+        thinks_otherwise = at > 0 and stock.reasoning != ours.reasoning
+        if not case.has_format or thinks_otherwise or not _is_valid(case, ours):
             return "different"
         if side == "ours":
             return "stock blocks the model's choice"
