@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from vllm_aici.generation.finders import OPEN, Finder
+from vllm_aici.generation.finders import OPEN, Finder, beyond_ascii
 from vllm_aici.generation.reading import Reading, compositions, is_mark
 from vllm_aici.vocabulary import Vocabulary
 
@@ -120,6 +120,13 @@ class Search:
             return True
         variants = (chars[:-1] + char for char in compositions(chars[-1]))
         return any(probe(variant, start, False) is not None for variant in variants)
+
+
+def preload(vocabulary: Vocabulary) -> None:
+    """Work out what every search for a regex needs, so that each sandbox need not."""
+    beyond_ascii(vocabulary)
+    for byte in range(128):
+        compositions(chr(byte))
 
 
 @lru_cache(maxsize=16)

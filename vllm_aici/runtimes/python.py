@@ -12,7 +12,7 @@ from vllm_aici.controller import chat
 from vllm_aici.controller.api.driver import run_program
 from vllm_aici.controller.session import Cancelled, Session
 from vllm_aici.errors import ControllerError
-from vllm_aici.generation import constraints
+from vllm_aici.generation import constraints, search
 from vllm_aici.protocol import Program
 from vllm_aici.runtimes.python_sources import Sources, defined_once
 from vllm_aici.runtimes.tracebacks import describe
@@ -38,6 +38,7 @@ def preload(vocabulary: Vocabulary) -> None:
         importlib.import_module(name)
     constraints.preload(vocabulary)
     chat.preload(vocabulary)
+    search.preload(vocabulary)
 
 
 def run(session: Session, program: Program) -> None:
