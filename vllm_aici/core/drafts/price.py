@@ -20,3 +20,7 @@ class Price(NamedTuple):
         position. So in a full batch only a token that is nearly certain pays.
         """
         return cls(batch / (batch + pass_cost), least_gain, min(most, MAX_DRAFTS))
+
+    def in_a_crowd(self) -> "Price":
+        """Only long drafts of likely tokens."""
+        return Price(max(self.least_chance, 0.6), max(self.least_gain, 4.0), self.most)

@@ -35,6 +35,9 @@ from vllm_aici.core.sequence import Sequence
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
 
+# The drafts of more sequences than this lengthen a step, which slows the requests that have none.
+_CROWD = 16
+
 
 class Drafts:
     def __init__(self, scheduler: "Scheduler", context: Context) -> None:
@@ -56,7 +59,8 @@ class Drafts:
         is_synchronous = self._scheduler.vllm_config.max_concurrent_batches == 1
         self.are_awaited = is_synchronous or (is_brief and 2 * num_drafting > batch)
         gain = GAIN_FOR_A_WAIT if self.are_awaited else GAIN_FOR_A_STEP
-        self._context.price = Price.of(batch, clock.pass_cost.positions, gain)
+        price = Price.of(batch, clock.pass_cost.positions, gain)
+        self._context.price = price.in_a_crowd() if num_drafting > _CROWD else price
 
     def offer(self, states: Collection[SequenceState], budget: Budget, spare_tokens: int) -> None:
         """Put a draft behind the token that each running segment is about to compute."""
