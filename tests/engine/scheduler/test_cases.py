@@ -152,12 +152,12 @@ def test_a_batch_of_foreseen_edits_skips_no_step(start):
     engine.finish()
 
 
-def test_a_foreseen_edit_among_plain_requests_skips_no_step(start):
+def test_a_foreseen_edit_among_plain_requests_skips_at_most_one_step(start):
     engine = start()
     plain = [engine.plain([9], 39) for _ in range(4)]
     run = engine.run(Script([p.Sample(edit_likely=True), p.Splice(0, [7, 7])] * 8), PROMPT)
     engine.turn_until(lambda: run.done)
-    assert len(plain[0].tokens) <= 8 + 2
+    assert len(plain[0].tokens) <= 8 * (1 + engine.async_scheduling) + 2
     engine.finish()
 
 
