@@ -35,6 +35,7 @@ class Job:
     stream: bool = False  # for a plain request
     controllers: str = ""  # a stack as JSON, for /v1/completions
     chat: bool = False  # the prompt is a user's message, for /v1/chat/completions in its place
+    tools: Sequence[Mapping[str, Any]] = ()  # of a chat
     prediction: str = ""  # of a chat's reply
     ngrams: bool = False  # for the simulated server that has vLLM's n-gram speculation
     beam_width: int = 0  # for vLLM's own beam search, on a live server
@@ -46,6 +47,7 @@ class Reply:
     usage: Usage = field(default_factory=Usage)  # zeros without a controller
     result: Any = None
     tokens: int = 0  # of a completion that is not streamed
+    prompt_tokens: int = 0  # likewise
     forks: tuple[str, ...] = ()  # the text of each, from /v1/run
 
 
@@ -53,6 +55,10 @@ class Reply:
 class Batch:
     seconds: float
     replies: list[Reply]
+
+    @property
+    def tokens(self) -> int:
+        return sum(reply.tokens for reply in self.replies)
 
 
 class Backend(Protocol):

@@ -17,11 +17,13 @@ from aici_bench.live import Live
 from aici_bench.measure import Row, Trials
 from aici_bench.simulation.simulated import Simulated
 from aici_bench.workloads import (
+    agents,
     constrained,
     extraction,
     latency,
     llama,
     long_replies,
+    offline,
     overhead,
     prediction,
     samplers,
@@ -52,6 +54,7 @@ WORKLOADS = {
     "free": Workload("Free generation", overhead.free, _HIDDEN),
     "drafts": Workload("Speculation under a grammar", overhead.drafts, _HIDDEN),
     "stack": Workload("A stack of three", stacks.throughput),
+    "agent": Workload("An idle guard", agents.idle_guard, "it needs a context of 100,000 tokens"),
     "template": Workload("Four-field template", latency.template),
     "fork": Workload("8-way fork", latency.fork),
     "backtrack": Workload("Backtrack", latency.backtrack),
@@ -70,6 +73,10 @@ GGUF_WORKLOADS = {
     "llama-json": Workload("JSON Schema", llama.json_schema),
     "llama-fork": Workload("8-way fork", llama.fork),
 }
+OFFLINE_WORKLOADS = {"offline": Workload("A typed program's batch", offline.typed_batch)}
+# These run only with their option, and no other runs with it.
+_APART = {"gguf": GGUF_WORKLOADS, "offline": OFFLINE_WORKLOADS}
+_Place = Backend | llama.Gguf | offline.Offline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,6 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument(
         "--gguf", type=Path, metavar="FILE", help="use llama.cpp on this model instead"
     )
+    where.add_argument("--offline", metavar="MODEL", help="use a `vllm.LLM` of this model instead")
     parser.add_argument(
         "--only",
         type=_names,
@@ -115,9 +123,7 @@ def main(args: argparse.Namespace) -> int:
     if not 0 < args.timeout <= 1e6:
         raise ValueError(f"--timeout must be between 0 and a million seconds, not {args.timeout}")
     unseen = [case.schema for case in schemas.read_cases(args.unseen)] if args.unseen else []
-    workloads = GGUF_WORKLOADS if args.gguf else WORKLOADS
-    if other := [name for name in args.only or () if name not in workloads]:
-        raise ValueError(f"{other[0]} runs only {'without' if args.gguf else 'with'} --gguf")
+    workloads = _choose(args)
     progress = _Progress(args.quiet)
     started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     setup = machine.describe()
@@ -127,11 +133,10 @@ def main(args: argparse.Namespace) -> int:
         output = sys.stdout
         if args.output:
             output = stack.enter_context(open(args.output, "w", encoding="utf-8", newline=""))
-        names = [name for name in workloads if not args.only or name in args.only]
         rows = []
-        for index, name in enumerate(names, 1):
-            progress.stage = f"{index}/{len(names)} {name}"
-            rows += _run(workloads[name], backend, Trials(name, args.repeats, progress, unseen))
+        for index, (name, workload) in enumerate(workloads.items(), 1):
+            progress.stage = f"{index}/{len(workloads)} {name}"
+            rows += _run(workload, backend, Trials(name, args.repeats, progress, unseen))
         setup |= backend.describe() | {"repeats": str(args.repeats)}
         label = args.label.encode(errors="replace").decode()
         output.write(FORMATS[args.format](Report(backend.name, started, label, setup, rows)))
@@ -141,20 +146,32 @@ def main(args: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _open(args: argparse.Namespace, progress: Callable[[str], None]) -> Backend | llama.Gguf:
+def _choose(args: argparse.Namespace) -> dict[str, Workload]:
+    given = next((option for option in _APART if getattr(args, option)), None)
+    workloads = _APART[given] if given else WORKLOADS
+    for name in args.only or ():
+        if name not in workloads:
+            needed = next((option for option in _APART if name in _APART[option]), None)
+            how = f"with --{needed}" if needed else f"without --{given}"
+            raise ValueError(f"{name} runs only {how}")
+    return {name: each for name, each in workloads.items() if name in (args.only or workloads)}
+
+
+def _open(args: argparse.Namespace, progress: Callable[[str], None]) -> _Place:
     if args.gguf:
         return llama.Gguf(args.gguf, args.timeout)
-    if not args.simulated:
+    if not (args.simulated or args.offline):
         try:
             return Live(args.url or default_url(), args.timeout)
         except BenchError as error:
             raise ValueError(f"{error}. Without a server, try --simulated") from None
     if importlib.util.find_spec("vllm") is None:
-        raise ValueError("--simulated needs vLLM. Run: pip install 'vllm-aici[vllm]'")
-    return Simulated(args.timeout, progress)
+        option = "--offline" if args.offline else "--simulated"
+        raise ValueError(f"{option} needs vLLM. Run: pip install 'vllm-aici[vllm]'")
+    return offline.Offline(args.offline) if args.offline else Simulated(args.timeout, progress)
 
 
-def _run(workload: Workload, backend: Backend | llama.Gguf, trials: Trials) -> list[Row]:
+def _run(workload: Workload, backend: _Place, trials: Trials) -> list[Row]:
     if workload.why_not_live and not isinstance(backend, Simulated):
         trials.skip(workload.title, workload.why_not_live)
         return trials.rows
@@ -167,7 +184,9 @@ def _run(workload: Workload, backend: Backend | llama.Gguf, trials: Trials) -> l
 
 def _names(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
-    if unknown := [name for name in names if name not in WORKLOADS | GGUF_WORKLOADS]:
+    if unknown := [
+        name for name in names if name not in WORKLOADS | GGUF_WORKLOADS | OFFLINE_WORKLOADS
+    ]:
         known = ", ".join(WORKLOADS)
         raise argparse.ArgumentTypeError(f"no workload {unknown[0]!r}; there are {known}")
     return names

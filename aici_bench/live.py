@@ -34,6 +34,7 @@ class _Choice(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
+    prompt_tokens: int
     completion_tokens: int
 
 
@@ -139,6 +140,8 @@ class Live:
         else:
             body["structured_outputs"] = job.constraint
             body["ignore_eos"] = not (job.constraint or job.chat)
+        if job.tools:
+            body["tools"] = job.tools
         if job.prediction:
             body["prediction"] = {"type": "content", "content": job.prediction}
         if job.controllers:
@@ -154,4 +157,5 @@ class Live:
         completion = http.call(path, body, _Completion)
         first = completion.choices[0]
         text = (first.message.content or "") if first.message else first.text
-        return Reply(text, tokens=completion.usage.completion_tokens)
+        usage = completion.usage
+        return Reply(text, tokens=usage.completion_tokens, prompt_tokens=usage.prompt_tokens)

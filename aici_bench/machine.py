@@ -1,4 +1,4 @@
-"""The versions and hardware of the machine that runs the benchmark."""
+"""The machine that runs the benchmark: its versions, its hardware and its environment."""
 
 import importlib.metadata
 import os
@@ -8,6 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from vllm_aici import __version__
+
+# vLLM reads these as it is imported. Its log would otherwise land in the report.
+_ENVIRONMENT = {
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+
+
+def quiet_vllm() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
 
 
 def describe() -> dict[str, str]:

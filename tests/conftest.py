@@ -25,7 +25,7 @@ REGRESSION = (
     *(f"engine/modes/test_modes.py::test_mode[{name}]" for name in RARE_MODES),
     "engine/served/test_loops.py::test_real_loops_are_broken_off",
     "engine/served/test_regression.py::test_every_library_controller_runs_its_sample",
-    "engine/test_bench.py::test_simulated",
+    "engine/test_bench.py",
     "engine/test_families.py::TestHarmony",
     "engine/test_families.py::TestImages",
     "engine/test_families.py::test_mistral",

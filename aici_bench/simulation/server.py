@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from aici_bench.backend import GRAMMAR_BACKEND_KEY, BenchError
 from aici_bench.live import Live
@@ -27,15 +27,25 @@ _FLAGS = """
     --max-num-batched-tokens 16384 --no-enable-extensible-kv-cache --disable-uvicorn-access-log
     --structured-outputs-config {"backend":"xgrammar"} --plugin aici
 """
+# vLLM's parser for Mistral's own format takes a tenth of a second to set up for each request.
+_AGENT_FLAGS = "--enable-auto-tool-choice --tool-call-parser hermes --max-model-len 131072"
+
+
+class Kind(NamedTuple):
+    """A parser slows every chat a little, so only requests with tools meet one."""
+
+    ngrams: bool
+    tools: bool
 
 
 class Server:
-    def __init__(self, folder: Path, timeout_s: float, ngrams: bool) -> None:
+    def __init__(self, folder: Path, timeout_s: float, kind: Kind) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         log = folder / f"server-{port}.log"
         command = [sys.executable, "-m", __name__, "serve", str(folder), *_FLAGS.split()]
+        command += _AGENT_FLAGS.split() if kind.tools else []
         with log.open("w") as output:
             self._process = subprocess.Popen(
                 [*command, "--port", str(port), "--aici-store", str(folder / "store")],
@@ -43,7 +53,7 @@ class Server:
                 stderr=subprocess.STDOUT,
                 env={
                     **os.environ,
-                    _NGRAMS_VARIABLE: "1" if ngrams else "",
+                    _NGRAMS_VARIABLE: "1" if kind.ngrams else "",
                     "CPU_ASYNC_SCHEDULING": "1",
                     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
                 },

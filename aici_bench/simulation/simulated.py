@@ -5,7 +5,6 @@ Each is started when it is first needed.
 
 import importlib.resources
 import json
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from aici_bench.backend import Batch, Job
 from aici_bench.live import Live
-from aici_bench.simulation.server import Server
+from aici_bench.machine import quiet_vllm
+from aici_bench.simulation.server import Kind, Server
 
 if TYPE_CHECKING:
     from aici_bench.simulation.engine import Engine
@@ -24,16 +24,9 @@ _MODEL_CONFIG = {
     "model_type": "llama",
     "torch_dtype": "bfloat16",
     "vocab_size": _VOCAB_SIZE,
-    "max_position_embeddings": 65536,
+    "max_position_embeddings": 131072,
     "bos_token_id": 1,
     "eos_token_id": 2,
-}
-# vLLM reads these as it is imported. Its log would otherwise land in the report.
-_ENVIRONMENT = {
-    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-    "VLLM_LOGGING_LEVEL": "ERROR",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
 }
 
 
@@ -42,12 +35,11 @@ class Simulated:
     grammar_backends: Sequence[str] = ("xgrammar", "llguidance")
 
     def __init__(self, timeout_s: float, progress: Callable[[str], None]) -> None:
-        for name, value in _ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+        quiet_vllm()
         self._timeout_s = timeout_s
         self._progress = progress
         self._engines: dict[tuple[bool, bool, bool], Engine] = {}
-        self._servers: dict[bool, Server] = {}  # by whether it has n-gram speculation
+        self._servers: dict[Kind, Server] = {}
         self._folder = tempfile.TemporaryDirectory(prefix="aici-bench-")
         self._path = Path(self._folder.name)
         tekken = importlib.resources.files("mistral_common") / "data" / "tekken_240718.json"
@@ -97,8 +89,8 @@ class Simulated:
         self._folder.cleanup()
 
     def _client(self, jobs: Sequence[Job]) -> Live:
-        (ngrams,) = {job.ngrams for job in jobs}
-        if ngrams not in self._servers:
+        (kind,) = {Kind(job.ngrams, bool(job.tools)) for job in jobs}
+        if kind not in self._servers:
             self._progress("starting a server")
-            self._servers[ngrams] = Server(self._path, self._timeout_s, ngrams)
-        return self._servers[ngrams].client
+            self._servers[kind] = Server(self._path, self._timeout_s, kind)
+        return self._servers[kind].client

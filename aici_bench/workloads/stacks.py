@@ -18,11 +18,18 @@ STACK: list[dict[str, Any]] = [
 
 def throughput(backend: Backend, trials: Trials) -> None:
     count, length = (32, 128) if backend.name == "simulated" else (4, 24)
-    plain = Job(PROMPT, length)
-    jobs = {"stack": replace(plain, controllers=json.dumps(STACK)), "plain requests": plain}
+    plain, stack = Job(PROMPT, length), json.dumps(STACK)
+    idle_throughput(backend, trials, "An idle stack of three", plain, stack, count, goal=0.9)
+
+
+def idle_throughput(
+    backend: Backend, trials: Trials, title: str, plain: Job, stack: str, count: int, goal: float
+) -> None:
+    """`count` requests at once under `stack`, which changes nothing, and as many without it."""
+    jobs = {"stack": replace(plain, controllers=stack), "plain requests": plain}
     backend.run([replace(jobs["stack"], max_tokens=4)] * count)
     batches = trials.interleave({k: partial(backend.run, [job] * count) for k, job in jobs.items()})
-    ours, theirs = ([count * length / batch.seconds for batch in batches[name]] for name in jobs)
+    ours, theirs = ([batch.tokens / batch.seconds for batch in batches[name]] for name in jobs)
     mine, stock = ([reply.text for b in batches[name] for reply in b.replies] for name in jobs)
-    measure, baseline = f"An idle stack of three, {count} at once", ("plain requests", theirs)
-    trials.add(measure, "tokens/s", ours, baseline, goal=at_least(0.9), replies=(mine, stock))
+    measure, baseline = f"{title}, {count} at once", ("plain requests", theirs)
+    trials.add(measure, "tokens/s", ours, baseline, goal=at_least(goal), replies=(mine, stock))

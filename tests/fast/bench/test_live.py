@@ -39,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
             "result": {"needed": 40},
         }
         choice = {"text": server.ours if "vllm_xargs" in body else server.stock}
-        usage = {"completion_tokens": body["max_tokens"]}
+        usage = {"prompt_tokens": 1, "completion_tokens": body["max_tokens"]}
         completion = {"choices": [choice], "usage": usage}
         self.reply(json.dumps(run if self.path == "/v1/run" else completion))
 
@@ -172,3 +172,16 @@ def test_an_unknown_workload(server, capsys):
     with pytest.raises(SystemExit):
         main(["bench", "--url", server.url, "--only", "regex,nope"])
     assert "no workload 'nope'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--simulated", "--only", "offline"], "offline runs only with --offline"),
+        (["--simulated", "--only", "llama-fork"], "llama-fork runs only with --gguf"),
+        (["--offline", "model", "--only", "regex"], "regex runs only without --offline"),
+    ],
+)
+def test_a_workload_of_another_back_end(capsys, flags, message):
+    assert main(["bench", *flags]) == 1
+    assert message in capsys.readouterr().err
