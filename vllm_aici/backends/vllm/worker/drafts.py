@@ -9,16 +9,14 @@ first that differs from the draft, and the runner takes the other positions back
 Nothing here waits for the device.
 """
 
-import math
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 
 from vllm_aici.backends.vllm.worker.messages import drafts_of
 from vllm_aici.logits.arrays import TorchArrays
-from vllm_aici.logits.kernels import unpack
 from vllm_aici.protocol import MAX_DRAFTS
 
 Masks = dict[str, list[bytes | None]]
@@ -58,20 +56,28 @@ class DraftChecker:
         batch.expanded_idx_mapping = load(batch.idx_mapping_np.astype(np.int64).repeat(counts))
         batch.expanded_local_pos = load(offsets.astype(np.int32))
 
-    def apply_masks(self, logits: torch.Tensor, batch: Any, masks: Masks) -> None:
-        """Mask the row after each draft token. vLLM masks a request's first row only."""
-        rows, which, distinct = [], [], dict[bytes, int]()
-        for place, (name, _) in self._drafts.items():
-            for row, mask in enumerate(masks.get(name, ()), batch.cu_num_logits_np[place] + 1):
-                if mask is not None:
-                    rows.append(row)
-                    which.append(distinct.setdefault(mask, len(distinct)))
-        if rows:
-            load = self._xp.load
-            packed = np.frombuffer(bytearray().join(distinct), np.uint8).reshape(len(distinct), -1)
-            banned = unpack(self._xp, load(~packed), logits.shape[1])[load(np.array(which))]
-            index = load(np.array(rows, np.int64))
-            logits.index_copy_(0, index, logits[index].masked_fill_(banned, -math.inf))
+    def with_masks(
+        self, batch: Any, names: list[Any], bitmask: np.ndarray, masks: Masks
+    ) -> tuple[Any, list[Any], np.ndarray]:
+        """The arguments of vLLM's masking, with the row after each draft token among them.
+
+        It masks only the first row of a request, so each row passes for a request here.
+        """
+        first_rows = batch.cu_num_logits_np.tolist()
+        after = {
+            row: mask
+            for place, (name, _) in self._drafts.items()
+            for row, mask in enumerate(masks.get(name, ()), first_rows[place] + 1)
+            if mask is not None
+        }
+        if not after:
+            return batch, names, bitmask
+        row_of = dict(zip(batch.req_ids, first_rows, strict=False))
+        rows = [*(row_of[name] for name in names), *after]
+        joined = bytearray().join([bitmask.tobytes(), *after.values()])
+        starts = self._xp.load(np.arange(first_rows[-1] + 1, dtype=np.int32))
+        by_row = SimpleNamespace(req_ids=range(first_rows[-1]), cu_num_logits=starts)
+        return by_row, rows, np.frombuffer(joined, np.int32).reshape(len(rows), -1)
 
     def check(self, output: Any, batch: Any, masks: Masks) -> None:
         """Turn the sampler's token for each row into the tokens of each request.

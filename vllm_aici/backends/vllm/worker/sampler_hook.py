@@ -59,8 +59,8 @@ class SamplerHook:
     ) -> None:
         if self.processor.reads_raw:
             self.processor.keep_raw(logits)  # vLLM masks them in place
-        self._mask(logits, input_batch, req_ids, bitmask)
-        self._drafts.apply_masks(logits, input_batch, self._draft_masks)
+        masks = self._draft_masks
+        self._mask(logits, *self._drafts.with_masks(input_batch, req_ids, bitmask, masks))
 
     def take_readouts(self, *args: Any, **kwargs: Any) -> dict[Any, torch.Tensor]:
         readouts, self._readouts = self._readouts, {}
