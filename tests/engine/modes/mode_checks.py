@@ -213,7 +213,7 @@ aici.track(logprobs=True)
 for index in range(6):
     before, label = list(aici.get_tokens()), aici.Label()
     options, text = list("abcdefgh"), ", and then"[: 1 + 3 * index]
-    (token,) = await aici.gen_tokens(options=options, followed_by=text)
+    (token,) = await aici.gen_tokens(options=options, max_tokens=1, followed_by=text)
     samples.append([before, aici.tokenize("".join(options)), token, label.logprob_since()])
 aici.set_result([samples])"""
     plain = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
@@ -225,7 +225,7 @@ aici.set_result([samples])"""
 
     # A penalty counts that token too, and so the bias decides among the letters that are left.
     body = """for _ in range(4):
-    await aici.gen_tokens(options=list("abcd"), followed_by=",")"""
+    await aici.gen_tokens(options=list("abcd"), max_tokens=1, followed_by=",")"""
     letters = engine.driver.context.vocabulary.tokenize("abcd")
     bias = dict(zip(letters, (100, 80, 60, 40), strict=True))
     penalised = controlled(main_of(body), logit_bias=bias, repetition_penalty=100)
