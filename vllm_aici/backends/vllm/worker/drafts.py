@@ -63,6 +63,8 @@ class DraftChecker:
 
         It masks only the first row of a request, so each row passes for a request here.
         """
+        if not any(map(any, masks.values())):
+            return batch, names, bitmask
         first_rows = batch.cu_num_logits_np.tolist()
         after = {
             row: mask
@@ -70,8 +72,6 @@ class DraftChecker:
             for row, mask in enumerate(masks.get(name, ()), first_rows[place] + 1)
             if mask is not None
         }
-        if not after:
-            return batch, names, bitmask
         row_of = dict(zip(batch.req_ids, first_rows, strict=False))
         rows = [*(row_of[name] for name in names), *after]
         joined = bytearray().join([bitmask.tobytes(), *after.values()])
