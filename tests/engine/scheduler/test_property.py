@@ -51,7 +51,7 @@ fields_of_modes = dict(
     caching=one_of([True, True, True, False]),
     stages=one_of([1, 1, 1, 2, 3]),
     policy=one_of(["fcfs", "priority"]),
-    step_s=one_of([0.01, 0.002, 0.1]),
+    step_s=one_of([0.01, 0.001, 0.1]),
     max_sequences=one_of([0, 2, 16]),
     own_process=one_of([True, True, False]),
     scheduling=st.lists(one_of(SCHEDULING), max_size=2).map(tuple),
@@ -83,7 +83,8 @@ def as_vllm_accepts(mode):
     # The scripted drafter knows nothing of the steps that a pipeline has in flight.
     mode = replace(mode, drafts=0) if mode.stages > 1 else mode
     if "recurrent" in mode.layers:
-        mode = replace(mode, spare_blocks=mode.spare_blocks + 2 + mode.drafts)
+        # With fewer, vLLM never admits a long request that has a hit inside a block.
+        mode = replace(mode, spare_blocks=mode.spare_blocks + 2 + mode.drafts + mode.checkpoints)
     if not mode.caching:
         layers = ("full", "recurrent") if "recurrent" in mode.layers else mode.layers
         mode = replace(mode, layers=layers, checkpoints=False)

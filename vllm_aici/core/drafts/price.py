@@ -21,6 +21,6 @@ class Price(NamedTuple):
         """
         return cls(batch / (batch + pass_cost), least_gain, min(most, MAX_DRAFTS))
 
-    def in_a_crowd(self) -> "Price":
-        """Only long drafts of likely tokens."""
-        return Price(max(self.least_chance, 0.6), max(self.least_gain, 4.0), self.most)
+    def rationed(self) -> "Price":
+        """Where a token that is not kept takes the position of another sequence's."""
+        return self._replace(least_chance=max(self.least_chance, 0.6))

@@ -8,7 +8,7 @@ A segment sits out every step until its draft has been checked. So the scheduler
 always know its exact length, which some attention back ends rely on without speculation.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -26,17 +26,16 @@ from vllm_aici.backends.vllm.engine.timing import (
     GAIN_FOR_A_WAIT,
     StepClock,
 )
+from vllm_aici.backends.vllm.engine.turns import Turns
 from vllm_aici.backends.vllm.worker.messages import drafts_of, set_drafts
 from vllm_aici.core.context import Context
 from vllm_aici.core.drafts.price import Price
 from vllm_aici.core.run import drafting
 from vllm_aici.core.sequence import Sequence
+from vllm_aici.protocol import Sample
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
-
-# The drafts of more sequences than this lengthen a step, which slows the requests that have none.
-_CROWD = 16
 
 
 class Drafts:
@@ -46,10 +45,13 @@ class Drafts:
         self.enabled = not context.config.no_guessing and _can_check_drafts(scheduler)
         #: Whether the next step waits for the outcome of this one's drafts, and for the answers.
         self.are_awaited = False
+        self.turns = Turns()
         self._offered: list[Segment] = []
 
-    def begin_step(self, sequences: Iterable[Sequence], clock: StepClock) -> None:
-        """Set the price of drafts."""
+    def begin_step(
+        self, sequences: Collection[Sequence], has_plain: bool, clock: StepClock
+    ) -> None:
+        """Set the price of drafts, and whether their sequences take turns."""
         if not self.enabled:
             return
         self._withdraw()
@@ -58,22 +60,35 @@ class Drafts:
         is_brief = num_drafting * ANSWER_S < clock.step_s / 2
         is_synchronous = self._scheduler.vllm_config.max_concurrent_batches == 1
         self.are_awaited = is_synchronous or (is_brief and 2 * num_drafting > batch)
-        gain = GAIN_FOR_A_WAIT if self.are_awaited else GAIN_FOR_A_STEP
-        price = Price.of(batch, clock.pass_cost.positions, gain)
-        self._context.price = price.in_a_crowd() if num_drafting > _CROWD else price
+        pass_cost = clock.pass_cost.positions
+        crowd = 0 if is_synchronous or is_brief else num_drafting
+        # One that has yet to ask for a token may be about to draft.
+        has_others = has_plain or any(
+            s.drafter.is_idle and type(s.call) is Sample for s in sequences
+        )
+        self.turns.begin_step(crowd, has_others, pass_cost + batch)
+        costs_a_step = not (self.are_awaited or self.turns.are_taken)
+        price = Price.of(batch, pass_cost, GAIN_FOR_A_STEP if costs_a_step else GAIN_FOR_A_WAIT)
+        self._context.price = price.rationed() if self.turns.are_rationed else price
 
     def offer(self, states: Collection[SequenceState], budget: Budget, spare_tokens: int) -> None:
-        """Put a draft behind the token that each running segment is about to compute."""
+        """Put a draft behind the token that each running segment is about to compute.
+
+        A segment whose turn it is not is held instead.
+        """
         if not self.enabled:
             return
         scheduler, least = self._scheduler, self._context.price.least_gain
         held = sum(state.action is Action.HOLD and state.current for state in states)
         most_rows = scheduler.scheduler_config.max_num_seqs
         spare_rows = max(0, most_rows - sum(scheduler.get_request_counts()) + held)
-        for state in states:
+        for state in self.turns.in_order(states):
             if state.action is not Action.RUN or state.sequence.drafter.is_idle:
                 continue
             if not ((segment := state.segment) and state.current and _is_decoding(segment)):
+                continue
+            if self.turns.must_pass(state):
+                state.action = Action.HOLD
                 continue
             # Its first tokens guess the draws that are in flight.
             draft = drafting.draft_for(state.run, state.sequence)[segment.num_output_placeholders :]
@@ -82,6 +97,8 @@ class Drafts:
                 segment.spec_token_ids = draft[:count]
                 spare_tokens, spare_rows = spare_tokens - count, max(0, spare_rows - count)
                 self._offered.append(segment)
+            self.turns.take(state, 1 + len(segment.spec_token_ids))
+        self.turns.end_step(states)
 
     def on_scheduled(self, output: SchedulerOutput) -> None:
         self._withdraw()
@@ -102,6 +119,7 @@ class Drafts:
             if request_id in drafts and segment is not None:
                 segment.draft = []
                 if state := by_segment.get(request_id):
+                    state.steps_gained += len(tokens) - 1
                     drafting.count(
                         state.run, state.sequence, len(drafts[request_id]), len(tokens) - 1
                     )

@@ -359,7 +359,8 @@ class Driver:
             # A burst is worked off in turn, and its stragglers would cost passes of their own.
             is_worth_a_step = careful and not self._others_have_work()
             most_s = min(self._clock.step_s, MAX_WAIT_S) if is_worth_a_step else 0.0
-            prompt = [state for state in due if not state.backoff.slow]
+            can_wait = self.sequences.drafts.turns.can_wait
+            prompt = [state for state in due if not (state.backoff.slow or can_wait(state))]
             self._wait(prompt, self._edit_budget_s(), most_s)
             for state in due:
                 state.awaited = False
@@ -400,4 +401,4 @@ class Driver:
         return waits
 
     def _others_have_work(self) -> bool:
-        return bool(self._steps) or len(self._scheduler.requests) > len(self.sequences.by_segment)
+        return bool(self._steps) or self.sequences.has_plain_requests

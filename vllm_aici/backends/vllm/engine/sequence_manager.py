@@ -67,9 +67,13 @@ class SequenceManager:
                 state.between_calls = Phase.EDITING if parent.awaited else Phase.ANSWERING
             self.prefills.add(birth.context, [parent, *states], len(states) * FORK_S >= step_s)
 
+    @property
+    def has_plain_requests(self) -> bool:
+        return len(self._scheduler.requests) > len(self.by_segment)
+
     def reconcile(self, careful: bool, clock: StepClock) -> bool:
         """Set every sequence up for the coming step. Return whether any may run."""
-        self.drafts.begin_step(self.by_sequence, clock)
+        self.drafts.begin_step(self.by_sequence, self.has_plain_requests, clock)
         self._advance_prefills(launch=True)
         self.extensions.begin_step()
         running, waiting = self._scheduler.get_request_counts()
@@ -81,9 +85,8 @@ class SequenceManager:
             else:
                 self._advance(state, careful, crowded)
         self.flush()
-        any_runs = self._hold()
         self.drafts.offer(self.by_sequence.values(), self._budget, self.extensions.room)
-        return any_runs
+        return self._hold()
 
     def release_finished(self) -> None:
         self._advance_prefills(launch=False)
@@ -195,8 +198,10 @@ class SequenceManager:
         """Whether its segment may take no step before its last one's outcome is known."""
         if (segment := state.segment) is None:
             return False
-        if self._may_guess:
-            return bool(segment.draft)
+        if segment.draft:
+            return True
+        if self._may_guess and not (state.sequence.steered and self.drafts.turns.can_wait(state)):
+            return False
         return state.sequence.owes_answer or segment.num_output_placeholders > 0
 
     def _may_go_on(self, state: SequenceState) -> bool:

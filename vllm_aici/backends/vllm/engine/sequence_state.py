@@ -56,6 +56,8 @@ class SequenceState:
     followers: list[Segment] = field(default_factory=list)  # they begin and end with `segment`
     follower_pins: list[Pin | None] = field(default_factory=list)
     started: bool = False
+    steps_gained: int = 0  # by its drafts, less those that it has sat out for others
+    last_turn: int = 0
     wrong_foresights: int = 0  # less the right ones
     awaited: bool = False  # the batch has yet to wait for the answer that is due
     between_calls: Phase = Phase.ANSWERING  # what `core` cannot tell: POSTPONED or EDITING
