@@ -6,6 +6,7 @@ import os
 import textwrap
 import threading
 import time
+from array import array
 
 import psutil
 
@@ -32,10 +33,13 @@ def burn(ms):
 """
 
 
+PROMPT = array("i", [1]).tobytes()
+
+
 def start(source, seed=None, arg=""):
     code = PRELUDE + textwrap.dedent(source).strip("\n") + "\ndone()\n"
     return p.Start(
-        p.Program("python", "main.py", code.encode()), arg, [1], p.RequestInfo(9, seed=seed)
+        p.Program("python", "main.py", code.encode()), arg, PROMPT, p.RequestInfo(9, seed=seed)
     )
 
 

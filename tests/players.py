@@ -3,7 +3,7 @@
 import json
 import textwrap
 
-from tests.guests import eventually
+from tests.guests import PROMPT, eventually
 from vllm_aici import protocol as p
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
@@ -25,7 +25,7 @@ LETTERS = "text += await aici.gen_text(regex=aici.get_arg())\n"
 def start(body, arg="[a-c][d-f][g-i]", builtin=True, salt=None):
     source = FRAME.format(body=textwrap.indent(body, "    ")).encode()
     program = p.Program("python", "main.py", source, builtin=builtin)
-    return p.Start(program, arg, [1], p.RequestInfo(9999, cache_salt=salt))
+    return p.Start(program, arg, PROMPT, p.RequestInfo(9999, cache_salt=salt))
 
 
 class Player:

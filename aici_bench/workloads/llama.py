@@ -86,7 +86,7 @@ class Gguf:
     def _reply(self, run: Run) -> Reply:
         if run.error:
             raise BenchError(run.error)
-        transcript = Transcript("bench", run.prompt, self.vocabulary)
+        transcript = Transcript("bench", list(run.prompt), self.vocabulary)
         transcript.add(run.report())
         result = transcript.result(self.name)
         return Reply(result.forks[0].text, result.usage, result.result)

@@ -111,7 +111,7 @@ class Shadows:
             first = run.sequences[0]
             if run.error:
                 return ""  # that may depend on the request, and each failure is counted
-            is_edited = first.tokens(0, len(first)) != run.prompt
+            is_edited = first.tokens(0, len(first)) != list(run.prompt)
             if not (cause := _needs_the_model(run)) and (run.done or is_edited):
                 return "ends" if run.done else "edits the text"
             return cause

@@ -44,7 +44,7 @@ def drive(session: Session, callbacks: Callbacks) -> None:
     """Run a controller until it stops."""
     session.undo_heal()
     prompt = callbacks.init_prompt(list(session.tokens))
-    if prompt is not None and prompt != session.tokens:
+    if prompt is not None and prompt != session.tokens[:]:
         session.set_prompt(check_tokens(session.link, prompt))
     # It has no labels to say how far it may backtrack, so all its text is held until it stops.
     label = session.add_label(Position(len(session.prompt)))

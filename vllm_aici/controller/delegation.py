@@ -71,8 +71,8 @@ def open_job(channel: Channel, vocabulary: Vocabulary, data: bytes) -> tuple[Gen
     """In the worker: a session that says what the guest's would. It knows none of its tokens."""
     job = _decode_job(data)
     request = protocol.RequestInfo(job.instruction.room)
-    start = protocol.Start(protocol.Program("python", ""), "", [], request)
-    session = Session(Link(channel, vocabulary, start), [0] * job.length)
+    start = protocol.Start(protocol.Program("python", ""), "", b"", request)
+    session = Session(Link(channel, vocabulary, start), bytes(4 * job.length))
     session.begin()
     session.sent_sampling, session.last_step = job.sent_sampling, job.last_step
     if job.held is not None:

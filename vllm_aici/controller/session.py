@@ -28,6 +28,7 @@ from msgspec import Struct, structs
 
 from vllm_aici import protocol
 from vllm_aici.controller.link import Link
+from vllm_aici.controller.packed import PackedTokens
 from vllm_aici.controller.programs import Programs
 from vllm_aici.errors import ControllerError
 from vllm_aici.generation.bans import BanCheck
@@ -132,12 +133,12 @@ class Change(Struct, frozen=True, array_like=True):
 
 
 class Session:
-    def __init__(self, link: Link, prompt: list[int]) -> None:
+    def __init__(self, link: Link, prompt: bytes) -> None:
         self.link = link
         self.vocabulary = link.vocabulary
-        self.prompt = prompt
+        self.prompt: PackedTokens | list[int] = PackedTokens(prompt)
         # AICI's programs start before the prompt arrives, and see no tokens until `begin`.
-        self.tokens: list[int] = []
+        self.tokens: PackedTokens | list[int] = PackedTokens()
         self.started = False
         self.main: Callable[[], None] | None = None  # set by `start` or `register`
         self.loading = True  # the top level of the entry that runs now is not through
@@ -176,7 +177,7 @@ class Session:
         self.loading = False
         if not self.started:
             self.started = True
-            self.tokens += self.prompt
+            self.tokens.extend(self.prompt)
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:
@@ -319,7 +320,7 @@ class Session:
     def adopt(self, change: Change) -> None:
         """Catch up with what a shared worker has told the host in this guest's name."""
         self.healed = []
-        self.tokens += change.tokens
+        self.tokens.extend(change.tokens)
         self.steps += change.steps
         self.last_step, self.sent_sampling = change.last_step, change.sent_sampling
         self.tracked_from = max(self.tracked_from, change.tracked_from)

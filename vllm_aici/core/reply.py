@@ -7,7 +7,7 @@ take it back: its fork is the only candidate left, and its controller has settle
 from msgspec.structs import replace
 
 from vllm_aici.core.restrictions import Restrictions
-from vllm_aici.core.sequence import Sequence
+from vllm_aici.core.sequence import Sequence, Tokens
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import ReplyOptions, Splice, Step
 from vllm_aici.vocabulary import Vocabulary
@@ -16,7 +16,7 @@ _Placed = list[tuple[int, int]]  # positions and tokens
 
 
 class Reply:
-    def __init__(self, prompt: list[int], vocabulary: Vocabulary, options: ReplyOptions) -> None:
+    def __init__(self, prompt: Tokens, vocabulary: Vocabulary, options: ReplyOptions) -> None:
         self._options = options
         self._prompt = prompt
         self._vocabulary = vocabulary

@@ -11,7 +11,7 @@ starts again from `context`.
 import copy
 import hashlib
 from array import array
-from collections import deque
+from collections import abc, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from vllm_aici.core.states import States, cut_to, values_for
 from vllm_aici.logits.readouts import Readout
 from vllm_aici.protocol import Call, Draft, Sampling, Step
 from vllm_aici.protocol.given import Given
+
+Tokens = abc.Sequence[int]
 
 _UNCHANGED, _NOTHING_READ = Sampling(), Readout()
 
@@ -105,7 +107,7 @@ class Sequence:
             )
         )
 
-    def set_prompt(self, prompt: list[int]) -> None:
+    def set_prompt(self, prompt: Tokens) -> None:
         self.context, self.pad = array("i", prompt), 0
         self.given = Given()
         self.drafter.rewind(0)

@@ -72,7 +72,7 @@ class Supervisor:
 
     def _start(self, run: Run, sequence: Sequence) -> None:
         if (program := run.spec.program) is not None:
-            spec, prompt = run.spec, sequence.tokens(0, len(sequence))
+            spec, prompt = run.spec, sequence.context[sequence.pad :].tobytes()
             start = Start(
                 program, spec.arg, prompt, run.request, spec.chat, spec.stack, is_reply=spec.reply
             )

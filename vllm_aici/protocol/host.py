@@ -10,7 +10,7 @@ from vllm_aici.protocol.sampling import Beam, Step
 class Start(Message, frozen=True):
     program: Program  # the guest always finds the code in `source`
     arg: str
-    prompt: list[int]
+    prompt: bytes  # an `array("i")`
     request: RequestInfo
     chat: ChatFormat = ChatFormat()
     stack: Stack = Stack()

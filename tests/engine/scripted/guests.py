@@ -232,7 +232,7 @@ class ScriptedPool:
         self.waited_s = 0.0
 
     def spawn(self, start):
-        guest = ScriptedGuest(self, start.arg, start.prompt)
+        guest = ScriptedGuest(self, start.arg, array("i", start.prompt))
         self.adopt(guest)
         guest.answer()
         return guest

@@ -62,7 +62,9 @@ def test_large_messages_go_both_ways(host):
 def test_a_program_in_a_file(host, tmp_path):
     inline = start("result(7)")
     path = tmp_path / "code"
-    from_file = p.Start(p.Program("python", "main.py", path=str(path)), "", [1], inline.request)
+    from_file = p.Start(
+        p.Program("python", "main.py", path=str(path)), "", inline.prompt, inline.request
+    )
     assert "No such file" in host.next(host.pool.spawn(from_file)).error
     path.write_bytes(inline.program.source)
     assert host.finish(host.pool.spawn(from_file))[0].results == [7]

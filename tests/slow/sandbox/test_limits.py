@@ -3,7 +3,7 @@ import zipfile
 
 import pytest
 
-from tests.guests import BURN, TIMEOUT_S, Host, eventually, is_gone, start
+from tests.guests import BURN, PROMPT, TIMEOUT_S, Host, eventually, is_gone, start
 from vllm_aici import protocol as p
 
 DEAF = "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"
@@ -123,7 +123,7 @@ def test_a_stored_program_is_not_counted(host, tmp_path):
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("main.py", start("result(len(b'x' * (58 << 20)) >> 20)").program.source)
     program = p.Program("python", "code.zip", path=str(path))
-    (outcome,) = host.finish(host.pool.spawn(p.Start(program, "", [1], p.RequestInfo(9))))
+    (outcome,) = host.finish(host.pool.spawn(p.Start(program, "", PROMPT, p.RequestInfo(9))))
     assert (outcome.exit.error, outcome.results) == ("", [58])
 
 

@@ -5,13 +5,15 @@ import os
 import signal
 import textwrap
 import time
+from array import array
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from pyaici import testing
-from tests.guests import Host
-from tests.players import FRAME, LETTERS, Player, player, worker_pid
+from tests.guests import PROMPT, Host
+from tests.players import FRAME, LETTERS, Player, player, start, worker_pid
 from vllm_aici import protocol as p
 from vllm_aici.config import Config
 from vllm_aici.sandbox.host.pool import JailedPool
@@ -37,6 +39,18 @@ def test_runs_share_a_process_and_nothing_else(host):
         assert each.logs == f"[a-{last}]{{3}}\n"
 
 
+@pytest.mark.parametrize(("length", "is_shared"), [(250_000, True), (400_000, False)])
+def test_a_long_prompt_needs_no_process(host, length, is_shared):
+    body = LETTERS + "text += aici.detokenize(aici.get_tokens()[-5:]).decode()\n"
+    opening = replace(start(body), prompt=(array("i", [ord("x")]) * length).tobytes())
+    assert Player(host, host.pool.spawn(opening)).play().result == ["cfixxcfi", is_shared]
+
+
+def test_the_list_of_tokens_stays_live(host):
+    body = f"{LETTERS}live = aici.get_tokens()\n{LETTERS}text = [type(live) is list, live]\n"
+    assert player(host, body).play().result[0] == [True, [1, *b"cficfi"]]
+
+
 def test_a_clients_program_never_runs_there(host):
     assert player(host, LETTERS, builtin=False).play().result == ["cfi", False]
 
@@ -47,7 +61,7 @@ def test_declctrl_needs_a_process_only_for_a_backtracking_regex(host, extracts):
     stmts = [{"Set": {"var": "v", "expr": value}}] * extracts
     source = json.dumps({"steps": [{"Gen": {"rx": "[a-c][d-f]", "stmts": stmts}}]}).encode()
     guest = host.pool.spawn(
-        p.Start(p.Program("declctrl", "c.json", source), "", [1], p.RequestInfo(9))
+        p.Start(p.Program("declctrl", "c.json", source), "", PROMPT, p.RequestInfo(9))
     )
     assert Player(host, guest).play(2).written == b"cf"
     assert bool(guest.private) == extracts

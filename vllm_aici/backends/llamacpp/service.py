@@ -65,7 +65,9 @@ class LlamaService:
                 yield
 
         abort = await self.submit({run: listen})
-        stream = RunStream(Transcript(spec.run_id, run.prompt, self._context.vocabulary), relay())
+        stream = RunStream(
+            Transcript(spec.run_id, list(run.prompt), self._context.vocabulary), relay()
+        )
         stream.on_end(abort)
         return stream
 

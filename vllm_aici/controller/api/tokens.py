@@ -27,7 +27,10 @@ def all_tokens() -> TokenSet:
 
 def get_tokens() -> list[Token]:
     """The live list of the sequence's tokens, prompt included. Do not change it."""
-    return current().tokens
+    session = current()
+    if not isinstance(session.tokens, list):
+        session.tokens = session.tokens[:]
+    return session.tokens
 
 
 def get_prompt_len() -> int:

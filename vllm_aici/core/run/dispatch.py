@@ -19,7 +19,7 @@ from vllm_aici.core.run.retelling import Retelling
 from vllm_aici.core.run.state import RunState
 from vllm_aici.core.run.waits import wake
 from vllm_aici.core.sampling import check_change, with_readouts
-from vllm_aici.core.sequence import Draw, Sequence
+from vllm_aici.core.sequence import Draw, Sequence, Tokens
 from vllm_aici.core.tally import Tally
 from vllm_aici.errors import ControllerError
 from vllm_aici.logits.analysis import takes_drafts
@@ -35,7 +35,7 @@ MAX_PRIVATE_LOG_CHARS = 1 << 14  # what one run of a preset may print to the ser
 
 class Run(RunState):
     def __init__(
-        self, context: Context, spec: RunSpec, prompt: list[int], request: p.RequestInfo
+        self, context: Context, spec: RunSpec, prompt: Tokens, request: p.RequestInfo
     ) -> None:
         super().__init__(context, spec, prompt, request)
         self._asks: dict[int, Sequence] = {}

@@ -14,7 +14,7 @@ from vllm_aici.errors import ControllerError
 def set_prompt(run: RunState, sequence: Sequence, tokens: list[int]) -> None:
     if run.usage.sampled_tokens:
         raise ControllerError("the prompt can only be replaced before the first step")
-    if tokens[: run.spec.media_end] != run.prompt[: run.spec.media_end]:
+    if tokens[: run.spec.media_end] != list(run.prompt[: run.spec.media_end]):
         raise ControllerError("the prompt can only be changed after its images and other media")
     if len(tokens) >= run.context.max_model_len:
         raise ControllerError(f"a prompt of {len(tokens)} tokens fills the model's context")

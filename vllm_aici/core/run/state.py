@@ -17,14 +17,14 @@ from vllm_aici.core.events import FinishReason, Outcome, Report, RunSpec, Usage
 from vllm_aici.core.reply import Reply
 from vllm_aici.core.restrictions import Restrictions
 from vllm_aici.core.sampling import with_readouts
-from vllm_aici.core.sequence import Sequence
+from vllm_aici.core.sequence import Sequence, Tokens
 from vllm_aici.core.variables import Variables
 from vllm_aici.errors import ControllerError
 
 
 class RunState:
     def __init__(
-        self, context: Context, spec: RunSpec, prompt: list[int], request: p.RequestInfo
+        self, context: Context, spec: RunSpec, prompt: Tokens, request: p.RequestInfo
     ) -> None:
         self.context = context
         self.spec = spec

@@ -46,7 +46,7 @@ class _Prompter(StreamChannel):
         super().__init__(Config())
         self.error = ""
         self._text_tokens = int.from_bytes(vocabulary.text_mask, "little")
-        self._reply: p.HostMessage = p.Start(_PROGRAM, _SCHEMA, [], p.RequestInfo(1000))
+        self._reply: p.HostMessage = p.Start(_PROGRAM, _SCHEMA, b"", p.RequestInfo(1000))
 
     def read(self) -> bytes:
         return frames.encode(self._reply)

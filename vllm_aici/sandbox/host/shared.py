@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 # A worker takes this many tasks before the next takes any, since each has a cache of its own.
 _TASKS_PER_SHARE = 8
 _MAX_WORKERS_LOST = 2  # by one task
+_MAX_PROMPT_BYTES = MIB  # that do not count towards the size of a `Start`
 # A worker that has filled more of its memory is not copied, as the copy would run out of it too.
 _MAX_FILL_TO_COPY = 0.75
 
@@ -219,7 +220,8 @@ class SharedPool:
     def _begin(self, guest: RoutedGuest, opening: Start | turns.Job) -> None:
         task = guest.task = Task(next(self._keys), guest, opening)
         self._tasks[task.key] = task
-        if guest.debt_s == math.inf or len(frames.encode(opening)) > MAX_TASK_BYTES:
+        prompt_bytes = min(len(opening.prompt), _MAX_PROMPT_BYTES) if type(opening) is Start else 0
+        if guest.debt_s == math.inf or len(frames.encode(opening)) > MAX_TASK_BYTES + prompt_bytes:
             self._make_private(task)
         else:
             self._place(task)

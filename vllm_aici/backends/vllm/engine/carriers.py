@@ -5,6 +5,7 @@ through its detokenizer, stop strings and parsers.
 """
 
 import time
+from array import array
 from functools import partial
 from typing import Any
 
@@ -75,7 +76,7 @@ class Carrier:
             spec, refusal = msgspec.msgpack.decode(params.extra_args[SPEC_KEY], type=RunSpec), None
         if request.mm_features:
             spec = msgspec.structs.replace(spec, media_end=media_end(request))
-        prompt = [] if spec.empty_prompt else list(request.prompt_token_ids)
+        prompt = array("i", b"" if spec.empty_prompt else request._all_token_ids.tobytes())
         info = RequestInfo(
             request.max_tokens,
             params.temperature,
