@@ -81,7 +81,6 @@ class Pattern:
 
     def __init__(self, source: str, ignore_case: bool = False) -> None:
         """Raises `ValueError` with the cause."""
-        isolation.require_private()  # it may backtrack without end
         self._whole, self._growing, self._looks_behind = searcher(source, ignore_case)
         self.reach = 1  # for `^` and `\b`
         if self._looks_behind:

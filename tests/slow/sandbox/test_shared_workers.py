@@ -68,6 +68,25 @@ def test_declctrl_needs_a_process_only_for_a_backtracking_regex(host, extracts):
     guest.kill()
 
 
+@pytest.mark.parametrize(
+    ("regex", "is_shared"),
+    [
+        (r"\d{3}-\d{4}", True),
+        (r"(?i)\b(?:delve|tapestry)s?\b", True),
+        (r"\d{1,3}(?:\.\d{1,3}){3}(?!\d)", True),
+        (r"x\w+", False),
+        (r"(?=(?:x|x){30})y", False),
+        (r"(?:x?){30}x{30}", False),
+        (r"(?:x{99}){199}", False),
+        (r"(x)\1", False),
+        ("x" * 257, False),
+    ],
+)
+def test_a_ban_needs_a_process_only_if_its_regex_may_backtrack_far(host, regex, is_shared):
+    body = f"with aici.ban(regexes=[{regex!r}]):\n    {LETTERS}"
+    assert player(host, body).play().result == ["cfi", is_shared]
+
+
 def test_the_flag_gives_every_run_a_process():
     with Host(shared_workers=0) as host:
         assert player(host, LETTERS).play().result == ["cfi", False]

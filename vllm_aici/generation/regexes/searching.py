@@ -1,5 +1,6 @@
 """A pattern as the `regex` module runs it, which unlike `re` can tell that a match has begun."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from vllm_aici.generation.regexes.terminals import backtracking
 _WORD = r"\p{L}\p{N}_"
 _MANY_RANGES = 500
 _ANY = "(?s:.)"
+# A pattern may run beside other runs if it is this short, and one try takes so few steps at worst.
+_MAX_SHARED_CHARS, _MAX_SHARED_STEPS = 256, 10_000
 
 
 class Searcher(NamedTuple):
@@ -25,8 +28,12 @@ class Searcher(NamedTuple):
 
 @isolation.salted_cache(256)
 def searcher(pattern: str, ignore_case: bool = False) -> Searcher:
-    """Raises `ValueError` with the cause. Matching may backtrack without end."""
+    """Raises `ValueError` with the cause. One that may backtrack far needs a private sandbox."""
+    if len(pattern) > _MAX_SHARED_CHARS:
+        isolation.require_private()
     tree = syntax.parse(pattern, ignore_case=ignore_case, to_write=False)
+    if math.prod(_worst_case(tree)) > _MAX_SHARED_STEPS:
+        isolation.require_private()
     try:
         whole, growing = (
             regex.compile(backtracking(tree, _spell, partial(_assertion, waits=waits)))
@@ -36,6 +43,25 @@ def searcher(pattern: str, ignore_case: bool = False) -> Searcher:
         raise ValueError(error.msg) from None  # type: ignore[attr-defined]
     looks = (node for node in syntax.walk(tree) if isinstance(node, Look) and node != START)
     return Searcher(whole, growing, any(look.is_behind for look in looks))
+
+
+def _worst_case(node: syntax.Node) -> tuple[float, float]:
+    """At least as many as the ways in which `node` can be tried, and the steps of the longest."""
+    match node:
+        case syntax.Sequence(parts) | syntax.Choice(parts) if parts:
+            ways, steps = zip(*map(_worst_case, parts), strict=True)
+            is_choice = isinstance(node, syntax.Choice)
+            return (sum(ways), max(steps)) if is_choice else (math.prod(ways), sum(steps))
+        case syntax.Repeat(body, least, int(most)) if most <= _MAX_SHARED_STEPS:
+            each, length = _worst_case(body)
+            # Either cap alone puts the result past the limit, and keeps it a float.
+            paths = min(each, _MAX_SHARED_STEPS + 1) ** min(most, _MAX_SHARED_STEPS.bit_length())
+            return (most - least + 1) * paths, max(1, most) * length
+        case syntax.Group(body) | Look(body):
+            return _worst_case(body)
+        case syntax.Repeat() | syntax.Reference():
+            return math.inf, math.inf
+    return 1.0, 1.0
 
 
 def _spell(chars: Chars) -> str:
