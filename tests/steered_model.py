@@ -51,9 +51,14 @@ async def main():
     start, messages = len(await aici.GetPrompt()), aici.conversation().messages
     results = [message["content"] for message in messages if message["role"] == "tool"]
     is_editing = bool(results) and "shape" in results[-1]
-    x = toward(aici.logits(), EDIT if is_editing else "Done." if results else READ, 40.0)
+    right, wrong = "Done." if results else READ, None
     if is_editing:
-        x = toward(x, FAULTS[messages[0]["content"]], 70.0, start)
+        right, wrong = EDIT, FAULTS[messages[0]["content"]]
+    elif messages[0]["content"] == "grammar":
+        right, wrong = call("move", input="go 12"), call("move", input="go on")
+    x = toward(aici.logits(), right, 40.0)
+    if wrong is not None:
+        x = toward(x, wrong, 70.0, start)
     ending = aici.tokenize(CLOSER)
     has_called = (aici.context()[-len(ending) :] == aici.tensor(ending)).all()
     with aici.set_logits(x + (aici.token_ids() == aici.eos_token()) * has_called * 200.0):
