@@ -245,7 +245,9 @@ def test_where_forks_are_replayed_there_is_no_standby():
 
 def test_a_nearly_full_worker_is_not_copied():
     with Host(shared_workers=1, memory_mb=32) as host:
-        player(host, "x = b'x' * (100 << 20)\n" + LETTERS).play(1)
+        # Its growth is measured again only once it has used more CPU time.
+        spin = "end = time.thread_time() + 0.02\nwhile time.thread_time() < end: pass\n"
+        player(host, "x = b'x' * (100 << 20)\n" + spin + LETTERS).play(1)
         eventually(lambda: worker(host).guest.process.growth > 100 << 20)
         players = long_runs(host, 35, 30)
         settle(host)
