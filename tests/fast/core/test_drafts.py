@@ -62,6 +62,11 @@ def test_a_first_reply_is_guessed_from_the_schema_and_the_prompt(reply, guess):
     assert guess_after(reply, NOTE, layout_of()) == guess
 
 
+def test_a_prediction_that_does_not_fit_gives_way_to_the_prompt():
+    assert guess_after("went to Tom", NOTE, prediction="0123").startswith(" Becker, 52")
+    assert guess_after("went to Tom", NOTE, prediction="went to Tom Sawyer") == " Sawyer"
+
+
 def test_a_layout_is_learned_without_its_values_and_for_one_salt():
     layouts = Layouts()
     reply = '{ "age" : 4711, "secret key" : "hunter2", "tags" : [ "x", "name" ] }'

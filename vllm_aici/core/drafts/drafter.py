@@ -107,7 +107,7 @@ class Drafter:
         guesses = [self._predicted(source, context, vocabulary) for source in predictions]
         if self._layout and place.depth:
             guesses.append(self._in_json(self._layout, place))
-        elif self._layout or self.copies:
+        elif self._layout or self.copies or (self.requested and _is_doubtful(guesses[0])):
             guesses.append(self._copied())
         self._guess = max(filter(None, guesses), key=lambda pieces: pieces[0].chance, default=[])
         self._guessed_at = len(self._text)
@@ -211,6 +211,10 @@ class Drafter:
         if ends_here is not None and (after := self._laid_out(layout, b"")):
             pieces.append(Piece(after[0].text, _SHORT_VALUE_ENDS, layout.ends))
         return pieces
+
+
+def _is_doubtful(guess: list[Piece]) -> bool:
+    return not guess or guess[0].chance < 0.5
 
 
 def _spelled(tokens: "array[int]", vocabulary: Vocabulary) -> bytes:
