@@ -32,6 +32,7 @@ REGRESSION = (
     "engine/test_lifecycle.py::test_a_short_soak",
     "engine/test_lifecycle.py::test_data_parallel_engines_behind_two_api_processes",
     "engine/test_patched.py",
+    "engine/test_tool_arguments.py::test_we_read_the_calls_that_harmony_reads",  # a download
     "slow/test_packaging.py::test_the_client_installs_alone[lowest]",
 )
 

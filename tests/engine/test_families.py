@@ -274,5 +274,12 @@ class TestImages:
         schema = {**SCHEMA, "properties": fields, "required": list(fields)}
         messages = about(f"{shop}\nTotal: {total}", "Give the shop and the total as JSON.")
         reply = ask(server, "json", {"schema": schema}, messages, temperature=0, max_tokens=40)
-        found = json.loads(reply.choices[0].message.content)
-        assert (found["shop"].upper(), found["total"]) == (shop, total)
+        stock = server.openai.chat.completions.create(
+            model=server.model,
+            messages=messages,
+            temperature=0,
+            max_tokens=40,
+            response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}},
+        )
+        text = reply.choices[0].message.content
+        assert text == stock.choices[0].message.content and json.loads(text)["total"] == total

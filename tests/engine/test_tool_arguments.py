@@ -8,6 +8,10 @@ import jsonschema
 import pytest
 from transformers import AutoTokenizer
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.parser.harmony_utils import (
+    get_encoding,
+    get_streamable_parser_for_assistant,
+)
 from vllm.tool_parsers import ToolParserManager
 from vllm.tool_parsers.structural_tag_registry import (
     SUPPORTED_STRUCTURAL_TAG_MODELS,
@@ -71,7 +75,23 @@ def test_each_parser_that_we_follow_exists():
     assert all(map(ToolParserManager.get_tool_parser, PARSERS))
 
 
-# Harmony's parser needs a vocabulary that it would have to download.
+@pytest.mark.parametrize("thinking", [None, "Which tool?"])
+def test_we_read_the_calls_that_harmony_reads(thinking):
+    text = call_examples.reply("openai", thinking=thinking)
+    theirs = get_streamable_parser_for_assistant()
+    for token in get_encoding().encode(f"{text}<|call|>", allowed_special="all"):
+        theirs.process(token)
+    parts = [(each.channel, each.recipient, each.content[0].text) for each in theirs.messages]
+    vocabulary = call_examples.vocabulary_for("openai")
+    reader = ReplyReader(vocabulary, tools=lambda: call_examples.TOOLS)
+    reader.extend(vocabulary.tokenize(text))
+    reader.finish()
+    calls = [(to.removeprefix("functions."), json.loads(body)) for _, to, body in parts if to]
+    assert calls and [(call.name, call.arguments) for call in reader.calls] == calls
+    said = [body for channel, to, body in parts if channel != "analysis" and not to]
+    assert reader.text == "".join(said)
+
+
 @pytest.mark.parametrize("name", sorted(call_examples.FORMATS.keys() - {"openai"}))
 def test_we_read_the_calls_that_the_parser_reads(name):
     vocabulary = call_examples.vocabulary_for(name)
