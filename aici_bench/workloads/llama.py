@@ -120,7 +120,8 @@ def json_schema(backend: Gguf, trials: Trials) -> None:
 
     document = documents()[0]
     prompt, schema = document.question + "\n", {**document.schema, "additionalProperties": False}
-    grammar = json_schema_to_gbnf(json.dumps(schema))
+    # Its own rule allows no line break, so the model could not write what it means to.
+    grammar = json_schema_to_gbnf(json.dumps(schema)).replace('" "?', r"[ \n]*")
 
     def ours() -> Timed:
         job = Job(prompt, MAX_TOKENS, new_salt(), "json", json.dumps({"schema": schema}))
