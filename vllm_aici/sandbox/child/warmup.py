@@ -19,7 +19,15 @@ from vllm_aici.vocabulary import Vocabulary
 _ROUNDS = 12
 _SOURCE = b"""\
 import json
+import pydantic
 import pyaici.server as aici
+
+class Item(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=9)
+    sizes: list[int | None]
+
+pydantic.TypeAdapter(Item).json_schema()
+Item.model_validate_json('{"name": "a", "sizes": [1]}').model_dump(mode="json")
 
 class Step(aici.NextToken):
     def mid_process(self):
