@@ -63,9 +63,8 @@ class Drafts:
         pass_cost = clock.pass_cost.positions
         crowd = 0 if is_synchronous or is_brief else num_drafting
         # One that has yet to ask for a token may be about to draft.
-        has_others = has_plain or any(
-            s.drafter.is_idle and type(s.call) is Sample for s in sequences
-        )
+        others = (s.drafter.is_idle and type(s.call) is Sample for s in sequences)
+        has_others = crowd > 0 and (has_plain or any(others))
         self.turns.begin_step(crowd, has_others, pass_cost + batch)
         costs_a_step = not (self.are_awaited or self.turns.are_taken)
         price = Price.of(batch, pass_cost, GAIN_FOR_A_STEP if costs_a_step else GAIN_FOR_A_WAIT)

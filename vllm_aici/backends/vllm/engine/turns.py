@@ -33,9 +33,10 @@ class Turns:
     def begin_step(self, crowd: int, has_others: bool, pass_positions: float) -> None:
         """`crowd` sequences draft, or it is 0 if they are too few to slow a step.
 
+        `has_others`: there is a crowd, and requests with no drafts are beside it.
         A pass with no drafts takes as long as `pass_positions` positions.
         """
-        self.are_rationed = crowd > 0 and has_others
+        self.are_rationed = has_others
         self.are_taken = self.are_rationed or crowd >= _THRONG
         ration = crowd + _SHARE_OF_A_PASS * pass_positions
         self._positions = ration if self.are_rationed else math.inf
