@@ -243,28 +243,39 @@ def test_where_forks_are_replayed_there_is_no_standby():
         assert_right(players, 85)
 
 
+def fill_worker(host):
+    """Start runs that hold 100 MiB together.
+
+    A virtual machine can take so long to map that much that one run would have to move out.
+    """
+    # The worker's growth is measured again only once it has used more CPU time.
+    spin = "end = time.thread_time() + 0.01\nwhile time.thread_time() < end: pass\n"
+    holders = [player(host, "x = b'x' * (5 << 20)\n" + spin + LETTERS).play(1) for _ in range(20)]
+    eventually(lambda: worker(host).guest.process.growth > 98 << 20)
+    return holders
+
+
 def test_a_nearly_full_worker_is_not_copied():
     with Host(shared_workers=1, memory_mb=32) as host:
-        # Its growth is measured again only once it has used more CPU time.
-        spin = "end = time.thread_time() + 0.02\nwhile time.thread_time() < end: pass\n"
-        player(host, "x = b'x' * (100 << 20)\n" + spin + LETTERS).play(1)
-        eventually(lambda: worker(host).guest.process.growth > 100 << 20)
+        fill_worker(host)
+        settle(host)
+        while_filling = worker(host).standbys.latest
         players = long_runs(host, 35, 30)
         settle(host)
-        assert not worker(host).standbys.latest
+        assert worker(host).standbys.latest is while_filling
         assert_right(players, 35)
 
 
 def test_a_standbys_memory_counts_and_is_the_first_to_go():
     hold = "x = b'x' * (100 << 20)\n"
     with Host(shared_workers=1, total_memory_mb=240) as host:
-        large = player(host, hold + LETTERS).play(1)
+        holders = fill_worker(host)
         players = long_runs(host, 35, 30)
         pid, standby = worker_pid(host), standby_pid(host)
         private = host.spawn(hold + "call(p.Idle())")
         poll_until(host, lambda: is_gone(standby))
         assert host.finish(private)[0].exit.error == ""
-        assert large.play().result == ["cfi", True]
+        assert all(holder.play().result == ["cfi", True] for holder in holders)
         assert_right(players, 35)
         assert worker_pid(host) == pid
 
