@@ -6,6 +6,7 @@ import pytest
 
 from tests import agent_task
 from tests.engine.serving import serve
+from vllm_aici.backends.vllm.compat import IS_0_35
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +24,7 @@ def test_the_task_is_done_only_under_the_guard(server, fault):
     agent_task.check(server, fault)
 
 
+@pytest.mark.skipif(IS_0_35, reason="vLLM 0.35 refuses a custom tool that has a grammar")
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("syntax", "definition"), [("lark", 'start: "go " /[0-9]+/'), ("regex", r"go \d+")]
