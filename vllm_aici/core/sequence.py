@@ -61,7 +61,8 @@ class Sequence:
     ahead: deque[Draw] = field(default_factory=deque)  # offered before they were asked for
     drawn: list[Draw] = field(default_factory=list)  # accepted for `call`, not yet delivered
     drafts: list[int] = field(default_factory=list)  # what the engine expects after its last draw
-    expects_draft: bool = False  # its controller was told of one, and is to give its masks
+    guess: list[int] = field(default_factory=list)  # its controller is to give masks for this draft
+    heeds_guesses: bool = False  # it gave all the masks for the last one, and forced no text first
     drafter: Drafter = field(default_factory=Drafter)
 
     settled: int = 0  # the controller has promised to keep this many tokens
@@ -115,6 +116,7 @@ class Sequence:
 
     def splice(self, backtrack: int, tokens: list[int]) -> None:
         kept = len(self) - backtrack
+        self.heeds_guesses &= not self.guess
         if not kept:
             self.pad = 0
         del self.context[self.pad + kept :]
@@ -135,7 +137,7 @@ class Sequence:
 
     def discard_draws(self) -> None:
         self.ahead.clear()
-        self.drafts, self.path = [], ()
+        self.drafts, self.guess, self.path = [], [], ()
         self.edits += 1
 
     def child(self, seq_id: int, branch: int) -> "Sequence":

@@ -12,6 +12,7 @@ from tests.engine.serving import main_of
 from vllm_aici.core.drafts.drafter import Drafter
 from vllm_aici.core.drafts.layouts import Layouts
 from vllm_aici.core.drafts.sources import Allowance, Source, longest_match
+from vllm_aici.generation.schema import compile_schema
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
 BYTES = Vocabulary(byte_spec())
@@ -60,6 +61,33 @@ def test_the_longest_match_is_the_one_that_a_plain_search_finds():
 )
 def test_a_first_reply_is_guessed_from_the_schema_and_the_prompt(reply, guess):
     assert guess_after(reply, NOTE, layout_of()) == guess
+
+
+def test_a_name_is_copied_up_to_the_first_word_with_no_capital():
+    note = "Tom Becker is a baker, and sells rye bread by the loaf.\n"
+    assert guess_after('{"name": "Tom', note, layout_of()) == ' Becker", "age": '
+    assert guess_after('{"name": "rye', note, layout_of()) == ' bread by the loaf", "age": '
+
+
+def test_one_of_a_schemas_strings_is_guessed_from_its_start():
+    schema = {
+        "properties": {"state": {"enum": ["sent", 'late "again"']}, "age": {"type": "integer"}}
+    }
+    layout = Layouts().get(None, compile_schema(schema).examples, Allowance())
+    assert guess_after('{"state": "la', "It is later.", layout) == 'te \\"again\\"", "age": '
+    assert guess_after('{"state": "sent', "It was sent by air.", layout) == '", "age": '
+
+
+@pytest.mark.parametrize(("reply", "is_likely"), [('{"name": "Tom"}', True), ("Well", False)])
+def test_a_layout_learns_whether_its_texts_begin_with_json(reply, is_likely):
+    layout = layout_of()
+    for _ in range(9):
+        drafter, context = Drafter(), array("i", BYTES.tokenize(NOTE))
+        drafter.lay_out(layout, len(context))
+        whether, opening = drafter.guess(context, BYTES)
+        drafter.guess(context + array("i", BYTES.tokenize(reply)), BYTES)
+    assert opening.text == b'{"name": "'
+    assert (whether.chance > 0.8) if is_likely else (whether.chance < 0.3)
 
 
 def test_a_prediction_that_does_not_fit_gives_way_to_the_prompt():

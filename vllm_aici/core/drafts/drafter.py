@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from vllm_aici.core.drafts import layouts
 from vllm_aici.core.drafts.layouts import Layout, Place
-from vllm_aici.core.drafts.sources import TAIL_BYTES, Allowance, Record, Source, common_length
+from vllm_aici.core.drafts.sources import (
+    TAIL_BYTES,
+    TOKEN_BYTES,
+    Allowance,
+    Record,
+    Source,
+    common_length,
+)
 from vllm_aici.protocol import MAX_DRAFTS
 from vllm_aici.vocabulary import Vocabulary
 
@@ -20,16 +27,18 @@ MAX_COPIED_CONTEXT = 1 << 15
 _MAX_LAID_OUT_AT_ONCE = 1024
 _GUESS_BYTES = 6 * MAX_DRAFTS
 # These kinds of guess are better than their matches are long, by about so many bytes.
-_PREDICTED, _LAID_OUT, _QUOTED, _SHORT_VALUE_ENDS = 8, 32, 12, 16
-# A shorter value that is copied probably ends where its source's clause does.
+_PREDICTED, _LAID_OUT, _QUOTED, _CHOSEN, _PERHAPS = 8, 32, 12, 32, 8
+# A shorter value that is copied probably ends where its source's clause does, or, if it
+# begins with a capital, where the words with capitals do.
 _LONG_VALUE_BYTES = 48
 _CLAUSE_END = re.compile(rb"[,.;:!?)](?:\s|$)|[\n\"]")
+_NAME_END = re.compile(_CLAUSE_END.pattern + rb"| [a-z(]")
 _DIGITS = re.compile(rb"(?:[.]?\d)*")
 _ESCAPES = [(b"\\", b"\\\\"), (b'"', b'\\"'), (b"\n", b"\\n"), (b"\t", b"\\t")]
 
 
 class Piece(NamedTuple):
-    """A part of a guess."""
+    """A part of a guess. One with no text stands for the chance that the next one comes at all."""
 
     text: bytes
     matched: int  # the bytes of evidence for it
@@ -107,6 +116,8 @@ class Drafter:
         guesses = [self._predicted(source, context, vocabulary) for source in predictions]
         if self._layout and place.depth:
             guesses.append(self._in_json(self._layout, place))
+        elif self._layout and self._layout.keys and len(context) == self._layout_start:
+            guesses.append(self._perhaps_laid_out(self._layout, self._layout.starts))
         elif self._layout or self.copies or (self.requested and _is_doubtful(guesses[0])):
             guesses.append(self._copied())
         self._guess = max(filter(None, guesses), key=lambda pieces: pieces[0].chance, default=[])
@@ -141,7 +152,12 @@ class Drafter:
     def _judge(self) -> None:
         """Enter the last guess in its records, whether or not it became a draft."""
         written = bytes(self._text[self._guessed_at : self._guessed_at + 4 * _GUESS_BYTES])
-        for text, matched, record in self._guess:
+        for index, (text, matched, record) in enumerate(self._guess):
+            if written and not text:
+                came = self._guess[index + 1].text[0] == written[0]
+                record.add(matched, TOKEN_BYTES * came, not came)
+                if not came:
+                    break
             held = common_length(text, written)
             missed = held < min(len(text), len(written))
             record.add(matched, held, missed)
@@ -189,6 +205,10 @@ class Drafter:
         text = self._text
         if start >= len(text):
             return []
+        is_short = len(text) - start < _LONG_VALUE_BYTES
+        if is_string and is_short and (rest := layout.rest_of_constant(text[start:])) is not None:
+            chosen = [Piece(rest, _CHOSEN, layout.choices)] if rest else []
+            return chosen + self._perhaps_laid_out(layout, layout.ends)
         # With a space before it, a value is found at the start of a word if it can be.
         tail = (b" " + text[max(start, len(text) - 2 * TAIL_BYTES) :])[-2 * TAIL_BYTES :]
         for plain, escaped in reversed(_ESCAPES):
@@ -201,16 +221,21 @@ class Drafter:
         if not is_string:
             digits = _DIGITS.match(rest) if is_whole else None
             ends_here = digits.end() if digits else 0
-        elif is_whole and len(text) - start < _LONG_VALUE_BYTES:
-            ends_here = clause.start() if (clause := _CLAUSE_END.search(rest)) else None
+        elif is_short and is_whole:
+            end = _NAME_END if text[start : start + 1].isupper() else _CLAUSE_END
+            ends_here = clause.start() if (clause := end.search(rest)) else None
         rest = rest[:ends_here]
         for plain, escaped in _ESCAPES:
             rest = rest.replace(plain, escaped)
         evidence = length + _QUOTED if is_whole else length // 2
         pieces = [Piece(rest, evidence, layout.copies)] if rest else []
-        if ends_here is not None and (after := self._laid_out(layout, b"")):
-            pieces.append(Piece(after[0].text, _SHORT_VALUE_ENDS, layout.ends))
+        if ends_here is not None:
+            pieces += self._perhaps_laid_out(layout, layout.ends)
         return pieces
+
+    def _perhaps_laid_out(self, layout: Layout, record: Record) -> list[Piece]:
+        after = self._laid_out(layout, b"")
+        return after and [Piece(b"", _PERHAPS, record), *after]
 
 
 def _is_doubtful(guess: list[Piece]) -> bool:

@@ -107,13 +107,18 @@ class Layout:
                 self._skeleton_of(json.dumps(value, indent=indent, ensure_ascii=False))
                 for indent in (None, 2, 4)
                 for value in values
+                if not isinstance(value, str)
             )
+            strings = (json.dumps(s, ensure_ascii=False) for s in values if isinstance(s, str))
+            self._constants = "".join(f"\0{text[1:-1]}" for text in strings).encode()
         except (ValueError, TypeError, RecursionError):
-            self.keys, self._examples = frozenset(), b""
+            self.keys, self._examples, self._constants = frozenset(), b"", b""
         self._recent: list[bytes] = []
         self._known = self._examples
-        # For guesses of layout, of a value that is copied, and of where such a value ends.
-        self.record, self.copies, self.ends = Record(), Record(), Record()
+        # For guesses of layout, of a value that is copied, and of one of the schema's strings.
+        self.record, self.copies, self.choices = Record(), Record(), Record()
+        # For the guesses that a text begins with its JSON, and that a value ends at some place.
+        self.starts, self.ends = Record(), Record()
 
     def learn(self, skeleton: bytearray) -> None:
         """Remember the last document of `skeleton`, which is whole."""
@@ -128,13 +133,18 @@ class Layout:
 
         The skeleton goes on with `begun`. Its own earlier parts count too, as in an array.
         """
-        tail = bytes(skeleton[-_TAIL_BYTES:]) + begun
+        tail = bytes(skeleton[-_TAIL_BYTES:] or _START) + begun
         tail = tail[max(0, tail.rfind(_START)) :]
         known = self._known + skeleton[-_MAX_SKELETON_BYTES:-1]
         if not (match := longest_match(known, tail, 0, len(known) - 1, max(1, len(begun)))):
             return b"", 0
         following = known[match.end : match.end + _MAX_SKELETON_BYTES]
         return following.partition(VALUE)[0].partition(_START)[0], match.length
+
+    def rest_of_constant(self, begun: bytes) -> bytes | None:
+        """Of the first of the schema's strings that begins so."""
+        _, found, rest = self._constants.partition(VALUE + begun)
+        return rest.partition(VALUE)[0] if found else None
 
     def _skeleton_of(self, document: str) -> bytearray:
         read(bytearray(document.encode()), Place(0), skeleton := bytearray(), self.keys)

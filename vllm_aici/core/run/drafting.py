@@ -59,6 +59,8 @@ def _worth_trying(
         for piece in pieces:
             if chance * (each := piece.chance) < least:
                 break
+            if not piece.text:
+                chance *= each
             for token in vocabulary.tokenize(piece.text, special=False):
                 if len(tokens) >= most or (chance := chance * each) < least:
                     return tokens, gain
@@ -67,9 +69,14 @@ def _worth_trying(
     return tokens, gain
 
 
-def draft_for(run: RunState, sequence: Sequence) -> list[int]:
-    """The tokens to put behind the sequence in a pass. Each has a mask in `masks_after`."""
+def draft_for(run: RunState, sequence: Sequence, in_flight: int = 0) -> list[int]:
+    """The tokens to put behind the sequence and its draws in flight. See `masks_after`."""
     call = sequence.call
+    if call is None and sequence.heeds_guesses:  # the masks are needed only once the pass is over
+        return sequence.guess[in_flight:]
+    if in_flight and type(call) is p.Sample and call.layout and call.reads_drafts:
+        # A text's first token brings the guess to its controller, in time for the masks.
+        return guess(run, sequence, run.context.price)[in_flight:]
     if type(call) is not p.Sample or call.lease is None or not run.context.price.most:
         return []
     if call.lease.drafts is None:
@@ -77,7 +84,7 @@ def draft_for(run: RunState, sequence: Sequence) -> list[int]:
     else:  # the controller was told of the guess, and has given a mask for each token
         tokens = [draft.token for draft in sequence.path] if takes_drafts(sequence.sampling) else []
     room = min(call.lease.max_tokens - len(sequence.drawn), run.limit(sequence) - len(sequence))
-    return tokens[: len(masks_after(sequence, tokens[: room - 1]))]
+    return tokens[in_flight : len(masks_after(sequence, tokens[: room - 1]))]
 
 
 def masks_after(sequence: Sequence, tokens: list[int]) -> list[bytes | None]:

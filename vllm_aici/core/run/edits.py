@@ -47,6 +47,8 @@ def begin_sample(run: RunState, sequence: Sequence, sample: p.Sample) -> None:
     if lease and lease.until is not None:
         checks.mask_size(lease.until)
     drafts = (lease and lease.drafts) or ()
+    if sequence.guess:
+        sequence.heeds_guesses, sequence.guess = len(drafts) == len(sequence.guess), []
     sequence.path = tuple(p.Draft(draft.token, checks.mask(draft.mask)) for draft in drafts)
     mask = checks.mask(sample.mask)
     sequence.mask_repeats = sequence.mask_repeats + 1 if mask == sequence.mask else 0
@@ -187,7 +189,7 @@ def _deliver(run: RunState, sequence: Sequence, splice: p.Splice | None, replace
         drafts = [*(draw.token for draw in sequence.ahead), *sequence.drafts][: p.MAX_DRAFTS]
     elif sequence.reads_drafts and not sequence.ahead:
         drafts = drafting.guess(run, sequence, run.context.price)
-    sequence.expects_draft = bool(drafts) and not sequence.drafts
+    sequence.guess = [] if sequence.drafts else drafts
     sampled = p.Sampled(
         backtrack=splice.backtrack - replaced if splice else 0,
         tokens=tokens + splice.ff_tokens if splice else tokens,

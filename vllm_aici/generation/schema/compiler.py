@@ -113,7 +113,9 @@ class Compiler:
                     (shape.objects if isinstance(value, dict) else shape.arrays).append(Parts())
                 else:
                     scalar_values.append(value)
-                    shape.lengths += [None] * isinstance(value, str)
+                    if isinstance(value, str):
+                        shape.lengths.append(None)
+                        shape.constants.append(value)
         if scalar_values:
             self._rules.extend(shape.rule, [self._one_of(scalar_values)])
 

@@ -89,8 +89,7 @@ class Drafts:
             if self.turns.must_pass(state):
                 state.action = Action.HOLD
                 continue
-            # Its first tokens guess the draws that are in flight.
-            draft = drafting.draft_for(state.run, state.sequence)[segment.num_output_placeholders :]
+            draft = drafting.draft_for(state.run, state.sequence, segment.num_output_placeholders)
             count = budget.take_rows(state, min(len(draft), spare_tokens), spare_rows)
             if count >= least:
                 segment.spec_token_ids = draft[:count]

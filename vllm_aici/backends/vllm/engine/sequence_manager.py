@@ -161,7 +161,8 @@ class SequenceManager:
         self._deliver(Output(state.run, state.sequence, draws, under.drafts))
         if isinstance(sample, p.Sample) and state.sequence.owes_answer:
             state.awaited = True
-            is_worth_a_wait = sample.edit_likely or state.sequence.expects_draft
+            is_unsure_draft = state.sequence.guess and not state.sequence.heeds_guesses
+            is_worth_a_wait = sample.edit_likely or is_unsure_draft
             state.between_calls = Phase.EDITING if is_worth_a_wait else Phase.ANSWERING
             state.backoff.on_question()
 

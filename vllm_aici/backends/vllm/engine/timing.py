@@ -12,7 +12,7 @@ MAX_WAIT_S = 0.5
 ANSWER_S = 0.0006
 # The tokens that a draft must be expected to gain. After it the engine either waits a moment for
 # the controller, or the sequence sits out a whole step.
-GAIN_FOR_A_WAIT, GAIN_FOR_A_STEP = 0.3, 1.3
+GAIN_FOR_A_WAIT, GAIN_FOR_A_STEP = 0.3, 1.0
 # About how long a guest takes to copy itself.
 FORK_S = 0.002
 
