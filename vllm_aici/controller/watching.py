@@ -105,7 +105,11 @@ class Watch:
         if not (sample.private or sample.at_limit or self._session.is_repairing):
             self.look(None)
             self._hold = self._held_from()
-            lease = lease and self._shortened(lease)
+            if lease and self._wakers:
+                # The lease will now most likely end at a part with no fault, and the text go on.
+                is_at_end = lease.max_tokens == 1 or bool(sample.then)
+                sample = structs.replace(sample, edit_likely=sample.edit_likely and is_at_end)
+                lease = self._shortened(lease, self._wakers)
         holds = [hold for hold in (sample.hold, self._hold) if hold is not None]
         sampling = sample.sampling
         if self._temperature is not None:
@@ -129,17 +133,15 @@ class Watch:
         held = [self._start + reader.locate(at)[0] for at in offsets]
         return min(held if self._kept is None else [*held, self._kept], default=None)
 
-    def _shortened(self, lease: Lease) -> Lease:
+    def _shortened(self, lease: Lease, wakers: bytes) -> Lease:
         reader, most = self._reader, lease.max_tokens
-        if self._wakers is None:
-            return lease
         if self._every is not None:
             most = min(most, self._every - self._line_tokens())
         # A tail that proves to be no marker is let go at once.
         wants_markers = "call" in self._events or "thought" in self._events
         if wants_markers and reader.held_from < len(reader.spelled) and not is_calling(reader):
             most = 1
-        until = union(lease.until, self._wakers) if lease.until else self._wakers
+        until = union(lease.until, wakers) if lease.until else wakers
         return structs.replace(lease, max_tokens=max(1, most), until=until)
 
     def _line_tokens(self) -> int:
