@@ -47,7 +47,7 @@ def test_each_row_sees_the_drafts_before_it(chunks, most_verified):
         seq_lens_cpu_upper_bound=torch.tensor([len(a + b) for _, a, b in REQUESTS.values()]),
     )
     states = SimpleNamespace(device="cpu", vocab_size=SIZE, max_num_reqs=4, all_token_ids=tokens)
-    processor = ProgramProcessor(None, states)
+    processor = ProgramProcessor(SimpleNamespace(num_speculative_tokens=3), states)
     changes = dict.fromkeys("abc", Instruction(sampling))
     processor.begin(StepInput([], None, list(changes), changes), batch)
     raw = torch.rand(len(rows), SIZE, generator=torch.Generator().manual_seed(0))
@@ -70,3 +70,28 @@ def test_each_row_sees_the_drafts_before_it(chunks, most_verified):
             ]
             assert draw.readout.step.observed == {"last": seen[-1]}
             assert draw.readout.step.logprob == pytest.approx(raw[index].log_softmax(0)[offset])
+
+
+def test_a_batch_that_is_all_tracked_reads_each_row_for_its_own_request():
+    """Its logits are not copied, and its instructions come in another order than its rows."""
+    slots, starts = np.array([2, 0, 1]), np.array([0, 1, 3, 4])
+    batch = SimpleNamespace(req_ids=list("abc"), idx_mapping_np=slots, cu_num_logits_np=starts)
+    batch.cu_num_logits = torch.tensor(starts)
+    states = SimpleNamespace(device="cpu", vocab_size=SIZE, max_num_reqs=3, all_token_ids=None)
+    processor = ProgramProcessor(SimpleNamespace(num_speculative_tokens=0), states)
+    changes = dict.fromkeys("cab", Instruction(sampling := Sampling(track=True)))
+    processor.begin(StepInput([], None, list(changes), changes), batch)
+    raw = torch.rand(4, SIZE, generator=torch.Generator().manual_seed(0))
+    processor.keep_raw(logits := raw.clone())
+    logits[:, 1:] = -torch.inf
+    processor.apply(logits, SimpleNamespace(idx_mapping_np=slots, pos=torch.arange(4)))
+    readouts = rows_by_request(processor.finish(torch.zeros(3, 2, dtype=torch.int64)))
+
+    steps = [
+        draw.readout.step
+        for name, count in zip("abc", np.diff(starts), strict=True)
+        for draw in Conditions([None] * 2, sampling, readouts[name]).draws([0] * count, SIZE)
+    ]
+    expected = pytest.approx(raw.log_softmax(1)[:, 0].tolist())
+    assert [step.logprob for step in steps] == expected
+    assert [step.log_kept_mass for step in steps] == expected

@@ -6,6 +6,8 @@ from tests.engine.scripted.engine import EOS
 from tests.engine.scripted.guests import Foretell, Grammar, Script, mask_of
 from vllm_aici import protocol as p
 from vllm_aici.backends.vllm.engine.timing import PassCost
+from vllm_aici.backends.vllm.worker.messages import drafts_of
+from vllm_aici.core.drafts.price import Price
 
 LENGTH = 48
 NO_GUESSING = {"options": (("no_guessing", True),)}
@@ -25,6 +27,22 @@ def test_a_right_draft_saves_passes(start, step):
     count, usage = passes(start(**ROOMY), Foretell(), step)
     assert count < LENGTH / 3
     assert usage.drafted >= usage.accepted > LENGTH / 2
+
+
+def test_the_pass_of_a_draft_begins_before_its_masks_are_in(start):
+    engine, early = start(**ROOMY), []
+    execute = engine.model_executor.execute_model
+
+    def noting(output, non_block):
+        if drafts_of(output):
+            early.append(bool(engine.pool.live[0].outbox))
+        return execute(output, non_block)
+
+    engine.model_executor.execute_model = noting
+    client = engine.run(Script([Foretell(), Grammar(LENGTH)], (0.003,)), [1, 2, 3])
+    engine.finish()
+    assert early.count(True) > len(early) / 2
+    assert client.result.usage.accepted > LENGTH / 2
 
 
 def test_a_draft_finds_its_place_after_each_mistake(start):
@@ -66,6 +84,11 @@ def test_with_no_guessing_nothing_is_computed_in_vain(start):
     needed = 3 + 3 * len(masks) - 3
     assert passes(start(**NO_GUESSING), *steps)[1].computed_tokens == needed
     assert passes(start(), *steps)[1].computed_tokens > needed
+
+
+def test_no_draft_is_made_where_a_pass_costs_little_beside_its_positions():
+    assert Price.of(batch=100, pass_cost=250, least_gain=0).least_chance < 0.5
+    assert Price.of(batch=100, pass_cost=10, least_gain=0).least_chance > 1
 
 
 @pytest.mark.parametrize(("empty_s", "position_s"), [(0.01, 1e-4), (0.02, 2e-3)])

@@ -85,6 +85,11 @@ def test_each_part_is_shown_once_and_an_idle_watch_changes_nothing(samples):
     assert len(samples) < len(text) / 3
 
 
+def test_the_engine_is_not_told_to_expect_an_edit_at_each_line(samples):
+    run(guard("None", "on=['line']"), "one\ntwo\nthree")
+    assert [sample.edit_likely for sample in samples] == [False] * 3
+
+
 def test_only_the_call_is_held_back(samples):
     run(guard("None", "on=['call', 'line'], hold=['call']"), "Reading it." + call("a"))
     assert samples[0].hold is None and samples[0].lease.max_tokens > 100

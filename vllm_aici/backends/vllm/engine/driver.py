@@ -47,7 +47,7 @@ class EngineStep:
     """A forward pass in flight."""
 
     scheduled_at: float
-    positions: int
+    rows: int | None  # of logits, if it has no other positions
     sampling: list[str]  # the segments that it samples for
     conditions: dict[str, Conditions] = field(default_factory=dict)
     guesses: dict[str, Guess] = field(default_factory=dict)
@@ -179,7 +179,10 @@ class Driver:
             self._begin_step(output)
 
     def _begin_step(self, output: SchedulerOutput) -> None:
-        step = EngineStep(self._scheduled_at, output.total_num_scheduled_tokens, [])
+        drafts = drafts_of(output) or output.scheduled_spec_decode_tokens
+        rows = len(output.num_scheduled_tokens) + sum(map(len, drafts.values()))
+        is_decoding = rows == output.total_num_scheduled_tokens
+        step = EngineStep(self._scheduled_at, rows if is_decoding else None, [])
         computed: Counter[Run] = Counter()
         for request_id, num_tokens in output.num_scheduled_tokens.items():
             if (state := self.sequences.by_segment.get(request_id)) is None:
@@ -263,7 +266,8 @@ class Driver:
         """After a forward pass: hand each controller its tokens."""
         step = self._steps.popleft()
         duration = self._clock.on_step_end(step.scheduled_at)
-        self._clock.pass_cost.add(step.positions, duration)
+        if step.rows:
+            self._clock.pass_cost.add(step.rows, duration)
         for awaited, seconds in step.waits.items():
             if seconds > max(NEGLIGIBLE_S, 0.8 * duration):
                 awaited.backoff.on_late()  # in time, but it held up every other request

@@ -46,7 +46,8 @@ class Backoff:
 class PassCost:
     """How many positions take as long as an empty pass: some hundreds on a GPU, and few on a CPU.
 
-    It fits a line to the time and the positions of recent steps.
+    It fits a line to the time and the positions of recent steps that only decode. A prompt's
+    positions have no logits, and on a CPU they cost a fraction of what a draft's do.
     """
 
     _LEAST, _MOST, _MEMORY = 4.0, 256.0, 0.998

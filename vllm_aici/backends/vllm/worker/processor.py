@@ -62,6 +62,7 @@ class ProgramProcessor(LogitsProcessor):
         self._raw: Any = None  # those of the step's logits that are read before any mask
         self._raw_rows: Any = None  # for each row of the step, its place in `_raw`
         self._vocab_size = req_states.vocab_size
+        self._knows_rows = not vllm_config.num_speculative_tokens  # so none of them is surplus
         # The GPU runner keeps its tensor in a wrapper.
         self._tokens = getattr(req_states.all_token_ids, "gpu", req_states.all_token_ids)
         self._states = torch.zeros(req_states.max_num_reqs, MAX_STATES, device=device)
@@ -101,6 +102,7 @@ class ProgramProcessor(LogitsProcessor):
                 counts[place] = bounds[place + 1] - bounds[place] if request.takes_drafts else 1
                 for follower in request.instruction.followers:
                     counts.setdefault(self._places.get(follower, place), 1)
+        counts = dict(sorted(counts.items()))
         places = self.xp.load(np.repeat(list(counts), list(counts.values())))
         offsets = self.xp.load(np.concatenate([np.arange(count) for count in counts.values()]))
         starts = self._input_batch.cu_num_logits.long()
@@ -168,9 +170,12 @@ class ProgramProcessor(LogitsProcessor):
         in_step = first + group.offsets
         rows = in_step - first_row
 
+        # A group with every row needs no copy, unless a program could read them after sampling.
+        has_all = self._knows_rows and len(rows) == self._input_batch.cu_num_logits_np[-1]
+        has_all &= not group.requests[0].instruction.sampling.programs
         inputs = Inputs(length=ctx.pos[rows].long()[:, None] + 1)
         if group.requests[0].reads_raw:
-            inputs.raw = self._read_raw(in_step)
+            inputs.raw = self._raw.float() if has_all else self._read_raw(in_step)
         if group.num_states:
             inputs.states = self._states[group.slots, : group.num_states]
         inputs.followers = [self._read_raw(starts[places]) for places in group.followers]
@@ -181,13 +186,14 @@ class ProgramProcessor(LogitsProcessor):
         elif batch.window:
             inputs.context = self._context(group, ctx, rows, inputs.length, batch.window)
 
-        result = batch.transform(logits.index_select(0, rows), inputs)
+        result = batch.transform(logits if has_all else logits.index_select(0, rows), inputs)
         if group.sharpness is not None:
             result = result * group.sharpness
         if group.greedy is not None:
             others = self.xp.arange(result.shape[1]) != result.argmax(1, keepdim=True)
             result = result.masked_fill(others & group.greedy, -math.inf)
-        logits.index_copy_(0, rows, result)
+        if result is not logits:
+            logits.index_copy_(0, rows, result)
 
     def _read_raw(self, rows: torch.Tensor) -> torch.Tensor:
         return self._raw[self._raw_rows[rows]].float()
