@@ -141,7 +141,7 @@ class Layout:
         following = known[match.end : match.end + _MAX_SKELETON_BYTES]
         return following.partition(VALUE)[0].partition(_START)[0], match.length
 
-    def rest_of_constant(self, begun: bytes) -> bytes | None:
+    def rest_of_constant(self, begun: bytearray) -> bytes | None:
         """Of the first of the schema's strings that begins so."""
         _, found, rest = self._constants.partition(VALUE + begun)
         return rest.partition(VALUE)[0] if found else None
