@@ -37,10 +37,10 @@ def test_a_controller_cannot_blame_the_server(host):
 
 
 def test_a_suspended_zygote_and_its_spares_are_replaced():
-    before = set(psutil.Process().children())
     with Host() as host:
         eventually(lambda: host.pool.spares.full)
-        suspended = set(psutil.Process().children()) - before
+        processes = host.pool.zygote.process, *host.pool.spares._stock
+        suspended = [psutil.Process(process.pid) for process in processes]
         assert len(suspended) == 3
         for child in suspended:
             child.suspend()
