@@ -118,7 +118,8 @@ class Layout(Value, frozen=True):
     """What a generation's text will look like, so that the host can draft it."""
 
     # A JSON array of values that it might write, where a string is one that may stand anywhere in
-    # them. With `[]` the host only copies from the context, and with nothing it makes no drafts.
+    # them. With `[]` the host only copies from the context, and with nothing it makes no drafts
+    # unasked.
     examples: Annotated[bytes, Meta(max_length=MAX_EXAMPLE_BYTES)] = b""
     written: Count = 0  # how many of its tokens the sequence has already
 

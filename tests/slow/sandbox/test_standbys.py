@@ -251,7 +251,7 @@ def fill_worker(host):
     # The worker's growth is measured again only once it has used more CPU time.
     spin = "end = time.thread_time() + 0.01\nwhile time.thread_time() < end: pass\n"
     holders = [player(host, "x = b'x' * (5 << 20)\n" + spin + LETTERS).play(1) for _ in range(20)]
-    eventually(lambda: worker(host).guest.process.growth > 98 << 20)
+    eventually(lambda: worker(host).guest.process.growth > 100 << 20)
     return holders
 
 

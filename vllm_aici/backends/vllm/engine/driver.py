@@ -179,8 +179,7 @@ class Driver:
             self._begin_step(output)
 
     def _begin_step(self, output: SchedulerOutput) -> None:
-        drafts = drafts_of(output) or output.scheduled_spec_decode_tokens
-        rows = len(output.num_scheduled_tokens) + sum(map(len, drafts.values()))
+        rows = len(output.num_scheduled_tokens) + sum(map(len, drafts_of(output).values()))
         is_decoding = rows == output.total_num_scheduled_tokens
         step = EngineStep(self._scheduled_at, rows if is_decoding else None, [])
         computed: Counter[Run] = Counter()

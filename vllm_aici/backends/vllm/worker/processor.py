@@ -102,7 +102,7 @@ class ProgramProcessor(LogitsProcessor):
                 counts[place] = bounds[place + 1] - bounds[place] if request.takes_drafts else 1
                 for follower in request.instruction.followers:
                     counts.setdefault(self._places.get(follower, place), 1)
-        counts = dict(sorted(counts.items()))
+        counts = dict(sorted(counts.items()))  # a group with every row reads them in this order
         places = self.xp.load(np.repeat(list(counts), list(counts.values())))
         offsets = self.xp.load(np.concatenate([np.arange(count) for count in counts.values()]))
         starts = self._input_batch.cu_num_logits.long()
