@@ -23,7 +23,7 @@ from vllm_aici.vocabulary import Vocabulary
 class Job(Struct, frozen=True, array_like=True):
     instruction: Generate
     length: Annotated[int, Meta(ge=0, le=1 << 24)]  # of the sequence
-    held: Count | None  # by the guest's labels
+    held: Count | None  # by the guest's labels, or for its checks
     sent_sampling: Sampling
     last_step: Step | None
 
@@ -42,8 +42,11 @@ _decode_job = msgspec.msgpack.Decoder(Job).decode
 _decode_result = msgspec.msgpack.Decoder(tuple[GenerationResult, Change]).decode
 
 
-def delegate(session: Session, instruction: Generate) -> GenerationResult | None:
-    """Hand a generation over, if that pays. `None` leaves it to the caller."""
+def delegate(session: Session, instruction: Generate, holds: bool) -> GenerationResult | None:
+    """Hand a generation over, if that pays. `None` leaves it to the caller.
+
+    If it `holds`, none of its text is streamed.
+    """
     source, link = instruction.source, session.link
     # Free text and a list of options need no grammar, so a worker's compiled ones are no help.
     if not link.may_delegate or source is None or source.kind == "options":
@@ -52,7 +55,10 @@ def delegate(session: Session, instruction: Generate) -> GenerationResult | None
         return None
     if instruction.bans or session.periodics or session.watches:  # they call the program back
         return None
-    state = len(session.tokens), session.held_from(), session.sent_sampling, session.last_step
+    held = session.held_from()
+    if holds and (held is None or held > instruction.start):
+        held = instruction.start
+    state = len(session.tokens), held, session.sent_sampling, session.last_step
     try:
         data = _encode(Job(instruction, *state))
         if len(data) > MAX_TASK_BYTES or _decode_job(data).instruction.source != source:

@@ -1,6 +1,6 @@
 """Carries out a `Generate` for the controller API, here or in a shared worker."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import msgspec
 from msgspec import structs
@@ -13,7 +13,7 @@ from vllm_aici.generation.checks import Check
 from vllm_aici.generation.constraints import Constraint, JsonConstraint
 from vllm_aici.generation.instruction import Generate, Source
 from vllm_aici.generation.machine import Generation
-from vllm_aici.protocol import Sampling
+from vllm_aici.protocol import Sampled, Sampling
 from vllm_aici.vocabulary import Vocabulary
 
 
@@ -23,8 +23,13 @@ def generate(
     sampling: Sampling | None = None,
     constraint: Constraint | None = None,
     checks: Iterable[Check] = (),
+    passes: Callable[[bytes], bool] | None = None,
 ) -> GenerationResult:
-    """`sampling` is for this generation alone. `constraint` stands in for `instruction.source`."""
+    """`sampling` is for this generation alone. `constraint` stands in for `instruction.source`.
+
+    A shared worker cannot run `checks`. Where they seldom object, give `passes`, which judges a
+    whole text in their place. A text that fails is then shown to them token by token.
+    """
     if constraint is not None:
         session.undo_heal()  # it is already made, and knows nothing of the removed bytes
     instruction = session.instruct(instruction)
@@ -34,8 +39,13 @@ def generate(
     if isinstance(constraint, JsonConstraint) and not constraint.appended:
         source = Source("json", ())  # `last_fields` reads JSON from its text alone
     session.last_structured = None
-    outcome = None if checks else delegate(session, instruction)
-    outcome = outcome or _run(session, instruction, constraint, checks)
+    outcome = delegate(session, instruction, holds=bool(passes)) if passes or not checks else None
+    if outcome is None:
+        outcome = _run(session, instruction, constraint, checks)
+    elif passes and not (
+        outcome.stop.complete and passes(session.vocabulary.detokenize(outcome.result))
+    ):
+        outcome = _run(session, instruction, constraint, checks, outcome.tokens)
     for warning in outcome.warnings:
         session.link.warn(warning, about_request=source is not None and source.kind == "format")
     if source and source.kind in ("json", "lark"):
@@ -58,8 +68,11 @@ def _run(
     instruction: Generate,
     constraint: Constraint | None = None,
     checks: Iterable[Check] = (),
+    written: list[int] | None = None,
 ) -> GenerationResult:
     generation = Generation(session.vocabulary, instruction, constraint, checks)
+    if written:
+        generation.take(Sampled(0, written, written[-1], retold=True))
     session.run(
         Watched(session, generation, instruction) if session.watches else generation, instruction
     )

@@ -183,6 +183,37 @@ text = [text, len(label.steps_since())]"""
     assert shared.result == private.result == [[text, len(text) - 1], False]
 
 
+TYPED = """\
+import typing, pydantic
+from vllm_aici.generation import compiled
+def nothing(value):
+    return value
+# The schema does not know the bound.
+Large = typing.Annotated[int, pydantic.Field(gt=6), pydantic.WithJsonSchema({{"type": "integer"}})]
+kind = typing.Annotated[list[Large], {validator}]
+compilations, real = [], compiled.LLMatcher
+compiled.LLMatcher = lambda *args, **kwargs: compilations.append(1) or real(*args, **kwargs)
+value = await aici.gen(kind)
+fields = {{name: field.logprob for name, field in aici.last_fields().items()}}
+text = [value, fields, len(compilations)]"""
+
+
+@pytest.mark.parametrize(("script", "is_valid"), [("[7, 81]", True), ("[7, 5, 9, 8]", False)])
+def test_a_type_with_no_validators_is_delegated_and_gets_the_same_value(script, is_valid):
+    def run(validator):
+        body = textwrap.indent(TYPED.format(validator=validator), "    ")
+        options = {"shared_workers": 1, "max_tokens": 50}
+        return testing.run(FRAME.format(body=body), script=script, openai=True, **options)
+
+    plain, checked = run("None"), run("pydantic.AfterValidator(nothing)")
+    (*written, compilations), _ = plain.result
+    assert [*written, 1] == checked.result[0]
+    assert compilations == (not is_valid)
+    assert json.loads(plain.reply) == written[0]
+    assert min(written[0]) > 6
+    assert (written[0] == json.loads(script)) == is_valid
+
+
 def test_a_bad_grammar_raises_in_the_program(host):
     body = f"try:\n    {LETTERS}except RuntimeError as error:\n    text = str(error)"
     assert player(host, body, "(", builtin=False).play().result[0].startswith("bad regex")

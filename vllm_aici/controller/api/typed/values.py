@@ -17,7 +17,7 @@ from vllm_aici.controller.generating import generate
 from vllm_aici.controller.session import ready
 from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.instruction import Generate, Source
-from vllm_aici.generation.schema.scanner import Path, Scanner, Value, pointer
+from vllm_aici.generation.schema.scanner import Path, Scanner, Value, pointer, values
 
 if TYPE_CHECKING:
     import pydantic
@@ -72,7 +72,10 @@ async def gen(
     limit = None if max_tokens is None else max_tokens + 1
     instruction = Generate(Source("json", (schema, whitespace)), max_tokens=limit)
     sampling = structs.replace(session.sampling, **overrides, track=True)
-    outcome = generate(session, instruction, sampling, checks=[validators])
+    # Without validators of its own, a type asks for little that its schema does not.
+    is_plain = "'function-" not in repr(adapter.core_schema)
+    passes = validators.passes if is_plain else None
+    outcome = generate(session, instruction, sampling, checks=[validators], passes=passes)
     session.last_stop = stop = outcome.stop
     if not stop.complete or (len(outcome.result) == limit and stop.reason != "eos"):
         raise RuntimeError(f"the value was cut off by max_tokens={max_tokens}")
@@ -126,6 +129,17 @@ class _Validators:
                 raise
         self._validated = end
         return None
+
+    def passes(self, text: bytes) -> bool:
+        """Validate a whole text. A failure leaves no trace, and counts as no retry."""
+        for value in values(text):
+            self._rewriter.read(value, text)
+        try:
+            self.value = self._adapter.validate_json(self._rewriter.edited(text))
+        except Exception:
+            self._rewriter.rewind(0)
+            return False
+        return True
 
     def rewind(self, length: int) -> None:
         self._scanner.rewind(length)
