@@ -102,9 +102,9 @@ class AiciScheduler(Scheduler):
         # A loop with steps in flight may hold outputs here that have to go first.
         if self.vllm_config.max_concurrent_batches == 1:
             self._send_last_outputs()
+        if not (masks or instructed or draft_masks or guesses):
+            return theirs
         ours = self._add_masks(theirs, masks) if masks else theirs
-        if not (instructed or draft_masks or guesses):
-            return ours
         ours = ours or GrammarOutput([], np.zeros((0, 0), np.int32))
         changes = {request_id: new for request_id, new in instructed.items() if new}
         masked, bitmask = ours.structured_output_request_ids, ours.grammar_bitmask
