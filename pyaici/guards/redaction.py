@@ -9,6 +9,7 @@ import regex
 
 import pyaici.server as aici
 from pyaici.guards.base import Guard, Verdict
+from vllm_aici.generation.regexes import searcher
 
 Kind = Literal["email", "phone", "card", "key"]
 Span = tuple[int, int]
@@ -135,10 +136,9 @@ class Redact(Guard):
 
 
 def _compile(source: str) -> "regex.Pattern[str]":
-    aici.require_private()  # it may backtrack without end
     try:
-        pattern = regex.compile(source)
-    except regex.error as error:
+        pattern = searcher(source).whole
+    except ValueError as error:
         raise ValueError(f"`regexes` has {source!r}: {error}") from None
     if pattern.match(""):
         raise ValueError(f"`regexes` has {source!r}, which matches the empty string")

@@ -148,6 +148,11 @@ def test_a_look_behind_sees_what_was_streamed():
     assert run("redact", "The password is: hunter2\n", arg=arg) == ("The password is: HIDDEN\n", 1)
 
 
+def test_redact_reads_a_regex_as_a_ban_does():
+    arg = {"regexes": ["[a-z&&[^aeiou]]{4}"], "placeholder": "*"}
+    assert run("redact", "a house, a rhythm\n", arg=arg) == ("a house, a *hm\n", 1)
+
+
 def test_redact_sees_what_an_inner_guard_has_mended():
     def edit(old):
         return calling(("edit", {"path": "a.txt", "old_str": old}))
