@@ -1,12 +1,11 @@
 """llguidance, with errors that raise and masks that follow AICI's rules."""
 
-import copy
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import cast
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
@@ -52,20 +51,20 @@ def run_terminal(pieces: Sequence[str]) -> str:
     return f"%regex {json.dumps({'substring_chunks': pieces})}"
 
 
-def _source(grammar: str | dict[str, Any], prefix: bytes, is_users: bool, canonical: bool) -> str:
-    body = {"lark_grammar": grammar} if isinstance(grammar, str) else grammar
+def _source(lark: str, prefix: bytes, is_users: bool, canonical: bool) -> str:
+    body = {"lark_grammar": lark}
     if canonical and not prefix:
         return json.dumps({"grammars": [body]})
     # Each Lark text costs half a millisecond, however short, so nest two only where needed.
-    if isinstance(grammar, str) and not (prefix or is_users or "%ignore" in grammar):
-        return _NO_FORCING + grammar
+    if not (prefix or is_users or "%ignore" in lark):
+        return _NO_FORCING + lark
     outer = BYTE_MODE + _NO_FORCING
     outer += f"start: /{escape(prefix)}/ @body" if prefix else "start: @body"
     return json.dumps({"grammars": [{"lark_grammar": outer}, {"name": "body", **body}]})
 
 
 class Matcher:
-    """Matches `prefix`, and then `grammar`: Lark text, or an entry of llguidance's JSON format.
+    """Matches `prefix`, and then the grammar `lark`.
 
     `what` names the grammar in errors. `is_users` marks Lark that the user wrote: it may name
     special tokens, and errors quote it. With `canonical`, forced text has one spelling in tokens.
@@ -77,11 +76,11 @@ class Matcher:
         self,
         vocabulary: Vocabulary,
         what: str,
-        grammar: str | dict[str, Any],
+        lark: str,
         prefix: bytes = b"",
         is_users: bool = False,
         canonical: bool = False,
-        outliner: Callable[[], Outliner] | None = None,
+        outliner: Outliner | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._what = what
@@ -89,10 +88,9 @@ class Matcher:
         self._prefix_length = len(prefix)
         self._outliner = outliner
         # In byte mode `.` matches the marker, so special tokens must be taken out of each mask.
-        self._eligible = _eligible(vocabulary, str(grammar)) if is_users else vocabulary.text_mask
+        self._eligible = _eligible(vocabulary, lark) if is_users else vocabulary.text_mask
         self._named = self._eligible is not vocabulary.text_mask
-        self._source = _source(grammar, prefix, is_users, canonical)
-        self._outline = outliner and outliner()
+        self._source = _source(lark, prefix, is_users, canonical)
         self._tokens: list[int] = []
         self._length = 0  # of those tokens, in bytes
         self.text = bytearray()  # what has been consumed after the prefix
@@ -104,9 +102,15 @@ class Matcher:
         self._check("bad")
 
     def _start(self) -> None:
+        """Give the tokens so far to a new matcher.
+
+        llguidance cannot roll back from an error, nor a user's grammar that has `stop=`.
+        """
         self._grammar, self._matcher = grammars.start(
             self._vocabulary, self._source, self._eligible
         )
+        if self._tokens:
+            self._matcher.consume_tokens(self._tokens)
 
     def rollback(self, count: int) -> None:
         """Take back the last `count` tokens."""
@@ -114,9 +118,7 @@ class Matcher:
             return
         self._take_back(count)
         if self._is_users or not self._matcher.rollback(count):
-            self._start_again()
-        if not hasattr(self._outline, "rewind"):
-            self._outline = self._outliner and self._outliner()
+            self._start()
         self._known = self.stretch = self._after_due = None
         self._due = []
         self._check()
@@ -124,39 +126,28 @@ class Matcher:
     @contextmanager
     def trying(self) -> Iterator[None]:
         """Look ahead: whatever is consumed inside is taken back at the end."""
-        count, real, outline = len(self._tokens), self._matcher, self._outline
+        count, real = len(self._tokens), self._matcher
         state = self._known, self.stretch, self._due[:], self._after_due
         if self._is_users:
             self._matcher = real.deep_copy()
-        if not hasattr(outline, "rewind"):
-            self._outline = copy.copy(outline)
         try:
             yield
         finally:
-            self._matcher, self._outline = real, outline
+            self._matcher = real
             self._known, self.stretch, self._due, self._after_due = state
             self._take_back(count := len(self._tokens) - count)
             if not self._is_users and (real.is_error() or not real.rollback(count)):
-                self._start_again()
+                self._start()
 
     def _take_back(self, count: int) -> None:
         """From all but llguidance's matcher."""
         self._length -= sum(len(self._vocabulary.tokens[self._tokens.pop()]) for _ in range(count))
         del self.text[max(0, self._length - self._prefix_length) :]
-        if rewind := getattr(self._outline, "rewind", None):
-            rewind(len(self.text))
-
-    def _start_again(self) -> None:
-        """llguidance cannot roll back from an error, nor a user's grammar that has `stop=`."""
-        self._start()
-        if self._tokens:
-            self._matcher.consume_tokens(self._tokens)
+        if self._outliner:
+            self._outliner.rewind(len(self.text))
 
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
-
-    def must_end(self) -> bool:
-        return self.is_complete() and self.allowed().size <= len(self._vocabulary.eos_ids)
 
     def allowed(self) -> Allowed:
         """The next tokens, EOS included."""
@@ -217,8 +208,8 @@ class Matcher:
 
     def _state(self) -> State:
         if self._known is None:
-            has_begun = self._length >= self._prefix_length
-            outline = self._outline(cast(bytes, self.text)) if self._outline and has_begun else None
+            outliner = self._outliner if self._length >= self._prefix_length else None
+            outline = outliner(cast(bytes, self.text)) if outliner else None
             self._known = grammars.state(self._grammar, outline.key) if outline else State()
             self.stretch = outline.stretch if outline else None
         return self._known
@@ -269,8 +260,8 @@ def which_match_something(terminals: list[str], definitions: str = "") -> list[b
         options = "".join(f" | /\\x{n:02x}/ ({terminal})" for n, terminal in enumerate(batch))
         lark = f"{_NO_FORCING}start: PROBE-\nPROBE-: /\\x7f/{options}\n{definitions}"
         matcher = LLMatcher(token_trie(BYTES), lark, log_level=0, limits=_PROBE_LIMITS)
-        mask = _number(matcher.compute_bitmask())
-        answers += [None if matcher.is_error() else bool(mask >> n & 1) for n in range(len(batch))]
+        mask = matcher.compute_bitmask()
+        answers += [None if matcher.is_error() else allows(mask, n) for n in range(len(batch))]
     return answers
 
 
@@ -283,8 +274,4 @@ def _eligible(vocabulary: Vocabulary, lark: str) -> bytes:
     named = (token for name, token in vocabulary.spec.special_tokens if name in lark)
     if not (bits := sum(1 << token for token in named if token < vocabulary.size)):
         return vocabulary.text_mask
-    return (bits | _number(vocabulary.text_mask)).to_bytes(len(vocabulary.text_mask), "little")
-
-
-def _number(mask: bytes) -> int:
-    return int.from_bytes(mask, "little")
+    return vocabulary.mask_from(bits | int.from_bytes(vocabulary.text_mask, "little"))

@@ -35,6 +35,9 @@ class Outliner(Protocol):
     def __call__(self, text: bytes) -> Outline | None:
         """Each text goes on from the last. The answer is `None` where it cannot tell."""
 
+    def rewind(self, length: int) -> None:
+        """The text was cut to `length`."""
+
 
 @cache
 def fragments(vocabulary: Vocabulary) -> int:

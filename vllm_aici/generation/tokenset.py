@@ -54,9 +54,6 @@ class TokenSet:
     def add_mask(self, mask: bytes | bytearray) -> None:
         self._store(_number(self.bits) | _number(mask))
 
-    def keep_mask(self, mask: bytes | bytearray) -> None:
-        self._store(_number(self.bits) & _number(mask))
-
     def remove_mask(self, mask: bytes | bytearray) -> None:
         self._store(_number(self.bits) & ~_number(mask))
 

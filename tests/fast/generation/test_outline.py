@@ -1,10 +1,11 @@
 """Masks that replies share by their outlines, against llguidance asked afresh."""
 
+import codecs
 import random
 
 import pytest
 
-from tests.constraint_tools import vocabulary_of
+from tests.constraint_tools import BYTES, vocabulary_of
 from tests.fast.generation.test_schema import CONDITION, INTEGER, STRING, TREE, record
 from vllm_aici.generation import compiled
 from vllm_aici.generation.constraints import JsonConstraint, LarkConstraint, RegexConstraint
@@ -146,6 +147,24 @@ def test_a_stretch_ends_only_at_tokens_that_may_leave_it(regex, text, stay, end)
     matcher.allowed()
     ends = [allows(matcher.stretch.enders, vocabulary.tokenize(piece)[0]) for piece in stay + end]
     assert ends == [False] * len(stay) + [True] * len(end)
+
+
+def test_an_outline_goes_back_without_reading_the_text_again(monkeypatch):
+    lark = r"start: /(\w+ )+\./"
+    ours, plain = LarkConstraint(BYTES, lark)._matcher, Matcher(BYTES, "", lark)
+    read, decode = [], codecs.utf_8_decode
+    monkeypatch.setattr(codecs, "utf_8_decode", lambda text: read.append(len(text)) or decode(text))
+    for _ in range(20):
+        for byte in "one é".encode():
+            for matcher in ours, plain:
+                matcher.consume(byte)
+            assert ours.allowed() == plain.allowed()
+        assert ours.stretch is None  # llguidance's `\w` is not ours beyond ASCII
+        for matcher in ours, plain:
+            matcher.rollback(2)
+        assert ours.allowed() == plain.allowed()
+    ours.consume(ord("a"))
+    assert ours.allowed() and ours.stretch and max(read) < 10
 
 
 @pytest.mark.parametrize(

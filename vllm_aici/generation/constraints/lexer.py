@@ -3,11 +3,7 @@
 import re
 
 from vllm_aici.generation.constraints.base import Constraint
-from vllm_aici.generation.matcher import (
-    BYTE_MODE,
-    Matcher,
-    escape,
-)
+from vllm_aici.generation.matcher import BYTE_MODE, Matcher, escape
 from vllm_aici.generation.tokenset import TokenSet
 from vllm_aici.vocabulary import Vocabulary
 

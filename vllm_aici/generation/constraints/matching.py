@@ -2,19 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, cast
 
 from vllm_aici.generation import quotes
 from vllm_aici.generation.checks import Check, Resumed
 from vllm_aici.generation.constraints.base import Constraint, allowed_by, check_options, check_text
 from vllm_aici.generation.grammars import dead_ends, gbnf, sql, yacc
-from vllm_aici.generation.matcher import (
-    BYTE_MODE,
-    Matcher,
-    escape,
-)
+from vllm_aici.generation.matcher import BYTE_MODE, Matcher, escape
 from vllm_aici.generation.regexes import compile_regex
+from vllm_aici.generation.regexes.check import RegexCheck
 from vllm_aici.generation.regexes.outline import RegexOutliner, lone_regex
 from vllm_aici.generation.schema import compile_schema, decoys
 from vllm_aici.generation.schema.compiler import Style
@@ -35,16 +32,15 @@ class MatcherConstraint(Constraint):
         self,
         vocabulary: Vocabulary,
         what: str,
-        grammar: str | dict[str, Any],
+        lark: str,
         prefix: bytes,
         is_users: bool = False,
         canonical: bool = False,
     ) -> None:
         super().__init__(vocabulary, prefix=prefix)
-        outliner = None
-        if isinstance(grammar, str) and not canonical and (pattern := lone_regex(grammar)):
-            outliner = partial(RegexOutliner, vocabulary, pattern)
-        self._matcher = Matcher(vocabulary, what, grammar, prefix, is_users, canonical, outliner)
+        pattern = None if canonical else lone_regex(lark)
+        outliner = RegexOutliner(vocabulary, pattern) if pattern else None
+        self._matcher = Matcher(vocabulary, what, lark, prefix, is_users, canonical, outliner)
 
     def checks(self) -> list[Check]:
         self._own_checks = []
@@ -65,7 +61,7 @@ class MatcherConstraint(Constraint):
         return self._matcher.is_complete()
 
     def eos_forced(self) -> bool:
-        return self.eos_allowed() and self._matcher.must_end()
+        return self.eos_allowed() and self._matcher.allowed().size <= len(self.vocabulary.eos_ids)
 
     def allow_tokens(self, ts: TokenSet) -> None:
         ts.bits[:] = self._matcher.allowed().mask
@@ -92,11 +88,11 @@ class RegexConstraint(MatcherConstraint):
 
     def __init__(self, vocabulary: Vocabulary, pattern: str, *, prefix: bytes = b"") -> None:
         self._pattern = check_text("a regex", pattern)
-        self._compiled = compile_regex(pattern)
-        super().__init__(vocabulary, "regex", self._compiled.lark, prefix)
+        lark, self._is_exact = compile_regex(pattern)
+        super().__init__(vocabulary, "regex", lark, prefix)
 
     def _make_checks(self) -> list[Check]:
-        return [*self._compiled.checks(self._pattern)]
+        return [] if self._is_exact else [RegexCheck(self._pattern)]
 
 
 class OneOfConstraint(MatcherConstraint):
@@ -213,7 +209,7 @@ class JsonConstraint(MatcherConstraint):
             and decoys.are_possible(vocabulary)
         )
         lark = compiled.lark_with_decoys if self._has_decoys else compiled.lark
-        outliner = partial(JsonOutliner, vocabulary, compiled.root)
+        outliner = JsonOutliner(vocabulary, compiled.root)
         return Matcher(
             vocabulary, "JSON Schema", lark, self.prefix, False, self._canonical, outliner
         )
@@ -228,10 +224,8 @@ class JsonConstraint(MatcherConstraint):
 
 def _keeps(constraint: Constraint, *methods: str) -> bool:
     for name in methods:
-        if (
-            getattr(getattr(constraint, name), "__func__", None)
-            is not vars(MatcherConstraint)[name]
-        ):
+        function = getattr(getattr(constraint, name), "__func__", None)
+        if function is not vars(MatcherConstraint)[name]:
             return False
     return True
 

@@ -6,11 +6,10 @@ from typing import NamedTuple
 from vllm_aici import isolation
 from vllm_aici.generation.matcher import BYTE_MODE, regex_terminal
 from vllm_aici.generation.regexes import charsets, syntax
-from vllm_aici.generation.regexes.check import RegexCheck
-from vllm_aici.generation.regexes.searching import Searcher, searcher
+from vllm_aici.generation.regexes.searching import searcher
 from vllm_aici.generation.regexes.terminals import has_match, terminal
 
-__all__ = ["Compiled", "Searcher", "compile_regex", "preload", "searcher"]
+__all__ = ["compile_regex", "preload", "searcher"]
 
 # As in Rust, a pattern that begins by turning Unicode off matches bytes.
 _OVER_BYTES = re.compile(r"\(\?[a-z]*-[a-z]*u[a-z]*\)")
@@ -19,9 +18,6 @@ _OVER_BYTES = re.compile(r"\(\?[a-z]*-[a-z]*u[a-z]*\)")
 class Compiled(NamedTuple):
     lark: str
     is_exact: bool = True  # and otherwise `lark` allows more than the regex
-
-    def checks(self, pattern: str) -> list[RegexCheck]:
-        return [] if self.is_exact else [RegexCheck(pattern)]
 
 
 @isolation.salted_cache(64)

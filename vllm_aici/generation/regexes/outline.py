@@ -3,13 +3,13 @@
 import codecs
 import re
 import sys
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from vllm_aici import isolation
 from vllm_aici.generation.outlines import Outline, Stretch, fragments
 from vllm_aici.generation.regexes import syntax
 from vllm_aici.generation.regexes.automaton import Automaton
-from vllm_aici.generation.regexes.charsets import ANY, Chars
+from vllm_aici.generation.regexes.charsets import ASCII, Chars
 from vllm_aici.vocabulary import Vocabulary
 
 _ONE_REGEX = re.compile(r"\s*start: *(?:TEXT\nTEXT: )?/((?:\\.|[^/\\\n]){1,8000})/\s*")
@@ -17,7 +17,7 @@ _HAS_LOOP = re.compile(r"[*+]|,}")
 # llguidance reads the regex itself, and must not understand it otherwise than we do.
 _DOUBTFUL = re.compile(r"\(\?[^:]|\\[pP]|\[:|&&|--|~~")
 _AGREED_ON_ASCII = re.compile(r"(?i)\\[dsw]")
-_BEYOND_ASCII = ANY - Chars(((0, 0x7F),))
+_BEYOND_ASCII = ~ASCII
 # A text that ends sooner would not make up for the automaton.
 _MIN_BYTES = 8
 
@@ -26,24 +26,27 @@ class RegexOutliner:
     def __init__(self, vocabulary: Vocabulary, pattern: str) -> None:
         self._vocabulary = vocabulary
         self._pattern = pattern
-        self._states: _States | None = None
-        self._state = 0
-        self._read = 0  # bytes
+        self._trail: list[tuple[int, int]] = []  # lengths of the text, each with its state
 
     def __call__(self, text: bytes) -> Outline | None:
-        if len(text) < _MIN_BYTES:
+        if len(text) < _MIN_BYTES or (states := self._states) is None:
             return None
-        if not self._read:
-            self._states = _states_of(self._vocabulary, self._pattern)
-            self._state = self._states.automaton.start if self._states else 0
-        chars, size = codecs.utf_8_decode(text[self._read :])
-        self._read += size
-        if (states := self._states) is None or (states.ascii_only and not chars.isascii()):
-            self._states = None
-            return None
-        for char in chars:
-            self._state = states.automaton.after(self._state, char)
-        return states.outline(self._state) if self._read == len(text) else None
+        read, state = self._trail[-1] if self._trail else (0, states.automaton.start)
+        chars, size = codecs.utf_8_decode(text[read:])
+        if states.ascii_only and not chars.isascii():
+            state = 0  # from here on, llguidance may be in another state than the automaton
+        for char in chars if state else ():
+            state = states.automaton.after(state, char)
+        self._trail.append((read + size, state))
+        return states.outline(state) if state and read + size == len(text) else None
+
+    def rewind(self, length: int) -> None:
+        while self._trail and self._trail[-1][0] > length:
+            self._trail.pop()
+
+    @cached_property
+    def _states(self) -> "_States | None":
+        return _states_of(self._vocabulary, self._pattern)
 
 
 def lone_regex(lark: str) -> str | None:
