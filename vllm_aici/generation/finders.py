@@ -82,11 +82,8 @@ class Pattern:
     def __init__(self, source: str, ignore_case: bool = False) -> None:
         """Raises `ValueError` with the cause."""
         self._whole, self._growing, self._looks_behind = searcher(source, ignore_case)
-        self.reach = 1  # for `^` and `\b`
-        if self._looks_behind:
-            nodes = syntax.walk(syntax.parse(source, to_write=False))
-            looks = (node for node in nodes if isinstance(node, syntax.Look) and node.is_behind)
-            self.reach += sum(_longest(look.body) for look in looks)
+        # `^` and `\b` see one character back.
+        self.reach = 1 + sum(_longest(look.body) for look in self._looks_behind)
 
     @property
     def matches_nothing(self) -> bool:

@@ -23,7 +23,7 @@ _MAX_SHARED_CHARS, _MAX_SHARED_STEPS = 256, 10_000
 class Searcher(NamedTuple):
     whole: "regex.Pattern[str]"  # for a complete text
     growing: "regex.Pattern[str]"  # for partial matches: no assertion answers at the text's end
-    looks_behind: bool  # further than `^` and `\b` do
+    looks_behind: list[Look]  # those that look further than `^` and `\b` do
 
 
 @isolation.salted_cache(256)
@@ -42,7 +42,7 @@ def searcher(pattern: str, ignore_case: bool = False) -> Searcher:
     except regex.error as error:
         raise ValueError(error.msg) from None  # type: ignore[attr-defined]
     looks = (node for node in syntax.walk(tree) if isinstance(node, Look) and node != START)
-    return Searcher(whole, growing, any(look.is_behind for look in looks))
+    return Searcher(whole, growing, [look for look in looks if look.is_behind])
 
 
 def _worst_case(node: syntax.Node) -> tuple[float, float]:
