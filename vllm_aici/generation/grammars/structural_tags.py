@@ -12,9 +12,9 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from vllm_aici.generation.grammars import xml_arguments
 from vllm_aici.generation.grammars.gbnf import any_to_lark
 from vllm_aici.generation.grammars.parts import SPACE, Either, Parts, Repeat, Rule, Text
+from vllm_aici.generation.grammars.xml_arguments import STYLES, Arguments
 from vllm_aici.generation.matcher import regex_terminal
 from vllm_aici.generation.regexes import terminals
 from vllm_aici.generation.schema import Compiled
@@ -29,7 +29,7 @@ class Translation:
 
     def __init__(self, vocabulary: Vocabulary, source: str, compile_json: Compile) -> None:
         """Raises `RuntimeError` for a bad or unknown tag."""
-        self.values: dict[str, Compiled | xml_arguments.Arguments] = {}  # by their capture's name
+        self.values: dict[str, Compiled | Arguments] = {}  # by their capture's name
         self.openers: set[str] = set()  # one of them stands before any value that may be invalid
         self._vocabulary = vocabulary
         self._compile_json = compile_json
@@ -123,32 +123,24 @@ class Translation:
             return value
         if isinstance(token := value["token"], str):
             return token
-        return (
-            self._vocabulary.spell([token])
-            if self._vocabulary.token_bytes(token)
-            else Rule(f"<[{token}]>")
-        )
+        if self._vocabulary.token_bytes(token):
+            return self._vocabulary.spell([token])
+        return Rule(f"<[{token}]>")
 
     def _json(self, schema: Any) -> Rule:
         compiled, lark = self._compile_json(schema)
-        is_exact = not (compiled.root.is_checked or compiled.keys_may_repeat)
-        return self._captured(f"%lark {{\n{lark}\n}}", compiled, is_exact)
+        return self._captured(f"%lark {{\n{lark}\n}}", compiled)
 
     def _arguments(self, node: dict[str, Any]) -> Parts:
-        if (style := node.get("style", "qwen_xml")) not in xml_arguments.STYLES:
+        if (style := node.get("style", "qwen_xml")) not in STYLES:
             raise ValueError(f"arguments in the style {style!r} cannot be used beside a controller")
-        excludes = tuple(node.get("excludes", ()))
-        arguments = xml_arguments.Arguments(
-            node["json_schema"], xml_arguments.STYLES[style], excludes
-        )
+        arguments = Arguments(node["json_schema"], STYLES[style], tuple(node.get("excludes", ())))
         parts = arguments.parts(self._json, node.get("any_order", False))
-        return [self._captured([*parts, SPACE], arguments, arguments.is_exact)]
+        return [self._captured([*parts, SPACE], arguments)]
 
-    def _captured(
-        self, body: str | Parts, value: Compiled | xml_arguments.Arguments, is_exact: bool
-    ) -> Rule:
+    def _captured(self, body: str | Parts, value: Compiled | Arguments) -> Rule:
         self.values[name := f"value-{len(self.values)}"] = value
-        if not is_exact:
+        if not value.is_exact:
             self.openers.add(self._opener)
         return Rule(body, name)
 

@@ -105,9 +105,8 @@ class Arguments:
     def _parsed(self, key: str, text: str, raw: bytes | None) -> Any:
         """Where the style does not say, a value is JSON if its schema has a type for that."""
         kinds: set[str | None] = set()
-        with suppress(
-            AttributeError, KeyError, TypeError
-        ):  # a reply is read even under a bad schema
+        # A reply is read even under a bad schema.
+        with suppress(AttributeError, KeyError, TypeError):
             fields = (each.get("properties", {}).get(key, _extra(each)) for each in self._objects)
             kinds = {_kind(choice) for field in fields for choice in self._choices(field)}
         word = text.strip().lower()
@@ -194,11 +193,10 @@ class Arguments:
             value = choice["const"]
             text = value if kind == "string" else json.dumps(value, ensure_ascii=False)
             return literal(text)
-        self.is_exact &= choice.keys() <= (
-            _OF_STRING if kind == "string" else _ANNOTATIONS | {"type"}
-        )
         if kind != "string":
+            self.is_exact &= choice.keys() <= {"type"} | _ANNOTATIONS
             return {"null": '"null"', "boolean": "/true|false/"}.get(kind or "", ANY_TEXT)
+        self.is_exact &= choice.keys() <= _OF_STRING
         factors = []
         if choice.keys() & {"minLength", "maxLength"}:
             least, most = int(choice.get("minLength", 0)), choice.get("maxLength")
@@ -209,10 +207,8 @@ class Arguments:
             factors.append(f"({pattern.lark})")
         # These terminals are for JSON's strings, and only a pointer could need an escape there.
         name = choice.get("format", "")
-        if "pointer" not in name and (of_format := strings.of_format(name)) != strings.of_format(
-            ""
-        ):
-            factors.append(f"({of_format.lark})")
+        if "pointer" not in name and name in strings.PATTERNS:
+            factors.append(f"({strings.of_format(name).lark})")
         if source := choice.get("x-quote"):
             factors.append(f"{run_terminal(quotes.words(source))} & /(?s:.+)/")
         return f"({' & '.join(factors)})" if factors else ANY_TEXT
@@ -240,10 +236,8 @@ class Arguments:
             merged = (self._merged(rest, member) for member in members if member is not False)
             return [choice for each in merged for choice in self._choices(each, depth + 1)]
         if schema.get("nullable") is True:
-            return [
-                {key: item for key, item in schema.items() if key != "nullable"},
-                {"type": "null"},
-            ]
+            rest = {key: item for key, item in schema.items() if key != "nullable"}
+            return [rest, {"type": "null"}]
         return [schema]
 
     def _merged(self, outer: Schema, inner: Any) -> Schema:

@@ -29,11 +29,11 @@ class Compiled(NamedTuple):
     warnings: list[str]
     root: Shape
     validator: jsonschema_rs.Validator
-    keys_may_repeat: bool
+    is_exact: bool  # whether all that the grammar allows is valid
     examples: bytes
 
     def check(self) -> SchemaCheck:
-        return SchemaCheck(self.root, self.validator, self.keys_may_repeat)
+        return SchemaCheck(self.root, self.validator, self.is_exact)
 
 
 def compile_schema(
@@ -81,6 +81,6 @@ def _compile(text: str, style: Style, extra_keys: bool) -> Compiled:
         document.warnings,
         grammar.root,
         validator,
-        grammar.keys_may_repeat,
+        not (grammar.root.is_checked or grammar.keys_may_repeat),
         examples_of(grammar.root),
     )

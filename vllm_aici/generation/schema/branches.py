@@ -218,14 +218,9 @@ class Expander:
                     {"type": ["object"], "properties": Implied({name: False})} for name in value
                 ]
             elif keyword == "properties":
-                ways += [
-                    {
-                        "type": ["object"],
-                        "required": [name],
-                        "properties": Implied({name: self._not(part)}),
-                    }
-                    for name, part in value.items()
-                ]
+                for name, part in value.items():
+                    failing = Implied({name: self._not(part)})
+                    ways.append({"type": ["object"], "required": [name], "properties": failing})
             elif keyword == "allOf":
                 ways += map(self._not, value)
             elif keyword == "anyOf":

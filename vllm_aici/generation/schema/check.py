@@ -54,12 +54,10 @@ def fault_in(
 class SchemaCheck:
     """A `Check`. Whatever else it does, it validates the whole document at the end."""
 
-    def __init__(
-        self, root: Shape, validator: jsonschema_rs.Validator, keys_may_repeat: bool
-    ) -> None:
+    def __init__(self, root: Shape, validator: jsonschema_rs.Validator, is_exact: bool) -> None:
         self._root = root
         self._validator = validator
-        self._scanner = Scanner() if root.is_checked or keys_may_repeat else None
+        self._scanner = None if is_exact else Scanner()
         self._length = 0
         # The keys and the unique items, each with its `known_at`, in the order of the text.
         self._seen: dict[tuple[Path, Any], int] = {}
@@ -123,10 +121,8 @@ class SchemaCheck:
             reason = f"{value.pointer} fails 'uniqueItems': it repeats an earlier item"
         else:
             return None
-        first = self._seen.setdefault((holder, identity), value.known_at)
-        return (
-            self._fault(value, text, reason, _STUCK_ON_REPEATS) if first < value.known_at else None
-        )
+        is_repeat = self._seen.setdefault((holder, identity), value.known_at) < value.known_at
+        return self._fault(value, text, reason, _STUCK_ON_REPEATS) if is_repeat else None
 
     def _invalid(self, value: Value, text: bytes | bytearray) -> Fault | None:
         if value.is_key or not (shape := self._shape_at(value.path)) or not shape.is_loose:
@@ -135,11 +131,10 @@ class SchemaCheck:
         if shape.validator.is_valid(instance := json.loads(own)):
             return None
         error = next(shape.validator.iter_errors(instance))
-        culprit = next(part for part in values(own) if _is_at(part, error))
+        culprit = next(part for part in values(own) if part.pointer == pointer(error.instance_path))
         start = culprit.end - 1 if error.kind.name in _TOO_FEW else culprit.start
-        return self._fault(
-            value, text, _describe(error, value.path), _STUCK_ON_OTHERS, value.start + start
-        )
+        reason = _describe(error, value.path)
+        return self._fault(value, text, reason, _STUCK_ON_OTHERS, value.start + start)
 
     def _fault(
         self,
@@ -171,10 +166,6 @@ def _has_unique_items(shape: Shape | None) -> bool:
 def _last_end(container: Container) -> int:
     """Before the comma, which is at fault if nothing can follow it."""
     return container.children[-1].end if container.children else container.start
-
-
-def _is_at(value: Value, error: jsonschema_rs.ValidationError) -> bool:
-    return value.pointer == pointer(error.instance_path)
 
 
 def _describe(error: jsonschema_rs.ValidationError, path: Path) -> str:

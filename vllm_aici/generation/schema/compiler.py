@@ -113,9 +113,7 @@ class Compiler:
                     (shape.objects if isinstance(value, dict) else shape.arrays).append(Parts())
                 else:
                     scalar_values.append(value)
-                    if isinstance(value, str):
-                        shape.lengths.append(None)
-                        shape.constants.append(value)
+        shape.constants = [value for value in scalar_values if isinstance(value, str)]
         if scalar_values:
             self._rules.extend(shape.rule, [self._one_of(scalar_values)])
 
@@ -185,9 +183,8 @@ class Compiler:
         inside = (" ".join(names.get(char) or f'"{plain}"' for plain, char in t) for t in pieces)
         options = [f'"\\"" {text} "\\""' for text in inside]
         others = (value for value in values if not isinstance(value, str))
-        options += dict.fromkeys(
-            json.dumps(t) for value in others for t in scalars.spellings(value)
-        )
+        spellings = (spelling for value in others for spelling in scalars.spellings(value))
+        options += dict.fromkeys(map(json.dumps, spellings))
         return self._rules.leaf(" | ".join(options), parts=list(names.values()))
 
     def _literal(self, value: Any) -> Alternative:
@@ -218,24 +215,18 @@ class Compiler:
         if most is not None and most < least:
             return
         named: dict[str | int, Shape] = dict(enumerate(items[:-1]))
-        shape.arrays.append(
-            Parts(named, items[-1:], [0] * bool(least), are_unique, max(length, least, 1), most)
-        )
+        parts = Parts(named, items[-1:], [0] * bool(least), are_unique, max(length, least, 1), most)
+        shape.arrays.append(parts)
         opener, closer, rest = self._open["["], self._close["]"], items[-1].rule
 
         if len(containers) == 1 and most is None and not length:
             wanted = containers[0]
             if least == wanted.get("minContains", 1) > 0 and "maxContains" not in wanted:
                 hit = self._shape([*items[0].schemas, wanted["contains"]])
-                shape.arrays[-1].others.append(hit)
+                parts.others.append(hit)
                 first = self._rules.add([Repeated(self._rules.add([rest, self._comma])), hit.rule])
-                yield [
-                    opener,
-                    first,
-                    self._more(first, least - 1, least - 1),
-                    self._more(rest),
-                    closer,
-                ]
+                further = self._more(first, least - 1, least - 1)
+                yield [opener, first, further, self._more(rest), closer]
                 return
         shape.is_loose |= bool(containers)
 
@@ -302,8 +293,8 @@ class Compiler:
             most = most - len(required) if parts.others or most < len(names) else None
         if max(least, most or 0) > members.MAX_COUNTED:
             least, most, shape.is_loose = 0, None, True
-        marks = members.Marks(self._comma, self._close["}"])
-        inside = Members(marks, named, free, least, most, self._decoy if is_alone else None)
+        decoy = self._decoy if is_alone else None
+        inside = Members(self._comma, self._close["}"], named, free, least, most, decoy)
         yield [self._open["{"], self._rules.add_members(inside)]
 
     def _schemas_for(self, branch: Branch, name: str) -> Iterator[Schema]:

@@ -6,7 +6,6 @@ of the root's `$defs`, or to a standard meta-schema. Nothing is fetched.
 
 import difflib
 import re
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -123,14 +122,16 @@ class Document:
 
     def _index(self, value: Any, path: str, base: str, depth: int, kind: _Kind) -> None:
         """A reference may lead into any keyword, known or not, but an id in data names nothing."""
-        if isinstance(value, dict | list) and depth >= MAX_DEPTH:
-            raise too_deep()
         if isinstance(value, dict) and kind == "schema":
             base = self._identify(value, path, base)
         self._places[path] = _Place(value, path, base)
         if path == "#":
             self._named[base] = self._places[path]
-        for key, child in _entries(value):
+        if not isinstance(value, dict | list):
+            return
+        if depth >= MAX_DEPTH:
+            raise too_deep()
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(child, dict | list | bool):
                 inner = _KINDS.get(key, "schema") if kind == "schema" else _WITHIN[kind]
                 self._index(child, path + pointer([key]), base, depth + 1, inner)
@@ -262,10 +263,8 @@ class Document:
         if place is None:
             if _META_SCHEMA.match(resource):
                 return f"{resource}#{fragment}"
-            is_local = resource in self._named
-            cause = (
-                "leads nowhere" if is_local else "is to another document, which is never fetched"
-            )
+            elsewhere = "is to another document, which is never fetched"
+            cause = "leads nowhere" if resource in self._named else elsewhere
             raise bad_schema(f"the reference {reference[:200]!r} at {path} {cause}")
         if (place.path, scope) not in self._references:
             name = self._references[place.path, scope] = str(len(self._references))
@@ -301,11 +300,6 @@ def _resolve(base: str, reference: str) -> tuple[str, str]:
         return urldefrag(urljoin(base, address)).url if address else base, unquote(fragment)
     except ValueError:
         return address, unquote(fragment)
-
-
-def _entries(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, dict | list):
-        yield from value.items() if isinstance(value, dict) else enumerate(value)
 
 
 def _expect(value: Any, kind: type, path: str) -> Any:

@@ -44,6 +44,6 @@ def _example(root: Shape, variant: int, depth: int, constants: dict[str, None]) 
             return [skeleton(item, (*around, shape)) for item in items]
         if len(shape.constants) <= _MAX_CONSTANTS:
             constants.update(dict.fromkeys(shape.constants))
-        return "" if shape.lengths else 0
+        return "" if shape.lengths or shape.constants else 0
 
     return json.dumps(skeleton(root, ()), ensure_ascii=False)

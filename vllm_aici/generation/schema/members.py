@@ -26,18 +26,12 @@ class Member(NamedTuple):
     is_ordered: bool  # it is in `properties`
 
 
-class Marks(NamedTuple):
-    """The terminals between and after members."""
-
-    comma: str
-    closer: str
-
-
 @dataclass
 class Members:
     """One or more members, and the closing brace."""
 
-    marks: Marks
+    comma: str  # the terminal between two of them
+    closer: str  # and the one after the last
     named: list[Member]
     free: str  # the rule for one member with any other key
     least: int  # of the members that are not required
@@ -45,8 +39,8 @@ class Members:
     decoy: str | None  # the rule for a decoy key, if it may have one
 
     def names(self) -> list[str]:
-        decoys = [self.decoy] if self.decoy else []
-        return [*self.marks, *(member.rule for member in self.named), self.free, *decoys]
+        rules = [*(member.rule for member in self.named), self.free]
+        return [self.comma, self.closer, *rules] + ([self.decoy] if self.decoy else [])
 
     def can_be(self, productive: Set[str]) -> bool:
         """Whether some text matches, if some does for each of the `productive` rules."""
@@ -62,10 +56,11 @@ class Members:
         """The lines that define `name`, and rules of its own that begin with that name."""
         named = [member for member in self.named if member.rule in usable]
         free = self.free if self.free in usable else None
-        comma, closer = self.marks
+        comma, closer = self.comma, self.closer
         is_counted = self.least or self.most is not None
         if is_counted or not all(m.is_required and m.is_ordered for m in named):
-            yield from self._with_parameter(name, named, free, self.decoy in usable)
+            has_decoy = self.decoy in usable and not free and not self.least
+            yield from self._with_parameter(name, named, free, has_decoy)
         elif named:
             rest = f" ({comma} {free})*" if free else ""
             yield f"{name}: {f' {comma} '.join(member.rule for member in named)}{rest} {closer}"
@@ -75,7 +70,7 @@ class Members:
     def _with_parameter(
         self, name: str, named: list[Member], free: str | None, has_decoy: bool
     ) -> Iterator[str]:
-        comma, closer = self.marks
+        comma, closer = self.comma, self.closer
         ordered = sum(member.is_required and member.is_ordered for member in named)
         limit = self.least if self.most is None else self.most
         # The parameter's fields: ordered keys so far, other members before the latest, and bits.
@@ -107,9 +102,8 @@ class Members:
                 "true" if bit is None else f"bit_clear({bit})",
                 "true" if member.is_required else has_room(0),
             )
-            keys.append(
-                (f"{member.rule} {after}::{'_' if bit is None else f'set_bit({bit})'}", condition)
-            )
+            parameter = "_" if bit is None else f"set_bit({bit})"
+            keys.append((f"{member.rule} {after}::{parameter}", condition))
 
         anything = [(f"{name}k::_", "true")]
         if free and limit:
@@ -127,12 +121,7 @@ class Members:
                 (closer, _all(is_done, f"ge({count}, {max(0, self.least - written)})")),
                 (f"{comma} {following}", f"or(not({is_done}), {may_add})"),
             ]
-            if (
-                has_decoy
-                and not free
-                and not self.least
-                and (named[-1] in bits or named[-1].is_required)
-            ):
+            if has_decoy and (named[-1] in bits or named[-1].is_required):
                 is_last = "true" if named[-1].is_required else f"bit_set({bits[named[-1]]})"
                 options.append((f"{comma} {self.decoy} {closer}", _all(is_done, is_last, may_add)))
             return options

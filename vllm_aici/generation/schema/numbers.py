@@ -6,7 +6,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from decimal import Decimal, localcontext
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -42,8 +42,7 @@ class Range(NamedTuple):
     is_integer: bool
 
 
-def range_of(schemas: Iterable[dict[str, Any]], is_integer: bool) -> Range:
-    schemas = list(schemas)
+def range_of(schemas: list[dict[str, Any]], is_integer: bool) -> Range:
     step = Fraction(1) if is_integer else None
     for more in (Fraction(repr(s["multipleOf"])) for s in schemas if "multipleOf" in s):
         both = step or more

@@ -76,7 +76,7 @@ class JsonOutliner:
 
     def _string(self, text: bytes, start: int, shape: Shape) -> Outline | None:
         """The characters of a string so far, if nothing else about them matters."""
-        if len(shape.lengths) != 1 or shape.lengths[0] is None:
+        if shape.constants or len(shape.lengths) != 1 or shape.lengths[0] is None:
             return None
         least, most = shape.lengths[0]
         length, unfinished = self._count(text, start)

@@ -82,15 +82,12 @@ class Rules:
                 if members := self._objects.get(name):
                     stack += [iter(()), iter(()), iter(members.names())]  # it is three rules deep
                 else:
-                    symbols = (symbol for option in self._rules[name] for symbol in option)
-                    stack.append(s if isinstance(s, str) else s.name for s in symbols)
+                    stack.append(_name(symbol) for option in self._rules[name] for symbol in option)
         return len(stack) > limit
 
     def lark(self, start: str, usable: Set[str], respelled: Mapping[str, str]) -> str:
         """The grammar of the `usable` names. Terminals in `respelled` get those definitions."""
-        definitions = {name: definition for definition, name in self._leaves.items()} | {
-            **respelled
-        }
+        definitions = {name: respelled.get(name, own) for own, name in self._leaves.items()}
         lines, reached, seen = [f"start: {start}"], [start], {start}
         for name in reached:
             if name in definitions:
@@ -104,9 +101,7 @@ class Rules:
                 kept = [[s for s in option if _name(s) in usable] for option in options]
                 lines.append(f"{name}: {' | '.join(' '.join(map(_spell, o)) for o in kept)}")
                 used = [_name(symbol) for option in kept for symbol in option]
-            fresh = [
-                other for other in dict.fromkeys(used) if other in usable and other not in seen
-            ]
+            fresh = [n for n in dict.fromkeys(used) if n in usable and n not in seen]
             reached += fresh
             seen.update(fresh)
         return "\n".join(lines)

@@ -27,14 +27,7 @@ def fitting(document: Document, branch: Branch, values: list[Any]) -> list[Any]:
     """Those of `values` that `branch` allows."""
     if any(isinstance(value, dict | list) for value in values):
         return list(filter(document.validator({"allOf": [True, *branch]}).is_valid, values))
-    own = [
-        {
-            key: schema[key]
-            for key in schema
-            if key in _KEYWORDS or (key == "not" and excluded(schema))
-        }
-        for schema in branch
-    ]
+    own = list(map(_of_scalars, branch))
     limits = [key for schema in own for key in schema if key != "type"]
     are_texts = "string" in types_of(branch) and all(isinstance(value, str) for value in values)
     sources = [schema[QUOTE] for schema in branch if QUOTE in schema]
@@ -43,6 +36,11 @@ def fitting(document: Document, branch: Branch, values: list[Any]) -> list[Any]:
     if not limits or (len(limits) == 1 and are_texts):  # as most are; it spares a validator
         return values
     return list(filter(document.validator({"allOf": [True, *own]}).is_valid, values))
+
+
+def _of_scalars(schema: dict[str, Any]) -> dict[str, Any]:
+    keywords = _KEYWORDS | {"not"} if excluded(schema) else _KEYWORDS
+    return {key: value for key, value in schema.items() if key in keywords}
 
 
 def spellings(value: Any) -> list[str]:

@@ -32,7 +32,7 @@ class Shape:
     rule: str
     objects: list[Parts] = field(default_factory=list)
     arrays: list[Parts] = field(default_factory=list)
-    # For each way to write a string: its least and most characters, or `None` if more is asked.
+    # For each open-ended string: its least and most characters, or `None` if more is asked.
     lengths: list[tuple[int, int | None] | None] = field(default_factory=list)
     constants: list[str] = field(default_factory=list)  # the strings of its `enum` or `const`
     is_loose: bool = False  # the grammar allows more, and it shows only when the value closes

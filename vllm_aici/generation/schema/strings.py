@@ -85,6 +85,7 @@ _ROUGH_FORMATS = {
     "iri": _reference(r"\xa0-\U0010ffff", ""),
     "iri-reference": _reference(r"\xa0-\U0010ffff", "?"),
 }
+PATTERNS = _EXACT_FORMATS | _ROUGH_FORMATS
 
 
 def of_length(least: int, most: int | None) -> str:
@@ -98,7 +99,7 @@ def of_pattern(tree: syntax.Node) -> Terminal:
 
 @cache
 def of_format(name: str) -> Terminal:
-    pattern = _EXACT_FORMATS.get(name) or _ROUGH_FORMATS.get(name, "(?s).*")
+    pattern = PATTERNS.get(name, "(?s).*")
     return Terminal(terminal(syntax.parse(f"(?a){pattern}"), spell).lark, name in _EXACT_FORMATS)
 
 
