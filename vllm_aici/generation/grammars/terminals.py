@@ -133,11 +133,10 @@ class _Writer:
 
     def swallows(self) -> bool:
         rules, terminals = self._reached()
+        _, follow = self._succession(rules, terminals)
         exits = [
             f"(T{number} /{_as_class(first)}/) & ~T{number}"
-            for number, following in zip(
-                terminals, self._succession(rules, terminals)[1], strict=True
-            )
+            for number, following in zip(terminals, follow, strict=True)
             for first in {self._chars[terminals[i]].first for i in bits_of(following)}
             if first and not first & ~self._chars[number].last
         ]

@@ -80,9 +80,8 @@ def _lexemes(terminals: list[Terminal]) -> dict[Terminal, _Lexeme]:
         anything = matcher(" | ".join(map(spell, terminals)))
     for literal in literals:
         text = list(literal.text.encode())
-        lexemes[literal] = _Lexeme(
-            spell(literal), 1 << text[0], anything.after(text).bits & _ALL_BYTES
-        )
+        bars = anything.after(text).bits & _ALL_BYTES
+        lexemes[literal] = _Lexeme(spell(literal), 1 << text[0], bars)
 
     for regex in regexes:
         lark = spell(regex)

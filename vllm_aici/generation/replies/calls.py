@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from vllm_aici.generation.grammars import xml_arguments
 from vllm_aici.generation.replies.call_formats import CallFormat
+from vllm_aici.generation.replies.tools import Tools
 
 RECIPIENT = re.compile(rb"to=(?:functions\.)?(?P<name>[^\s<]+)")
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -47,9 +48,7 @@ class CallText:
         self._chars = data.decode("latin-1")  # so that the JSON decoder's offsets count bytes
         self._start = start
 
-    def read(
-        self, form: CallFormat, start: int, end: int, schema_of: Callable[[str], Any]
-    ) -> list[Call]:
+    def read(self, form: CallFormat, start: int, end: int, tools: Tools) -> list[Call]:
         """The calls in the body, `data[start:end]`. There are none if it is only prose."""
         self._chars = self._chars[:end]
         if form.body == "harmony":
@@ -70,27 +69,19 @@ class CallText:
         style = xml_arguments.STYLES.get(form.style)
         ends = [form.name_end or (style.before_key if style else "")] + ["{"] * (not form.closer)
         found = re.compile("|".join(map(re.escape, ends)).encode()).search(self._data, start, end)
-        name = Span(
-            start, start + len(self._data[start : found.start() if found else end].rstrip())
-        )
-        after = (
-            end
-            if not found
-            else found.end()
-            if found[0].decode() == form.name_end
-            else found.start()
-        )
+        name_end = found.start() if found else end
+        name = Span(start, start + len(self._data[start:name_end].rstrip()))
+        after = found.end() if found and found[0].decode() == form.name_end else name_end
         if not found and b" " in self._data[name.start : name.end]:
             return []
         if style is None:
             return [self._with_json(name, after, form.tail, may_trail=not form.closer)]
         arguments, spans = {}, {}
-        schema = schema_of(self._text(name))
+        schema = tool.schema if (tool := tools.get(self._text(name))) else {}
         for each in xml_arguments.Arguments(schema, style).read(self._data[after:end]):
             arguments[each.key] = each.value
-            spans[each.key] = Span(
-                after + each.start, after + each.end, not isinstance(each.value, str)
-            )
+            is_json = not isinstance(each.value, str)
+            spans[each.key] = Span(after + each.start, after + each.end, is_json)
         return [self._call(self._text(name), name, Span(after, end), arguments, spans)]
 
     def unreadable(self, start: int) -> Call:
@@ -109,9 +100,8 @@ class CallText:
         name = name if where.is_json and isinstance(name := self._value(where), str) else ""
         if not is_whole:
             return self._call(name, where, Span(start, len(self._chars)), None, {})
-        return self._call(
-            name, where, members["arguments"], *self._object(members["arguments"].start)
-        )
+        arguments = members["arguments"]
+        return self._call(name, where, arguments, *self._object(arguments.start))
 
     def _with_json(self, name: Span, start: int, tail: str = "", may_trail: bool = False) -> Call:
         start, end = self._skip(start), len(self._chars.removesuffix(tail).rstrip(" \t\r\n"))
@@ -149,11 +139,10 @@ class CallText:
         def placed(span: Span) -> Span:
             return Span(self._start + span.start, self._start + span.end, span.is_json)
 
-        whole = placed(Span(0, len(self._data)))
+        start, end = self._start, self._start + len(self._data)
         spans = {key: placed(each) for key, each in spans.items()}
-        return Call(
-            name, arguments, self._text(span), *whole[:2], placed(where), placed(span), spans
-        )
+        raw = self._text(span)
+        return Call(name, arguments, raw, start, end, placed(where), placed(span), spans)
 
     def _edges(self, span: Span) -> dict[str, Any]:
         return {"start": self._start + span.start, "end": self._start + span.end}

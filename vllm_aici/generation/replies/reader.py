@@ -61,13 +61,12 @@ class ReplyReader:
         self._vocabulary = vocabulary
         self._get_tools = tools
         reasoning = vocabulary.spec.reasoning
-        self._form = (
-            HARMONY if reasoning and reasoning.start == "required" else format_of(vocabulary)
-        )
+        is_harmony = reasoning and reasoning.start == "required"
+        self._form = HARMONY if is_harmony else format_of(vocabulary)
         self._markers = _markers(vocabulary, self._form)
         self._ends: list[int] = []  # of each token
         self._closed: list[Part] = []
-        first: Mode = "lead" if self._form is HARMONY else "thinking" if thinks else "text"
+        first: Mode = "lead" if self._form is HARMONY else "text"
         self._states = [_State("thinking" if thinks else first)]
         self._scanned = 0  # no marker begins between the state's own and this offset
         self._inner: ReplyReader | None = None  # reads the open thinking as if it were an answer
@@ -173,12 +172,10 @@ class ReplyReader:
 
     def stranded_call(self) -> int | None:
         """Where a whole call begins, if it is the end of thinking that the model never closed."""
-        thought = self.parts[-1] if self.parts else None
-        if (
-            not (thought and self._form)
-            or thought.kind != "thinking"
-            or thought.end > thought.body_end
-        ):
+        if not (self._form and self.parts):
+            return None
+        thought = self.parts[-1]
+        if thought.kind != "thinking" or thought.end > thought.body_end:
             return None
         inner = ReplyReader(self._vocabulary, tools=self._get_tools)
         inner.spelled += self.spelled[thought.body_start :]
@@ -252,9 +249,7 @@ class ReplyReader:
         assert self._form
         text = CallText(bytes(self.spelled[start:end]), start)
         if mode == "call":
-            calls = text.read(
-                self._form, body_start - start, body_end - start, self._tools.schema_of
-            )
+            calls = text.read(self._form, body_start - start, body_end - start, self._tools)
         elif self.spelled[body_start:body_end].lstrip().startswith(b"{"):
             calls = [text.unreadable(body_start - start)]  # a call in another model's format
         else:

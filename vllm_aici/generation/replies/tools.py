@@ -44,12 +44,8 @@ class Tools(dict[str, Tool]):
                 self[own["name"]] = Tool({"type": "object", **schema})
             elif kind == "custom":
                 grammar = (form := own.get("format") or {}).get("grammar") or form
-                self[own["name"]] = Tool(
-                    _CUSTOM, grammar.get("syntax", ""), grammar.get("definition", "")
-                )
-
-    def schema_of(self, name: str) -> Any:
-        return self[name].schema if name in self else {}
+                dialect, source = grammar.get("syntax", ""), grammar.get("definition", "")
+                self[own["name"]] = Tool(_CUSTOM, dialect, source)
 
     def fault(self, name: str, arguments: dict[str, Any] | None) -> tuple[str, str | None] | None:
         """What is wrong with a call, and in which argument if it is in one.
@@ -63,9 +59,8 @@ class Tools(dict[str, Tool]):
         tool = self[name]
         try:
             for error in compile_schema(tool.schema).validator.iter_errors(arguments):
-                return error.message[:200], str(
-                    error.instance_path[0]
-                ) if error.instance_path else None
+                path = error.instance_path
+                return error.message[:200], str(path[0]) if path else None
         except ValueError as error:  # such as a lone surrogate
             return str(error), None
         if tool.grammar and not _matches(tool, arguments[INPUT]):
@@ -141,9 +136,8 @@ def _call(form: CallFormat, name: str, tool: Tool) -> Tag:
     if form.body == "harmony":
         to, channel = f" to=functions.{name}", "<|channel|>commentary"
         kinds = _either(map(_row, (" <|constrain|>json", "<|constrain|>json", " json", "")))
-        return _row(
-            _either([_row(channel + to), _row(to + channel)]), kinds, form.name_end, arguments
-        )
+        header = _either([_row(channel + to), _row(to + channel)])
+        return _row(header, kinds, form.name_end, arguments)
     begin = form.opener + form.head + name + form.name_end
     return {"type": "tag", "begin": begin, "content": arguments, "end": form.tail + form.closer}
 
