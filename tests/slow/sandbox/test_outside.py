@@ -6,9 +6,11 @@ import signal
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
-from tests.guests import Host, eventually, is_gone
+from tests.guests import Host, eventually, is_gone, start
 from tests.players import LETTERS, player, worker_pid
+from vllm_aici import protocol as p
 from vllm_aici.config import Config
 from vllm_aici.errors import Refusal
 from vllm_aici.sandbox.host.job import run_job
@@ -29,6 +31,33 @@ def test_a_signal_from_outside_is_the_servers_fault(host, name, doing):
     os.kill(guest.process.pid, getattr(signal, name))
     end = host.next(guest)
     assert end.killed and end.server_fault and "from outside" in end.error
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_run_whose_spare_is_killed_gets_another_sandbox(host, tmp_path, is_stored):
+    opening = start("call(p.Fork(2)); result(1)")
+    if is_stored:
+        (path := tmp_path / "code").write_bytes(opening.program.source)
+        opening = replace(opening, program=p.Program("python", "main.py", path=str(path)))
+    eventually(lambda: host.pool.spares.full)
+    # Suspended, a spare still looks alive when it is taken, as one does that is about to die.
+    (spare := psutil.Process(host.pool.spares._stock[0].pid)).suspend()
+    eventually(lambda: spare.status() == psutil.STATUS_STOPPED)
+    guest = host.pool.spawn(opening)
+    assert guest.process.pid == spare.pid
+    spare.kill()
+    assert [(each.exit.error, each.results) for each in host.finish(guest)] == [("", [1])] * 2
+
+
+def test_a_run_gets_only_one_other_sandbox(host):
+    guest = host.spawn("time.sleep(99)")
+    for _ in range(2):
+        process = guest.process
+        eventually(lambda: process.pid)  # noqa: B023
+        os.kill(process.pid, signal.SIGKILL)
+        eventually(lambda: host.listen(0.01) or guest.ended or guest.process is not process)  # noqa: B023
+    end = host.next(guest)
+    assert end.server_fault and "from outside" in end.error
 
 
 def test_a_controller_cannot_blame_the_server(host):

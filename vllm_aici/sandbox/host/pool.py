@@ -11,7 +11,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
@@ -38,16 +38,19 @@ _SHORTEST_REPLY = len(frames.encode(Resumed()))
 
 
 class JailedGuest:
-    __slots__ = ("_pool", "connection", "ended", "extensions", "process", "reaped")
+    """`JailedPool._employ` gives it its process."""
 
-    def __init__(self, pool: "JailedPool", process: Process) -> None:
-        self.process = process
-        self.connection = Connection(process.channel)
-        process.inbox = self.connection.splitter.buffer
+    __slots__ = ("_pool", "connection", "ended", "extensions", "opening", "process", "reaped")
+    process: Process
+    connection: Connection
+
+    def __init__(self, pool: "JailedPool") -> None:
         self.ended = False
         self.reaped = False
         # How often a replay may yet ask for more time: about once for each of its replies.
         self.extensions = 0
+        # Kept until it has said something, since a spare can be taken as it dies.
+        self.opening: tuple[Start, Replay] | None = None
         self._pool = pool
 
     def send(self, message: HostMessage | Replay) -> None:
@@ -130,21 +133,12 @@ class JailedPool:
         )
 
     def spawn(self, start: Start, replay: Replay = NO_REPLAY) -> Guest:
-        fds = []
+        guest = JailedGuest(self)
         try:
-            if path := start.program.path:
-                fds.append(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
-                start = replace(start, program=replace(start.program, path="attached"))
-            size = os.fstat(fds[0]).st_size if fds else len(start.program.source)
-            process = self.spares.take()
+            self._open(guest, start, replay, self.spares.take)
         except OSError as error:
-            for fd in fds:
-                os.close(fd)
             return Stillborn(self, str(error.strerror))
-        process.source_bytes = size
-        guest = self._employ(process)
-        guest.extensions = len(replay.history) // _SHORTEST_REPLY
-        guest.write(frames.encode(replay.after(start)), fds)
+        guest.opening = start, replay
         self.spares.restock()
         return guest
 
@@ -154,7 +148,7 @@ class JailedPool:
         process.shared = process.waiting = True
         process.starting = False
         process.source_bytes = (turns.MEMORY_SHARES - 1) * self._memory_bytes
-        guest = self._employ(process)
+        guest = self._employ(JailedGuest(self), process)
         guest.write(turns.SHARE, [mark_fd])
         return guest
 
@@ -210,7 +204,7 @@ class JailedPool:
             process, far_ends = self._expect(parent.process)
         except OSError as error:
             return Stillborn(self, str(error.strerror))
-        child = self._employ(process)
+        child = self._employ(JailedGuest(self), process)
         parent.write(_BRANCH, [end.detach() for end in far_ends])
         return child
 
@@ -245,7 +239,11 @@ class JailedPool:
             connection.read(self._scratch, messages)
         except ControllerError as error:
             messages.append(Exit(str(error), killed=True))
+        if messages:
+            guest.opening = None
         if connection.at_end and guest.reaped:
+            if process.is_blameless and process.wall_s < timing.BIRTH_S and self._reopen(guest):
+                return
             messages.append(Exit(process.cause, killed=True, server_fault=process.is_blameless))
         for message in messages:
             if isinstance(message, frames.Replaying):
@@ -306,9 +304,36 @@ class JailedPool:
                 guest.connection.drain()
                 self.listen(guest)
 
-    def _employ(self, process: Process) -> JailedGuest:
-        process.in_use = True
-        guest = self._guests[process] = JailedGuest(self, process)
+    def _open(
+        self, guest: JailedGuest, start: Start, replay: Replay, take: Callable[[], Process]
+    ) -> None:
+        """Start the run in the process that `take` gives, or raise `OSError`."""
+        fds = []
+        with ExitStack() as undo:
+            if path := start.program.path:
+                fds.append(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+                undo.callback(os.close, fds[0])
+                start = replace(start, program=replace(start.program, path="attached"))
+            size = os.fstat(fds[0]).st_size if fds else len(start.program.source)
+            self._employ(guest, take()).process.source_bytes = size
+            undo.pop_all()
+        guest.extensions = len(replay.history) // _SHORTEST_REPLY
+        guest.write(frames.encode(replay.after(start)), fds)
+
+    def _reopen(self, guest: JailedGuest) -> bool:
+        """Give one more process to a guest that lost its first before it said anything."""
+        opening, guest.opening = guest.opening, None
+        if opening:
+            self.release(guest)
+            with suppress(OSError):
+                self._open(guest, *opening, self._order_process)  # other spares may be dying too
+        return bool(opening) and not guest.ended
+
+    def _employ(self, guest: JailedGuest, process: Process) -> JailedGuest:
+        guest.process, guest.connection = process, Connection(process.channel)
+        guest.ended = guest.reaped = False
+        process.in_use, process.inbox = True, guest.connection.splitter.buffer
+        self._guests[process] = guest
         if process.shared:
             guest.connection.decode = turns.decode_turns
             self._num_workers += 1
