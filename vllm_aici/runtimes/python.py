@@ -53,11 +53,13 @@ def run(session: Session, program: Program) -> None:
 def _run(session: Session, sources: Sources, main: ModuleType, program: Program) -> None:
     reserve = mmap.mmap(-1, RESERVE_BYTES, access=mmap.ACCESS_COPY)
     try:
-        run_program(lambda: sources.execute(sources.main, main))
+        try:
+            run_program(lambda: sources.execute(sources.main, main))
+        finally:
+            reserve.close()  # first, for even matching an exception against a tuple takes memory
     except (Cancelled, ControllerError):
         raise
     except BaseException as exception:
-        reserve.close()
         if program.builtin and isinstance(exception, _BAD_ARGUMENT):
             # Its caller did not write it, and has no use for its lines.
             raise ControllerError(f"{program.name or program.filename}: {exception}") from None

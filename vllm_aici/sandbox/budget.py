@@ -11,8 +11,8 @@ from collections.abc import Callable
 from types import FrameType
 
 from vllm_aici import protocol
-from vllm_aici.config import Config, flag
-from vllm_aici.sandbox.timing import ALARM_PERIOD_S
+from vllm_aici.config import MIB, Config, flag
+from vllm_aici.sandbox.timing import ALARM_PERIOD_S, NEAR_LIMIT_PERIOD_S
 
 # Neither these calls nor their replies are progress, so they do not renew a budget.
 QUERIES = frozenset(
@@ -22,6 +22,7 @@ _QUERY_REPLIES = frozenset(
     {protocol.Variable, protocol.Written, protocol.Sequences, protocol.Refused}
 )
 CALLS = frozenset(protocol.Call.__args__)
+_NEAR_LIMIT_BYTES = 64 * MIB
 
 
 def is_progress(reply: protocol.Message) -> bool:
@@ -67,7 +68,7 @@ class Alarm:
         self.starting = True
         self.renewed = False
         self.muted = False  # an exception now could leave half a frame on the stream
-        self.is_over_memory: Callable[[], bool] = lambda: False
+        self.has_room: Callable[[int], bool] = lambda size: True  # below the memory limit
         self._config = config
         self._since = 0.0
         self._rang = False
@@ -77,12 +78,14 @@ class Alarm:
         if hasattr(signal, "setitimer"):  # not on Windows
             self._since = time.thread_time()
             signal.signal(signal.SIGPROF, self._check)
-            signal.signal(signal.SIGALRM, self._out_of_wall_time)
+            signal.signal(signal.SIGALRM, self._check)
+            signal.signal(signal.SIGUSR1, self._out_of_wall_time)
             signal.setitimer(signal.ITIMER_PROF, ALARM_PERIOD_S, ALARM_PERIOD_S)
 
     def stop(self) -> None:
         if hasattr(signal, "setitimer"):
             signal.setitimer(signal.ITIMER_PROF, 0)
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _check(self, signum: int, frame: FrameType | None) -> None:
         if self.muted:
@@ -93,8 +96,11 @@ class Alarm:
         if time.thread_time() - self._since > limit_ms / 1000:
             self._ring()
         # Python cannot make a traceback once it has no memory at all, so do not wait for that.
-        was_over, self._was_over_memory = self._was_over_memory, self.is_over_memory()
-        if self._was_over_memory and not was_over and not isinstance(sys.exception(), MemoryError):
+        is_near = not self.has_room(_NEAR_LIMIT_BYTES)
+        was_over, self._was_over_memory = self._was_over_memory, is_near and not self.has_room(0)
+        if is_near and not self._was_over_memory:
+            signal.setitimer(signal.ITIMER_REAL, NEAR_LIMIT_PERIOD_S)
+        elif is_near and not was_over and not isinstance(sys.exception(), MemoryError):
             raise MemoryError(memory_error(self._config))
 
     def _out_of_wall_time(self, signum: int, frame: FrameType | None) -> None:

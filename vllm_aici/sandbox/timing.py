@@ -37,9 +37,11 @@ MAX_SILENCE_S = 0.1
 
 # Limits.
 
-# A guest checks its own limits after this much CPU time. Small objects cannot use up its memory
-# reserve in less.
+# A guest checks its own limits after this much CPU time.
 ALARM_PERIOD_S = 0.005
+# The kernel counts that in ticks, and between two a guest can use up its memory reserve. So near
+# its memory limit it also checks this often by the wall clock, whose timers are exact.
+NEAR_LIMIT_PERIOD_S = 0.001
 # The host lets a guest pass a limit by this much, so that its own alarm can format a traceback.
 TRACEBACK_GRACE_S = 0.05
 # Taking memory costs a guest CPU time, so the host measures it again only after so much of that.

@@ -104,6 +104,21 @@ def test_memory_above_the_limit_gives_a_traceback(host, source):
     assert f"line {2 + source.count(chr(10))}" in error and "--aici-memory-mb" in error
 
 
+@pytest.mark.parametrize("size", [0, 100, 300])
+def test_memory_that_runs_out_between_two_ticks_gives_a_traceback(host, size):
+    error = host.run(f"""
+        import signal; x = b'x' * (40 << 20)
+        signal.setitimer(signal.ITIMER_PROF, 0); signal.getsignal(signal.SIGPROF)(0, None)
+        while True: x = (x, bytes({size}))
+    """).exit.error
+    assert "line 4" in error and "--aici-memory-mb" in error and "During handling" not in error
+
+
+def test_a_guest_that_uses_up_its_reserve_still_reports_it(host):
+    end = host.run(DEAF + "x = None\nwhile True: x = (x, bytes(300))").exit
+    assert not end.killed and "--aici-memory-mb" in end.error
+
+
 def test_read_only_memory_counts(host):
     end = host.run("""
         libc = ctypes.CDLL(None)

@@ -110,7 +110,7 @@ class SocketChannel(StreamChannel):
             os.close(fd)
         jail.limit_memory(self._sizes, len(program.source) + self._allowance)
         if program.language == "python":  # the other runtimes notice for themselves
-            self.alarm.is_over_memory = jail.is_over_memory_limit
+            self.alarm.has_room = jail.has_room
         return replace(start, program=program)
 
     def branch(self) -> None:

@@ -105,7 +105,7 @@ class Watchdog:
         over = max(used, wall) - wall_limit
         if over > 0 and not process.warned:
             process.warned = True
-            os.kill(process.pid, signal.SIGALRM)  # its own alarm does not notice a sleep
+            os.kill(process.pid, signal.SIGUSR1)  # its own alarm does not notice a sleep
             return ""
         return budget.init_error(config) if over > self._grace_s else ""
 

@@ -86,13 +86,13 @@ def limit_memory(status: dict[str, int], allowance: int) -> None:
     lower_limit(resource.RLIMIT_AS, status["VmSize"] + allowance + _ADDRESS_SPACE)
 
 
-def is_over_memory_limit() -> bool:
-    """Whether this process has begun to use its reserve."""
+def has_room(size: int) -> bool:
+    """Whether this process could take so many more bytes, and leave its reserve untouched."""
     try:
-        mmap.mmap(-1, MEMORY_RESERVE, mmap.MAP_PRIVATE).close()
+        mmap.mmap(-1, size + MEMORY_RESERVE, mmap.MAP_PRIVATE).close()
     except (OSError, MemoryError):
-        return True
-    return False
+        return False
+    return True
 
 
 def _drop_capabilities() -> None:
