@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from vllm_aici.protocol import Forked, GuestMessage, HostMessage, Start
+from vllm_aici.protocol import Exit, Forked, GuestMessage, HostMessage, Start
 from vllm_aici.sandbox.frames import Replay
 
 
@@ -21,7 +21,27 @@ class Guest(Protocol):
 Events = list[tuple[Guest, GuestMessage]]
 
 
+class Stillborn:
+    """A guest that could not be made. It leaves its `Exit` in `unreported`, for the next poll."""
+
+    def __init__(self, unreported: dict[Guest, Exit], end: Exit) -> None:
+        self._unreported = unreported
+        unreported[self] = end
+
+    def send(self, message: HostMessage | Replay) -> None:
+        pass
+
+    def fork(self, replies: list[Forked]) -> list[Guest]:
+        raise AssertionError("it cannot have asked to fork")
+
+    def kill(self) -> None:
+        self._unreported.pop(self, None)
+
+
 class Pool(Protocol):
+    layers: list[str]  # the parts of the jail that are in force
+    modules: list[str]  # what a controller can import
+
     def spawn(self, start: Start) -> Guest:
         """Start a run's first guest, without waiting for it."""
 

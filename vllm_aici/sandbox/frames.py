@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ READ_BYTES = 1 << 16
 MAX_FRAME_BYTES = 17 * MIB
 # Lists cost far more to decode than bytes do, so messages that hold them get less room.
 MAX_LIST_FRAME_BYTES = 3 * MIB
+NO_LIMIT = 1 << 32  # for the host's frames
+DECODE_ERRORS = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 
 
 class Branch(Message, frozen=True):
@@ -80,7 +83,7 @@ def decode_guest(body: bytes | bytearray) -> GuestFrame:
     check_size(body)
     try:
         message: GuestFrame = _decode_guest(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except DECODE_ERRORS as error:
         raise ControllerError(f"the controller sent a malformed message: {error!s:.200}") from None
     if type(message) is protocol.Exit and message.server_fault:  # that is for the pool to say
         return replace(message, server_fault=False)
@@ -113,6 +116,12 @@ class Splitter:
             return None
         body = buffer[4:end]
         del buffer[:end]
+        return body
+
+    def wait(self, read: Callable[[], bytes]) -> bytearray:
+        """Add what `read` gives until a frame is whole, and take that."""
+        while (body := self.take()) is None:
+            self.buffer += read()
         return body
 
 

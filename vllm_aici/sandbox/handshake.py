@@ -3,6 +3,7 @@
 import msgspec
 
 from vllm_aici.config import Config
+from vllm_aici.protocol import Message
 from vllm_aici.vocabulary import TokenizerSpec
 
 HELLO = b"\0"
@@ -10,7 +11,7 @@ OUT_OF_MEMORY = 12  # the exit status of a guest that cannot even report it
 JOB_FAILED = 3  # the exit status of a job whose output is an error message
 
 
-class Setup(msgspec.Struct, frozen=True):
+class Setup(Message, frozen=True):
     spec: TokenizerSpec
     config: Config
 

@@ -19,15 +19,8 @@ def command(module: str, function: str, *, isolated: bool = True) -> list[str]:
     paths = [path for path in sys.path if os.path.isabs(path)]
     paths.append(str(Path(__file__).parents[2]))
     options = ["-I"] if isolated else []
-    return [
-        sys.executable,
-        *options,
-        "-X",
-        "utf8",
-        "-c",
-        _BOOTSTRAP.format(module, function),
-        *paths,
-    ]
+    bootstrap = _BOOTSTRAP.format(module, function)
+    return [sys.executable, *options, "-X", "utf8", "-c", bootstrap, *paths]
 
 
 def bare_environment() -> dict[str, str]:

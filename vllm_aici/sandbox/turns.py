@@ -15,15 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from vllm_aici.errors import ControllerError
-from vllm_aici.protocol import (
-    Draft,
-    GuestMessage,
-    Message,
-    RequestInfo,
-    Sample,
-    Start,
-    Value,
-)
+from vllm_aici.protocol import Draft, GuestMessage, Message, RequestInfo, Sample, Start, Value
 from vllm_aici.sandbox import frames
 
 MASK_SLOTS = 512
@@ -120,7 +112,6 @@ _decode_turns = msgspec.msgpack.Decoder(Turns | Copied).decode
 
 def decode_turns(body: bytes | bytearray) -> Turns | Copied:
     try:
-        message: Turns | Copied = _decode_turns(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        return _decode_turns(body)
+    except frames.DECODE_ERRORS as error:
         raise ControllerError(f"a shared worker sent a malformed message: {error!s:.200}") from None
-    return message

@@ -115,9 +115,10 @@ def assert_right(players, length):
 
 
 def test_short_runs_cause_no_standby(host):
+    before = worker(host).standbys.latest
     for _ in range(12):  # together they are well over the threshold
         each = player(host, SLOW, "10").play(9)
-        assert not worker(host).standbys.latest and not worker(host).standbys.ordered
+        assert worker(host).standbys.latest is before and not worker(host).standbys.ordered
         assert_right([each], 10)
 
 

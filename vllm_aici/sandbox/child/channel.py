@@ -23,11 +23,11 @@ class StreamChannel(ABC):
 
     def __init__(self, config: Config) -> None:
         self.alarm = budget.Alarm(config)
-        self._incoming = frames.Splitter(limit=1 << 32)
+        self.incoming = frames.Splitter(frames.NO_LIMIT)
         self._outgoing = bytearray()
         self._forks = 0
         self._replay = frames.NO_REPLAY  # the latest
-        self._history = frames.Splitter(limit=1 << 32)  # what is left of it
+        self._history = frames.Splitter(frames.NO_LIMIT)  # what is left of it
         self._silent_since = 0.0
         self._fingerprint: int | None = None  # of all that it has said, where forks are replayed
 
@@ -43,9 +43,9 @@ class StreamChannel(ABC):
     def begin(self, start: Start) -> Start:
         """Fill in the program's source, and apply the limits."""
 
-    @abstractmethod
     def branch(self) -> None:
         """Obey a `Branch`."""
+        raise AssertionError("only a jailed guest is told to fork")
 
     def send(self, message: GuestMessage) -> None:
         kind = type(message)
@@ -112,20 +112,16 @@ class StreamChannel(ABC):
             self.say_now(frames.Replaying())
             self._next_frame()
             self._silent_since = time.monotonic()
-        message: HostMessage = frames.decode_reply(self._history.take() or b"")
+        message = frames.decode_reply(self._history.take() or b"")
         if not self._history.buffer and self._replay.fingerprint not in (None, self._fingerprint):
             self.say_now(Exit(_DIVERGED))
             self.read()  # the host now ends this process
         return message
 
     def _next_frame(self) -> HostMessage | frames.Replay:
-        while True:
-            while (body := self._incoming.take()) is None:
-                self._incoming.buffer += self.read()
-            frame: frames.HostFrame = frames.decode_host(body)
-            if not isinstance(frame, frames.Branch):
-                return frame
+        while isinstance(frame := frames.decode_host(self.incoming.wait(self.read)), frames.Branch):
             self.branch()
+        return frame
 
     def say_now(self, message: Message) -> None:
         """Write a message of the sandbox's own, which no replay mutes."""

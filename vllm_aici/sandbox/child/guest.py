@@ -12,14 +12,11 @@ from msgspec.structs import replace
 
 from vllm_aici.config import MIB, Config
 from vllm_aici.protocol import Start
-from vllm_aici.runtimes import main as runtimes
-from vllm_aici.sandbox import turns
+from vllm_aici.sandbox import frames, turns
 from vllm_aici.sandbox.child.channel import StreamChannel
-from vllm_aici.sandbox.child.worker import Worker
 from vllm_aici.sandbox.handshake import HELLO
 from vllm_aici.sandbox.linux import jail, seccomp, syscalls
 from vllm_aici.sandbox.linux.seccomp import LIFELINE_FD
-from vllm_aici.vocabulary import Vocabulary
 
 _ROOM_FOR_FDS = socket.CMSG_SPACE(8)
 
@@ -75,7 +72,7 @@ class SocketChannel(StreamChannel):
     def read(self, wait: bool = True) -> bytes:
         flags = 0 if wait else socket.MSG_DONTWAIT
         try:
-            data, ancillary, _, _ = self._socket.recvmsg(1 << 16, _ROOM_FOR_FDS, flags)
+            data, ancillary, _, _ = self._socket.recvmsg(frames.READ_BYTES, _ROOM_FOR_FDS, flags)
         except BlockingIOError:
             return b""
         if not data:
@@ -88,17 +85,16 @@ class SocketChannel(StreamChannel):
         return os.write(self._socket.fileno(), data)
 
     def take_fd(self) -> int:
+        """The oldest descriptor that came with what has been read."""
         return self._fds.pop(0)
 
-    def serve(self, vocabulary: Vocabulary) -> None:
-        """Become what the host asks for: one run's guest, or a shared worker."""
+    def is_to_share(self) -> bool:
+        """Wait to hear whether this process is to be a shared worker, or else one run's guest."""
         received = self.read()
-        if received.startswith(turns.SHARE):
+        self.incoming.buffer += received.removeprefix(turns.SHARE)
+        if is_worker := received.startswith(turns.SHARE):
             jail.limit_memory(self._sizes, turns.MEMORY_SHARES * self._allowance)
-            Worker(self, vocabulary).serve(received[len(turns.SHARE) :])
-        else:
-            self._incoming.buffer += received
-            runtimes.serve(self, vocabulary)
+        return is_worker
 
     def begin(self, start: Start) -> Start:
         program = start.program
@@ -120,6 +116,7 @@ class SocketChannel(StreamChannel):
         self.alarm.start()
 
     def fork(self) -> bool:
+        """Make the copy that a `Branch` asks for, or raise `OSError`. It returns true in that."""
         fds, self._fds = self._fds, array("i")
         try:
             if len(fds) != 2:
@@ -134,7 +131,7 @@ class SocketChannel(StreamChannel):
     def _become_copy(self, fd: int, hello_fd: int) -> None:
         self._socket.close()
         self._socket = _wrap(fd, socket.SOCK_STREAM)
-        self._incoming.buffer.clear()
+        self.incoming.buffer.clear()
         try:
             os.write(hello_fd, HELLO)
         except OSError:  # no limit would apply to a copy that the host does not know

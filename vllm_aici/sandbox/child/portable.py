@@ -1,26 +1,30 @@
 """A guest of the portable pool: an ordinary process on pipes, with no jail."""
 
 import os
-import sys
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from vllm_aici.config import Config
 from vllm_aici.protocol import Start
 from vllm_aici.runtimes import main as runtimes
 from vllm_aici.sandbox import frames
 from vllm_aici.sandbox.child.channel import StreamChannel
-from vllm_aici.vocabulary import TokenizerSpec, Vocabulary
+from vllm_aici.sandbox.handshake import Setup
+from vllm_aici.vocabulary import Vocabulary
 
 
 class PipeChannel(StreamChannel):
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    """The first frame that it reads is a `Setup`."""
+
+    def __init__(self) -> None:
         self._input = open(0, "rb", buffering=0)  # noqa: SIM115
         self._output = open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
         os.dup2(2, 1)  # what a library prints must not land among the frames
+        incoming = frames.Splitter(frames.NO_LIMIT)
+        self.setup = msgspec.msgpack.decode(incoming.wait(self.read), type=Setup)
+        super().__init__(self.setup.config)
+        self.incoming = incoming
 
     def read(self) -> bytes:
         return self._input.read(frames.READ_BYTES) or os._exit(0)
@@ -34,23 +38,10 @@ class PipeChannel(StreamChannel):
             return replace(start, program=program)
         return start
 
-    def branch(self) -> None:
-        raise AssertionError("a ReplayPool makes the forks")
-
 
 def main() -> None:
-    setup = _read_exactly(int.from_bytes(_read_exactly(4), "little"))
-    spec, config = msgspec.msgpack.decode(setup, type=tuple[TokenizerSpec, Config])
-    channel = PipeChannel(config)
-    vocabulary = Vocabulary(spec)
+    channel = PipeChannel()
+    vocabulary = Vocabulary(channel.setup.spec)
     runtimes.preload(vocabulary)
     runtimes.serve(channel, vocabulary)
     os._exit(0)
-
-
-def _read_exactly(size: int) -> bytearray:
-    """Unbuffered, because the channel reads what follows."""
-    data = bytearray()
-    while len(data) < size:
-        data += os.read(0, size - len(data)) or sys.exit()
-    return data

@@ -11,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
-from typing import Protocol
 
 from greenlet import greenlet
 from msgspec.structs import replace
@@ -19,9 +18,10 @@ from msgspec.structs import replace
 from vllm_aici import isolation
 from vllm_aici.config import MAX_PROGRAM_BYTES, MAX_TASK_BYTES
 from vllm_aici.controller import generating, session
-from vllm_aici.protocol import Exit, Fork, GuestMessage, HostMessage, Message, Sample, Start
+from vllm_aici.protocol import Exit, Fork, GuestMessage, HostMessage, Sample, Start
 from vllm_aici.runtimes import main as runtimes
 from vllm_aici.sandbox import frames, timing, turns
+from vllm_aici.sandbox.child.guest import SocketChannel
 from vllm_aici.sandbox.turns import NO_SLOT, Job, Turn
 from vllm_aici.vocabulary import Vocabulary
 
@@ -29,24 +29,12 @@ from vllm_aici.vocabulary import Vocabulary
 _MAX_LAST_TURN_BYTES = MAX_PROGRAM_BYTES + MAX_TASK_BYTES
 
 
-class Stream(Protocol):
-    def read(self, wait: bool = True) -> bytes: ...
-
-    def say_now(self, message: Message) -> None: ...
-
-    def take_fd(self) -> int:
-        """The oldest descriptor that came with what has been read."""
-
-    def fork(self) -> bool:
-        """Obey a `Branch`, or raise `OSError`. Return whether this is the copy."""
-
-
 class Task:
     """Implements `controller.link.Channel` for the greenlet that it runs."""
 
     def __init__(self, order: turns.Open, vocabulary: Vocabulary) -> None:
         self.key = order.key
-        self.inbox = frames.Splitter(limit=1 << 32)
+        self.inbox = frames.Splitter(frames.NO_LIMIT)
         self.inbox.buffer += order.replies
         self.said: list[GuestMessage] = []
         self.result: bytes | None = None
@@ -57,7 +45,6 @@ class Task:
         self._has_begun = False
         self._vocabulary = vocabulary
         self._greenlet = greenlet(self._live)
-        self._salt = order.opening.request.cache_salt
         self._session: session.Session | None = None
         self._streams = sys.stdout, sys.stderr
 
@@ -67,7 +54,7 @@ class Task:
 
     def take_turn(self) -> None:
         """Run until the next call, with all that a process holds for its one run put in place."""
-        isolation.cache_salt = self._salt
+        isolation.cache_salt = self._opening.request.cache_salt
         session.swap_session(self._session)
         sys.stdout, sys.stderr = self._streams
         if self._session:
@@ -96,8 +83,7 @@ class Task:
             self._greenlet.parent.switch()  # type: ignore[union-attr]
         if self.dropped:
             raise session.Cancelled
-        reply: HostMessage = frames.decode_reply(self.inbox.take() or b"")
-        return reply
+        return frames.decode_reply(self.inbox.take() or b"")
 
     def _live(self) -> None:
         if isinstance(opening := self._opening, Start):
@@ -129,11 +115,10 @@ class MaskTable:
 
 
 class Worker:
-    def __init__(self, stream: Stream, vocabulary: Vocabulary) -> None:
+    def __init__(self, stream: SocketChannel, vocabulary: Vocabulary) -> None:
         self._stream = stream
         self._mark_fd = stream.take_fd()
         self._vocabulary = vocabulary
-        self._incoming = frames.Splitter(limit=1 << 32)
         self._tasks: dict[int, Task] = {}
         self._answered: deque[Task] = deque()
         self._starting: deque[Task] = deque()
@@ -143,12 +128,12 @@ class Worker:
         self._replay_s = 0.0  # what the live tasks have spent
         self._silent_s = 0.0  # spent on turns since the host was last written to
 
-    def serve(self, received: bytes) -> None:
-        """It ends with the process. `received` is what has been read from the stream so far."""
+    def serve(self) -> None:
+        """It ends with the process."""
         isolation.is_shared = True
-        self._incoming.buffer += received
+        incoming = self._stream.incoming
         while True:
-            while (body := self._incoming.take()) is not None:
+            while (body := incoming.take()) is not None:
                 if type(frame := turns.decode_orders(body)) is turns.Orders:
                     self._obey(frame.orders)
                 else:
@@ -162,7 +147,7 @@ class Worker:
             while self._starting and self._cpu_s < until_s:
                 self._advance(self._starting.popleft())
             self._report()
-            self._incoming.buffer += self._stream.read(wait=not self._starting)
+            incoming.buffer += self._stream.read(wait=not self._starting)
 
     def _obey(self, orders: Iterable[turns.Order]) -> None:
         for order in orders:
@@ -190,9 +175,7 @@ class Worker:
     def _stand_by(self) -> None:
         """Sleep until this copy has to take over."""
         os.close(self._mark_fd)
-        self._incoming.buffer.clear()
-        while (body := self._incoming.take()) is None:
-            self._incoming.buffer += self._stream.read()
+        body = self._stream.incoming.wait(self._stream.read)
         self._mark_fd = self._stream.take_fd()
         self._masks = MaskTable()
         self._answered.clear()

@@ -16,6 +16,7 @@ from vllm_aici.config import Config
 from vllm_aici.runtimes import main as runtimes
 from vllm_aici.sandbox.child import guest, heap, modules
 from vllm_aici.sandbox.child.warmup import warm_up
+from vllm_aici.sandbox.child.worker import Worker
 from vllm_aici.sandbox.handshake import OUT_OF_MEMORY, Ready, Setup
 from vllm_aici.sandbox.linux import jail, memory, seccomp, syscalls
 from vllm_aici.vocabulary import Vocabulary
@@ -74,7 +75,11 @@ def _live(
     config: Config, layers: list[str], sizes: dict[str, int], vocabulary: Vocabulary, fds: list[int]
 ) -> None:
     try:
-        guest.enter_jail(config, layers, sizes, *fds).serve(vocabulary)
+        channel = guest.enter_jail(config, layers, sizes, *fds)
+        if channel.is_to_share():
+            Worker(channel, vocabulary).serve()
+        else:
+            runtimes.serve(channel, vocabulary)
     except MemoryError:
         os._exit(OUT_OF_MEMORY)
     finally:

@@ -4,29 +4,21 @@ Importing this package loads nothing that is specific to Linux.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from vllm_aici.config import flag
+from vllm_aici.config import Config, flag
 from vllm_aici.sandbox import launch
-
-if TYPE_CHECKING:
-    from vllm_aici.config import Config
-    from vllm_aici.sandbox.host.pool import JailedPool
-    from vllm_aici.sandbox.host.replay import ReplayPool
-    from vllm_aici.sandbox.host.shared import SharedPool
-    from vllm_aici.vocabulary import TokenizerSpec
+from vllm_aici.sandbox.base import Pool
+from vllm_aici.sandbox.host.portable import PortablePool
+from vllm_aici.sandbox.host.replay import ReplayPool
+from vllm_aici.vocabulary import TokenizerSpec
 
 
-def open_pool(
-    spec: "TokenizerSpec", config: "Config", wake: Callable[[], None]
-) -> "JailedPool | ReplayPool | SharedPool":
+def open_pool(spec: TokenizerSpec, config: Config, wake: Callable[[], None]) -> Pool:
     """Start the zygote, or raise `RuntimeError` if controllers cannot be jailed.
 
-    `wake` is called from another thread when a guest has been killed. The pool's `layers` are
-    the parts of the jail in force, and its `modules` are what a controller can import.
+    `wake` is called from another thread when a guest has been killed.
     """
     from vllm_aici.sandbox.host.pool import JailedPool
-    from vllm_aici.sandbox.host.replay import ReplayPool
     from vllm_aici.sandbox.host.shared import SharedPool
     from vllm_aici.sandbox.linux import jail
 
@@ -36,17 +28,12 @@ def open_pool(
     return SharedPool(pool, private, config) if config.shared_workers else private
 
 
-def open_portable_pool(spec: "TokenizerSpec", config: "Config") -> "ReplayPool":
+def open_portable_pool(spec: TokenizerSpec, config: Config) -> Pool:
     """A pool with no jail, for testing one's own controllers on any system."""
-    from vllm_aici.sandbox.host.portable import PortablePool
-    from vllm_aici.sandbox.host.replay import ReplayPool
-
     return ReplayPool(PortablePool(spec, config))
 
 
-def open_pool_for_server(
-    spec: "TokenizerSpec", config: "Config", wake: Callable[[], None]
-) -> "JailedPool | ReplayPool | SharedPool":
+def open_pool_for_server(spec: TokenizerSpec, config: Config, wake: Callable[[], None]) -> Pool:
     if launch.has_jail():
         return open_pool(spec, config, wake)
     if not config.unsafe_no_sandbox:

@@ -19,7 +19,7 @@ from vllm_aici.config import MIB, Config
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Exit, Forked, HostMessage, Resumed, Start
 from vllm_aici.sandbox import frames, timing, turns
-from vllm_aici.sandbox.base import Events, Guest
+from vllm_aici.sandbox.base import Events, Guest, Stillborn
 from vllm_aici.sandbox.budget import CALLS, QUERIES, is_progress
 from vllm_aici.sandbox.frames import NO_REPLAY, Replay
 from vllm_aici.sandbox.host.connection import Connection
@@ -90,33 +90,15 @@ class JailedGuest:
         self._pool.release(self)
 
 
-class Stillborn:
-    """A guest that could not be made. The pool reports its `Exit`."""
-
-    def __init__(self, pool: "JailedPool", cause: str) -> None:
-        self._pool = pool
-        pool.stillborn[self] = f"the sandbox could not be started: {cause}"
-
-    def send(self, message: HostMessage | Replay) -> None:
-        pass
-
-    def fork(self, replies: list[Forked]) -> list[Guest]:
-        return [Stillborn(self._pool, "its parent has ended") for _ in replies[1:]]
-
-    def kill(self) -> None:
-        self._pool.stillborn.pop(self, None)
-
-
 class JailedPool:
     def __init__(self, spec: TokenizerSpec, config: Config, wake: Callable[[], None]) -> None:
         _raise_descriptor_limit()
         self.zygote = ZygoteClient(spec, config)
         self.layers = self.zygote.ready.layers
         self.modules = self.zygote.ready.modules
-        self.stillborn: dict[Stillborn, str] = {}
+        self._stillborn: dict[Guest, Exit] = {}
         self._wake = wake
         self._memory_bytes = config.memory_mb * MIB
-        self._num_workers = 0
         self._guests: dict[Process, JailedGuest] = {}
         self._listening: dict[int, JailedGuest] = {}
         self._backlog: set[JailedGuest] = set()
@@ -128,16 +110,14 @@ class JailedPool:
         self._epoll.register(self._bell, select.EPOLLIN)
         self._monitor = Monitor(self.zygote, config, self._report)
         self.spares = Spares(config, self._order_process, self._monitor.stop)
-        self._monitor.start(
-            on_tick=lambda: self.spares.top_up(len(self._guests) - self._num_workers)
-        )
+        self._monitor.start(on_tick=self._top_up)
 
     def spawn(self, start: Start, replay: Replay = NO_REPLAY) -> Guest:
         guest = JailedGuest(self)
         try:
             self._open(guest, start, replay, self.spares.take)
         except OSError as error:
-            return Stillborn(self, str(error.strerror))
+            return self._fail(error.strerror)
         guest.opening = start, replay
         self.spares.restock()
         return guest
@@ -153,11 +133,9 @@ class JailedPool:
         return guest
 
     def poll(self, timeout_s: float) -> Events:
-        events: Events = []
+        events: Events = [*self._stillborn.items()]
+        self._stillborn.clear()
         deadline = time.monotonic() + timeout_s
-        while self.stillborn:
-            guest, cause = self.stillborn.popitem()
-            events.append((guest, Exit(cause, killed=True, server_fault=True)))
         while True:
             if self._resting:
                 timeout_s = min(timeout_s, self._end_rests())
@@ -199,11 +177,11 @@ class JailedPool:
 
     def branch(self, parent: JailedGuest) -> Guest:
         if parent.ended:
-            return Stillborn(self, "its parent has ended")
+            return self._fail("its parent has ended")
         try:
             process, far_ends = self._expect(parent.process)
         except OSError as error:
-            return Stillborn(self, str(error.strerror))
+            return self._fail(error.strerror)
         child = self._employ(JailedGuest(self), process)
         parent.write(_BRANCH, [end.detach() for end in far_ends])
         return child
@@ -215,7 +193,6 @@ class JailedPool:
             self._ignore(guest)
             self._resting.pop(guest, None)
             del self._guests[guest.process]
-            self._num_workers -= guest.process.shared
             self._monitor.stop(guest.process)
             guest.connection.close()
 
@@ -294,6 +271,10 @@ class JailedPool:
         if process.in_use:
             self._wake()
 
+    def _top_up(self) -> None:
+        """Called on the monitor's thread."""
+        self.spares.top_up(sum(not process.shared for process in self._guests.copy()))
+
     def _collect_gone(self) -> None:
         os.eventfd_read(self._bell)
         while self._gone:
@@ -303,6 +284,10 @@ class JailedPool:
                 guest.reaped = True
                 guest.connection.drain()
                 self.listen(guest)
+
+    def _fail(self, cause: str | None) -> Guest:
+        error = f"the sandbox could not be started: {cause}"
+        return Stillborn(self._stillborn, Exit(error, killed=True, server_fault=True))
 
     def _open(
         self, guest: JailedGuest, start: Start, replay: Replay, take: Callable[[], Process]
@@ -336,7 +321,6 @@ class JailedPool:
         self._guests[process] = guest
         if process.shared:
             guest.connection.decode = turns.decode_turns
-            self._num_workers += 1
         self.listen(guest)
         return guest
 

@@ -10,14 +10,13 @@ import threading
 import time
 from contextlib import suppress
 
-import msgspec
-
 from vllm_aici.config import Config
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Exit, Forked, HostMessage, Start
 from vllm_aici.sandbox import budget, frames, launch, timing
 from vllm_aici.sandbox.base import Events, Guest
 from vllm_aici.sandbox.frames import NO_REPLAY, Replay
+from vllm_aici.sandbox.handshake import Setup
 from vllm_aici.vocabulary import TokenizerSpec
 
 
@@ -30,8 +29,7 @@ class PortablePool:
         self.config = config
         self.guests: set[PipedGuest] = set()
         self.arrivals: queue.SimpleQueue[tuple[PipedGuest, frames.GuestFrame]] = queue.SimpleQueue()
-        setup = msgspec.msgpack.encode((spec, config))
-        self._setup = len(setup).to_bytes(4, "little") + setup
+        self._setup = frames.encode(Setup(spec, config))
 
     def spawn(self, start: Start, replay: Replay = NO_REPLAY) -> Guest:
         guest = PipedGuest(self, self._setup + frames.encode(replay.after(start)))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from vllm_aici.config import MIB
 from vllm_aici.protocol import Exit, Fork, Forked, HostMessage, Start
 from vllm_aici.sandbox import frames
-from vllm_aici.sandbox.base import Events, Guest, Pool
+from vllm_aici.sandbox.base import Events, Guest, Pool, Stillborn
 from vllm_aici.sandbox.frames import NO_REPLAY, Replay
 from vllm_aici.sandbox.host.history import MAX_HISTORY_BYTES
 
@@ -17,9 +17,6 @@ _TOO_LONG = f"cannot fork by replay after {MAX_HISTORY_BYTES // MIB} MiB of repl
 
 class Source(Pool, Protocol):
     """A pool whose guests need not be able to fork."""
-
-    layers: list[str]
-    modules: list[str]
 
     def spawn(self, start: Start, replay: Replay = NO_REPLAY) -> Guest: ...
 
@@ -30,15 +27,15 @@ class ReplayPool:
         self.layers = source.layers
         self.modules = source.modules
         self.guests: dict[Guest, RecordedGuest] = {}
-        self.failed: list[RecordedGuest] = []
+        self.stillborn: dict[Guest, Exit] = {}
 
     def spawn(self, start: Start, replay: Replay = NO_REPLAY) -> Guest:
         # The program's `random` must repeat too, so the host chooses its seed.
         return RecordedGuest(self, start, replace(replay, seed=secrets.randbits(63)))
 
     def poll(self, timeout_s: float) -> Events:
-        events: Events = [(guest, Exit(_TOO_LONG, killed=True)) for guest in self.failed]
-        self.failed.clear()
+        events: Events = [*self.stillborn.items()]
+        self.stillborn.clear()
         for inner, message in self.source.poll(0 if events else timeout_s):
             guest = self.guests.get(inner)  # none for a shared worker
             events.append((guest or inner, message))
@@ -61,31 +58,24 @@ class RecordedGuest:
         self._start = start
         self._seed = replay.seed
         self._history = bytearray(replay.history)
-        self._inner: Guest | None = None
-        if replay.fingerprint is not None and len(replay.history) > MAX_HISTORY_BYTES:
-            pool.failed.append(self)
-        else:
-            self._inner = pool.source.spawn(start, replay)
-            pool.guests[self._inner] = self
+        self._inner = pool.source.spawn(start, replay)
+        pool.guests[self._inner] = self
 
     def send(self, message: HostMessage | Replay) -> None:
         if len(self._history) <= MAX_HISTORY_BYTES:
             self._history += message.history if type(message) is Replay else frames.encode(message)
-        if self._inner:
-            self._inner.send(message)
+        self._inner.send(message)
 
     def fork(self, replies: list[Forked]) -> list[Guest]:
         history = bytes(self._history)
         self.send(replies[0])
-        replays = (
-            Replay(history + frames.encode(reply), self._seed, self.fingerprint)
-            for reply in replies[1:]
-        )
-        return [RecordedGuest(self._pool, self._start, replay) for replay in replays]
+        return [self._copy(history + frames.encode(reply)) for reply in replies[1:]]
 
     def kill(self) -> None:
-        if self in self._pool.failed:
-            self._pool.failed.remove(self)
-        if self._inner:
-            self._pool.guests.pop(self._inner, None)
-            self._inner.kill()
+        self._pool.guests.pop(self._inner, None)
+        self._inner.kill()
+
+    def _copy(self, history: bytes) -> Guest:
+        if len(history) > MAX_HISTORY_BYTES:
+            return Stillborn(self._pool.stillborn, Exit(_TOO_LONG, killed=True))
+        return RecordedGuest(self._pool, self._start, Replay(history, self._seed, self.fingerprint))

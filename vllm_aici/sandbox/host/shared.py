@@ -9,6 +9,7 @@ import itertools
 import logging
 import math
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -32,6 +33,7 @@ from vllm_aici.sandbox.frames import Replay
 from vllm_aici.sandbox.host.history import MAX_HISTORY_BYTES, History
 from vllm_aici.sandbox.host.pool import JailedPool
 from vllm_aici.sandbox.host.replay import ReplayPool
+from vllm_aici.sandbox.host.standby import Standby
 from vllm_aici.sandbox.host.workers import WorkerClient
 
 logger = logging.getLogger(__name__)
@@ -44,31 +46,27 @@ _MAX_PROMPT_BYTES = MIB  # that do not count towards the size of a `Start`
 _MAX_FILL_TO_COPY = 0.75
 
 
+@dataclass(eq=False, slots=True)
 class Task:
     """A built-in or DeclCtrl controller, or a guest's job, for as long as workers run it."""
 
-    __slots__ = ("guest", "history", "key", "opening", "worker", "workers_lost")
-
-    def __init__(self, key: int, guest: "RoutedGuest", opening: Start | turns.Job) -> None:
-        self.key = key
-        self.guest = guest
-        self.opening = opening
-        self.history = History()
-        self.worker: WorkerClient | None = None
-        self.workers_lost = 0
+    key: int
+    guest: "RoutedGuest"
+    opening: Start | turns.Job
+    history: History = field(default_factory=History)
+    worker: WorkerClient | None = None
+    workers_lost: int = 0
 
 
+@dataclass(eq=False, slots=True)
 class RoutedGuest:
     """A sequence's task speaks for it while there is one, and otherwise its private guest."""
 
-    __slots__ = ("_pool", "debt_s", "private", "request", "task")
-
-    def __init__(self, pool: "SharedPool", request: RequestInfo, debt_s: float = 0.0) -> None:
-        self.request = request
-        self.debt_s = debt_s  # of its jobs; infinite once one of them had to leave
-        self.private: Guest | None = None
-        self.task: Task | None = None
-        self._pool = pool
+    _pool: "SharedPool"
+    request: RequestInfo
+    debt_s: float = 0.0  # of its jobs; infinite once one of them had to leave
+    private: Guest | None = None
+    task: Task | None = None
 
     def send(self, message: HostMessage | Replay) -> None:
         if self.task and not isinstance(message, Replay):
@@ -258,15 +256,18 @@ class SharedPool:
     def _choose_worker(self) -> WorkerClient | None:
         workers = self.workers.values()
         best = min(workers, key=lambda each: len(each.keys) // _TASKS_PER_SHARE, default=None)
-        if (best is None or len(best.keys) >= _TASKS_PER_SHARE) and len(
-            workers
-        ) < self._max_workers:
-            try:
-                best = WorkerClient(self.jailed)
-            except OSError:
-                return best
-            self.workers[best.guest] = best
+        is_full = best is None or len(best.keys) >= _TASKS_PER_SHARE
+        if is_full and len(workers) < self._max_workers:
+            return self._add_worker() or best
         return best
+
+    def _add_worker(self, standby: Standby | None = None) -> WorkerClient | None:
+        try:
+            worker = WorkerClient(self.jailed, standby)
+        except OSError:  # out of descriptors
+            return None
+        self.workers[worker.guest] = worker
+        return worker
 
     def _needs_copy(self, worker: WorkerClient) -> bool:
         return (
@@ -284,13 +285,10 @@ class SharedPool:
     def _take_over(self, lost: WorkerClient) -> WorkerClient | None:
         if (standby := lost.standbys.take()) is None:
             return None
-        try:
-            heir = WorkerClient(self.jailed, standby)
-        except OSError:
+        if heir := self._add_worker(standby):
+            self._copy(heir)  # before it takes a turn, which could be its last too
+        else:
             standby.guest.kill()
-            return None
-        self.workers[heir.guest] = heir
-        self._copy(heir)  # before it takes a turn, which could be its last too
         return heir
 
     def _lose(self, worker: WorkerClient, cause: str) -> None:

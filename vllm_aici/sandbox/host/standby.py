@@ -27,7 +27,8 @@ class Standbys:
     """One worker's latest copy, and the one that it has been told to make.
 
     A copy counts only once the worker has confirmed it. By then the host has heard every turn that
-    came before, so a task whose turn it is cannot be past that turn in the copy.
+    came before, so a task whose turn it is cannot be past that turn in the copy. Either copy may
+    have ended since.
     """
 
     def __init__(self, pool: JailedPool, worker: JailedGuest) -> None:
@@ -35,33 +36,36 @@ class Standbys:
         self.ordered: Standby | None = None
         self._pool = pool
         self._worker = worker
-        self._unconfirmed = False  # also if the copy has been released since
         self._ordered_at_s = 0.0  # on the worker's CPU clock
 
     def is_outdated(self, cpu_s: float) -> bool:
-        return not self._unconfirmed and cpu_s - self._ordered_at_s > MAX_REPLAY_S
+        return not self.ordered and cpu_s - self._ordered_at_s > MAX_REPLAY_S
 
     def order(self, places: dict[int, int], cpu_s: float) -> None:
         """The replies up to `places` must have been written to the worker."""
         self._ordered_at_s = cpu_s
         copy = self._pool.branch(self._worker)
         if isinstance(copy, JailedGuest):
-            copy.process.standby = self._unconfirmed = True
+            copy.process.standby = True
             self.ordered = Standby(copy, places)
         else:
             copy.kill()
 
     def confirm(self, made: bool) -> None:
-        if not self._unconfirmed:
+        if not self.ordered:
             raise ControllerError("a shared worker made a copy that nobody had asked for")
         if made:
             self.latest, self.ordered = self.ordered, self.latest
-        _release(self.ordered)
-        self.ordered, self._unconfirmed = None, False
+        if self.ordered:
+            self.ordered.guest.kill()
+        self.ordered = None
 
     def forget(self, key: int) -> None:
         """A copy is released with the last of its tasks."""
-        self.latest, self.ordered = _without(self.latest, key), _without(self.ordered, key)
+        for standby in filter(None, (self.latest, self.ordered)):
+            standby.places.pop(key, None)
+            if not standby.places:
+                standby.guest.kill()
 
     def holds(self, key: int) -> bool:
         return (standby := self._usable()) is not None and key in standby.places
@@ -72,9 +76,8 @@ class Standbys:
         return standby
 
     def close(self) -> None:
-        _release(self.latest)
-        _release(self.ordered)
-        self.latest = self.ordered = None
+        for standby in filter(None, (self.latest, self.ordered)):
+            standby.guest.kill()
 
     def _usable(self) -> Standby | None:
         """The latest copy, unless it is known to be dead."""
@@ -82,17 +85,3 @@ class Standbys:
         if standby is None or standby.guest.ended or standby.guest.process.stopped:
             return None
         return standby
-
-
-def _without(standby: Standby | None, key: int) -> Standby | None:
-    if standby:
-        standby.places.pop(key, None)
-        if standby.places:
-            return standby
-    _release(standby)
-    return None
-
-
-def _release(standby: Standby | None) -> None:
-    if standby:
-        standby.guest.kill()
