@@ -68,6 +68,12 @@ class BanScope:
     start: int = 0  # the position at which it was opened
     inner_start: int = 0  # the position at which that entry handed over to the next
     rewinds: int = 0
+    # The text from `start` up to the position `read`. Each step adds only its own tokens.
+    text: bytes = b""
+    read: int = 0
+
+    def open_at(self, position: int) -> None:
+        self.start, self.read, self.text = position, position, b""
 
     def count(self, rewinds: int, link: Link) -> None:
         self.rewinds += rewinds
@@ -199,6 +205,11 @@ class Session:
     def update_sampling(self, **changes: Any) -> None:
         self.sampling = structs.replace(self.sampling, **changes)
 
+    @property
+    def end(self) -> int:
+        """The position of the next token, also while the program cannot see the prompt yet."""
+        return len(self.tokens if self.started else self.prompt)
+
     def tokens_left(self) -> int:
         used = self._used() if self.started else 0
         return max(0, self.link.request.max_tokens - used)
@@ -229,7 +240,8 @@ class Session:
         self.link.notify(protocol.SetPrompt(prompt))
         self.tokens[:] = self.prompt = prompt
         for scope in self.bans:
-            scope.start = scope.inner_start = len(prompt)
+            scope.open_at(len(prompt))
+            scope.inner_start = len(prompt)
 
     def splice(self, backtrack: int, tokens: list[int]) -> None:
         if backtrack > len(self.tokens):
@@ -333,29 +345,33 @@ class Session:
 
     def ban_at(self, scope: BanScope, position: int) -> Ban:
         """The ban, for text that begins at `position`."""
-        before = self.vocabulary.detokenize(self.tokens[scope.start : position])
+        if position < scope.read:
+            before = self.vocabulary.detokenize(self.tokens[scope.start : position])
+        else:
+            before = scope.text + self.vocabulary.detokenize(self.tokens[scope.read : position])
+            scope.text, scope.read = before, position
         return structs.replace(scope.ban, before=before)
+
+    def breach(self, scope: BanScope, start: int, text: bytes) -> str | None:
+        """Why the ban would object if `text` stood at `start`, and the reply ended there."""
+        fault = BanCheck(self.ban_at(scope, start)).inspect(text, final=True)
+        return fault.reason if fault else None
 
     def _check_outer_bans(self, splice: Splice) -> None:
         """An entry may force text that it bans itself, but not text that one around it bans."""
         kept = len(self.tokens) - splice.backtrack
         room = None if splice.is_prompt else self.tokens_left() + splice.backtrack
-        forced = splice.ff_tokens[:room]
+        forced, spell = splice.ff_tokens[:room], self.vocabulary.detokenize
         for scope in self.bans:
             if scope.depth >= self.link.depth:
                 continue
             start = min(scope.inner_start, kept)
-            if reason := self._breach(scope, start, self.tokens[start:kept] + forced):
+            if reason := self.breach(scope, start, spell(self.tokens[start:kept] + forced)):
                 # The model may have written the text by itself just before it was to be forced.
-                if self._breach(scope, start, self.tokens[start:]):
+                if self.breach(scope, start, spell(self.tokens[start:])):
                     self._send_splice(Splice(len(self.tokens) - max(start, self.settled), []))
                 owner = self.link.name_of(scope.depth)
                 raise ControllerError(f"its own text breaks {reason}, in {owner}")
-
-    def _breach(self, scope: BanScope, start: int, tokens: list[int]) -> str | None:
-        text = self.vocabulary.detokenize(tokens)
-        fault = BanCheck(self.ban_at(scope, start)).inspect(text, final=True)
-        return fault.reason if fault else None
 
     # Labels, and what they hold back.
 
@@ -460,7 +476,8 @@ class Session:
         self.settled = min(self.settled, position)
         self._committed = min(self._committed, position)
         for scope in self.bans:
-            scope.start = min(scope.start, position)
+            if position < scope.read:
+                scope.open_at(min(scope.start, position))
             scope.inner_start = min(scope.inner_start, position)
         self.tracked_from = min(self.tracked_from, position)
         while self.steps and self.steps[-1][0] >= position:

@@ -9,6 +9,7 @@ Text from before the generation under way, or that a program wrote step by step,
 """
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from os.path import commonprefix
 
 from msgspec import structs
@@ -35,34 +36,27 @@ from vllm_aici.generation.writing import union
 from vllm_aici.protocol import Lease, Sample
 
 
+@dataclass(eq=False)
 class Watch:
     """Positions count the sequence's tokens, and offsets the bytes of the reader's text."""
 
-    def __init__(
-        self,
-        session: Session,
-        new_reader: Callable[[], ReplyReader],
-        callback: Callable[[Reply], object],
-        events: Collection[Event],
-        max_retries: int,
-        every: int | None,
-        holds: Collection[Event],
-        on_repair: Callable[[int], object] | None,
-    ) -> None:
+    _session: Session
+    _new_reader: Callable[[], ReplyReader]
+    _callback: Callable[[Reply], object]
+    _events: Collection[Event]
+    retries_left: int
+    _every: int | None
+    _holds: Collection[Event]
+    _on_repair: Callable[[int], object] | None
+
+    def __post_init__(self) -> None:
+        session, events = self._session, self._events
         self.repairs = 0
-        self.retries_left = max_retries
-        self._session = session
-        self._new_reader = new_reader
-        self._callback = callback
-        self._events = events
-        self._every = every
-        self._holds = holds
-        self._on_repair = on_repair
         self._depth = session.link.depth
         self._hold: int | None = None  # the position that the last `Sample` was told to hold from
         self._temperature: float | None = None
         self._last_replace: tuple[int, bytes] | None = None
-        self._begin_at(len(session.tokens if session.started else session.prompt))
+        self._begin_at(session.end)
 
         vocabulary, kinds = session.vocabulary, {"thought": "thinking", "call": "call"}
         self._wakers = vocabulary.tokens_containing(b"\n") if "line" in events else None
@@ -101,22 +95,26 @@ class Watch:
 
     def restrain(self, sample: Sample) -> Sample:
         """Have `sample` hold back the part under way, and wake the guest where that may end."""
-        lease = sample.lease
+        lease, edit_likely = sample.lease, sample.edit_likely
         if not (sample.private or sample.at_limit or self._session.is_repairing):
             self.look(None)
             self._hold = self._held_from()
             if lease and self._wakers:
                 # The lease will now most likely end at a part with no fault, and the text go on.
-                is_at_end = lease.max_tokens == 1 or bool(sample.then)
-                sample = structs.replace(sample, edit_likely=sample.edit_likely and is_at_end)
+                edit_likely &= lease.max_tokens == 1 or bool(sample.then)
                 lease = self._shortened(lease, self._wakers)
-        holds = [hold for hold in (sample.hold, self._hold) if hold is not None]
+        hold = min((at for at in (sample.hold, self._hold) if at is not None), default=None)
         sampling = sample.sampling
         if self._temperature is not None:
             sampling = sampling or self._session.sampling
             sampling = structs.replace(sampling, temperature=self._temperature)
         return structs.replace(
-            sample, sampling=sampling, lease=lease, hold=min(holds, default=None), continues=False
+            sample,
+            sampling=sampling,
+            lease=lease,
+            hold=hold,
+            edit_likely=edit_likely,
+            continues=False,
         )
 
     def hold_all_from(self, position: int) -> None:

@@ -47,6 +47,31 @@ def test_a_ban_ends_with_its_block_and_spares_fixed_text():
     assert reply(body, "ab ab") == "ab ab"
 
 
+def test_a_step_under_a_ban_spells_only_its_own_tokens():
+    body = """
+        from vllm_aici.controller.session import current
+        vocabulary, sizes = current().vocabulary, []
+        spell = vocabulary.detokenize
+        vocabulary.detokenize = lambda tokens: sizes.append(len(tokens)) or spell(tokens)
+        with ban(["abc"]):
+            for _ in range(10): await NextToken()
+        assert max(sizes) <= 2, sizes
+    """
+    assert reply(body, "0123456789") == "0123456789"
+
+
+def test_a_ban_forgets_text_that_was_taken_back():
+    body = """
+        with ban(["abc"]):
+            await FixedTokens("xab")
+            assert is_banned("c")
+            await backtrack(2)
+            await FixedTokens("ya")
+            assert not is_banned("c") and is_banned("bc")
+    """
+    assert reply(body, "") == "xya"
+
+
 def test_the_end_of_the_request_lets_no_whole_word_through():
     body = "with ban(regexes=[r'\\bcat\\b']):\n    await gen_text(max_tokens=None)"
     assert not reply(body, "12345678 cats").endswith(" cat")

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from vllm_aici.controller.checks import as_bytes, check_list
 from vllm_aici.controller.session import BanScope, current
-from vllm_aici.generation.bans import BanCheck, searches_for
+from vllm_aici.generation.bans import searches_for
 from vllm_aici.generation.instruction import Ban
 
 
@@ -41,7 +41,7 @@ class ban:  # lower case, as it is used like a function
 
     def __enter__(self) -> "ban":
         self._session = session = current()
-        self._scope.start = len(session.tokens if session.started else session.prompt)
+        self._scope.open_at(session.end)
         self._scope.depth = session.link.depth
         self._scope.ban = structs.replace(self._scope.ban, secret=session.link.private)
         if not self._is_empty:
@@ -57,5 +57,4 @@ def is_banned(text: str | bytes) -> bool:
     """Whether a ban in scope would object if the reply went on with `text`, and ended there."""
     session, data = current(), as_bytes("text", text)
     data = session.vocabulary.detokenize(session.healed) + data
-    bans = (session.ban_at(scope, len(session.tokens)) for scope in session.bans)
-    return any(BanCheck(ban).inspect(data, final=True) for ban in bans)
+    return any(session.breach(scope, len(session.tokens), data) for scope in session.bans)

@@ -116,8 +116,7 @@ class Follower:
             tokens = check_tokens(session.link, prompt)  # type: ignore[arg-type]
         if not tokens:
             raise ValueError("a follower's prompt needs at least one token")
-        start = len(session.tokens if session.started else session.prompt)
-        self._logits = _input("follower", protocol.Follower(tuple(tokens), start))
+        self._logits = _input("follower", protocol.Follower(tuple(tokens), session.end))
 
     def logits(self) -> Expr:
         """The model's own logits for the follower's next token."""

@@ -5,11 +5,11 @@ import random
 from collections.abc import Callable
 
 from vllm_aici import isolation, protocol
+from vllm_aici.controller.api.bans import is_banned
 from vllm_aici.controller.api.forks import cancel, fork, gather, self_seq_id, wait_forks
 from vllm_aici.controller.api.request import warn
 from vllm_aici.controller.checks import check_count, check_number
-from vllm_aici.controller.session import Periodic, Session, current, ready
-from vllm_aici.generation.bans import BanCheck
+from vllm_aici.controller.session import Periodic, current, ready
 from vllm_aici.logits.analysis import takes_drafts
 from vllm_aici.protocol import MAX_BEAMS, Beam
 
@@ -33,15 +33,10 @@ async def beams(
     penalty = check_number("length_penalty", length_penalty, -10, 10)
     call = protocol.Beams(width, length, penalty, session.vocabulary.text_mask, session.sampling)
     found = session.link.call(call, protocol.Continuations).beams
-    allowed = [beam for beam in found if not _is_banned(session, beam)]
+    allowed = [beam for beam in found if not is_banned(session.vocabulary.detokenize(beam.tokens))]
     if not allowed:
         raise RuntimeError("every beam has banned text; more beams may find one without")
     return allowed
-
-
-def _is_banned(session: Session, beam: Beam) -> bool:
-    text, end = session.vocabulary.detokenize(beam.tokens), len(session.tokens)
-    return any(BanCheck(session.ban_at(scope, end)).inspect(text, True) for scope in session.bans)
 
 
 async def resample(log_weight: float, *, population: int | None = None) -> float:
