@@ -4,8 +4,7 @@ A controller sees the prompt once. Then it answers each step with branches: none
 sequence, and several fork it.
 """
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -31,27 +30,12 @@ class Taken(Struct, frozen=True):
     sampled: int | None = None
 
 
-class Callbacks(Protocol):
-    def init_prompt(self, prompt: list[int]) -> list[int] | None:
-        """Return the prompt to use, or `None` to keep it."""
-
-    def mid_process(
-        self, backtrack: int, tokens: list[int], sampled: int | None, fork_group: list[int]
-    ) -> Sequence[Branch]: ...
-
-
-def drive(session: Session, callbacks: Callbacks) -> None:
-    """Run a controller until it stops."""
-    session.undo_heal()
-    prompt = callbacks.init_prompt(list(session.tokens))
-    if prompt is not None and prompt != session.tokens[:]:
-        session.set_prompt(check_tokens(session.link, prompt))
+def drive(session: Session, mid_process: Callable[[Taken, list[int]], Sequence[Branch]]) -> None:
+    """Run a controller that has seen the prompt. It is given each step and its fork group."""
     # It has no labels to say how far it may backtrack, so all its text is held until it stops.
     label = session.add_label(Position(len(session.prompt)))
     taken, session.fork_group = Taken(), [session.link.seq_id]
-    while branches := callbacks.mid_process(
-        taken.backtrack, taken.tokens, taken.sampled, session.fork_group
-    ):
+    while branches := mid_process(taken, session.fork_group):
         taken = take_step(session, branches)
     del label
 

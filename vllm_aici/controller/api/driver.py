@@ -99,20 +99,17 @@ test.__test__ = False  # type: ignore[attr-defined]  # or pytest collects it whe
 
 def register(controller: AiciCallbacks) -> None:
     """Make low-level callbacks the controller, instead of a coroutine."""
-    _set_main(lambda: callbacks.drive(current(), _Registered(controller)))
 
+    def mid_process(taken: callbacks.Taken, fork_group: list[int]) -> list[callbacks.Branch]:
+        return lowered(controller.mid_process(taken.backtrack, taken.tokens, fork_group))
 
-class _Registered:
-    def __init__(self, controller: AiciCallbacks) -> None:
-        self._controller = controller
+    def main() -> None:
+        session = current()
+        session.undo_heal()
+        controller.init_prompt(list(session.tokens))
+        callbacks.drive(session, mid_process)
 
-    def init_prompt(self, prompt: list[int]) -> None:
-        self._controller.init_prompt(prompt)
-
-    def mid_process(
-        self, backtrack: int, tokens: list[int], sampled: int | None, fork_group: list[int]
-    ) -> list[callbacks.Branch]:
-        return lowered(self._controller.mid_process(backtrack, tokens, fork_group))
+    _set_main(main)
 
 
 def _set_main(main: Callable[[], None]) -> None:

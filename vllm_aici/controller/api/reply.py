@@ -57,9 +57,7 @@ def _write(session: Session, fast_forward: bool) -> Stop:
         max_tokens=session.tokens_left(),
         is_last=True,
     )
-    stop = generate(session, instruction).stop
-    assert stop is not None
-    return stop
+    return generate(session, instruction).stop
 
 
 def _end_format(session: Session, count: int) -> bool:

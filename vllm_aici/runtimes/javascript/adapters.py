@@ -3,7 +3,7 @@
 import json
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -83,25 +83,14 @@ def _branches(branches: list[dict[str, Any]]) -> list[aici.Branch]:
     ]
 
 
-async def _step(mid_process: Hook, post_process: Hook, is_fixed: bool) -> list[int]:
-    return await _NextToken(mid_process, post_process, is_fixed)
+async def _awaited(step: Awaitable[object]) -> object:
+    """The bridge finishes a coroutine, and would hand any other awaitable over as an object."""
+    return await step
 
 
-async def _fork(forks: int | list[dict[str, Any]]) -> int:
-    return await aici.fork(_branches(forks) if isinstance(forks, list) else forks)
-
-
-async def _get_prompt() -> list[int]:
-    return await aici.GetPrompt()
-
-
-# Someone else's JSON goes back as text, so that nothing in it can pass for a tagged value.
-async def _ask(value: object) -> str:
-    return json.dumps(await aici.ask(value))
-
-
-async def _gather(value: object) -> str:
-    return json.dumps(await aici.gather(value))
+async def _as_json(call: Awaitable[object]) -> str:
+    """Someone else's JSON goes back as text, so that nothing in it can pass for a tagged value."""
+    return json.dumps(await call)
 
 
 def _fixed_splice(fixed: aici.FixedTokens) -> tuple[int, list[int]]:
@@ -162,11 +151,11 @@ ADAPTERS: dict[str, Hook] = {
     "steps_since": lambda label: [
         (step, step.dropped_mass, list(step.observed.items())) for step in label.steps_since()
     ],
-    "step": _step,
-    "fork": _fork,
-    "get_prompt": _get_prompt,
-    "ask": _ask,
-    "gather": _gather,
+    "step": lambda *hooks: _awaited(_NextToken(*hooks)),
+    "fork": lambda forks: aici.fork(_branches(forks) if isinstance(forks, list) else forks),
+    "get_prompt": lambda: _awaited(aici.GetPrompt()),
+    "ask": lambda value: _as_json(aici.ask(value)),
+    "gather": lambda value: _as_json(aici.gather(value)),
     "fixed_splice": _fixed_splice,
     "call_fault": lambda call: aici.call_fault(SimpleNamespace(**json.loads(call))),  # type: ignore[arg-type]
     "get_json": _get_json,

@@ -6,7 +6,8 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from vllm_aici.controller.callbacks import Branch, drive
+from vllm_aici.controller.callbacks import Branch, Taken, drive
+from vllm_aici.controller.checks import check_tokens
 from vllm_aici.controller.session import Session
 from vllm_aici.errors import ControllerError
 from vllm_aici.protocol import Count, Program, Splice, Token
@@ -47,7 +48,11 @@ def run(session: Session, program: Program) -> None:
     host = Host(session.link)
     instance = Instance(compiler.load(program.source), host)
     try:
-        drive(session, _Controller(instance, host))
+        controller = _Controller(instance, host)
+        session.undo_heal()
+        if (prompt := controller.init_prompt(session.tokens[:])) != session.tokens[:]:
+            session.set_prompt(check_tokens(session.link, prompt))
+        drive(session, controller.mid_process)
     except (ValueError, RuntimeError) as error:
         # Its answer broke the protocol, or a ban left it no token. Let it log where it stands.
         if "aici_panic" in instance.exports:
@@ -66,10 +71,8 @@ class _Controller:
     def init_prompt(self, prompt: list[int]) -> list[int]:
         return self._call("aici_init_prompt", _Prompt(prompt), _Prompt).prompt
 
-    def mid_process(
-        self, backtrack: int, tokens: list[int], sampled: int | None, fork_group: list[int]
-    ) -> list[Branch]:
-        argument = dict(backtrack=backtrack, tokens=tokens, sampled=sampled, fork_group=fork_group)
+    def mid_process(self, taken: Taken, fork_group: list[int]) -> list[Branch]:
+        argument = {**msgspec.structs.asdict(taken), "fork_group": fork_group}
         return [
             Branch(
                 self._mask(branch.sample_mask),

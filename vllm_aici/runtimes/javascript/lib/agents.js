@@ -1,6 +1,6 @@
 // The request's chat, and watching the reply.
 
-import { call, lending, method } from "./bridge.js";
+import { call, camelCase, lending, method } from "./bridge.js";
 import { forPython } from "./constraints.js";
 import { runToEnd } from "./loop.js";
 
@@ -10,8 +10,7 @@ function lazily(target, names) {
   for (const name of names) {
     let value;
     const get = () => (value ??= JSON.parse(call("get_json", [target, name])));
-    const key = name.replace(/_(.)/g, (_, letter) => letter.toUpperCase());
-    Object.defineProperty(view, key, { get, enumerable: true });
+    Object.defineProperty(view, camelCase(name), { get, enumerable: true });
   }
   return view;
 }

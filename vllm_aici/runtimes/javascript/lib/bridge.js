@@ -55,7 +55,7 @@ const lent = new Map(); // by negative numbers
 let numLent = 0;
 
 const snakeCase = (name) => name.replace(/[A-Z]/g, (letter) => "_" + letter.toLowerCase());
-const camelCase = (name) => name.replace(/_([a-z])/g, (_, letter) => letter.toUpperCase());
+export const camelCase = (name) => name.replace(/_([a-z])/g, (_, letter) => letter.toUpperCase());
 
 function wire(value) {
   if (typeof value === "number") return Number.isFinite(value) ? null : ["number", `${value}`];

@@ -1,6 +1,6 @@
 // Logit programs. A formula lives in Python, and its methods have torch's names in camelCase.
 
-import { WIRE, call, callersLine, method, within } from "./bridge.js";
+import { WIRE, call, callersLine, camelCase, method, within } from "./bridge.js";
 
 export class Expr {
   constructor(handle) {
@@ -44,7 +44,7 @@ const METHODS = `add sub mul div pow remainder neg abs exp log sqrt tanh minimum
   scatter_reduce repeat_lengths`;
 
 for (const name of METHODS.split(/\s+/)) {
-  Expr.prototype[name.replace(/_(.)/g, (_, letter) => letter.toUpperCase())] = function (...args) {
+  Expr.prototype[camelCase(name)] = function (...args) {
     return new Expr(method(this, name, ...args));
   };
 }
