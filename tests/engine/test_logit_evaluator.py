@@ -136,6 +136,20 @@ def test_torch_and_numpy_agree():
             np.testing.assert_allclose(a, b, 1e-3, 1e-3, err_msg=str(seed))
 
 
+def test_rows_that_are_read_in_blocks_get_their_own_log_probabilities():
+    rows, size = 7, 100_000
+    raw = 9 * torch.randn(rows, size, generator=torch.Generator().manual_seed(0))
+    expected, tokens = raw.log_softmax(1), torch.arange(rows)[:, None]
+    sampling = p.Sampling(track=True, top=1)
+    batch = Batch(TorchArrays("cpu"), [sampling] * rows, [0] * rows, size)
+    batch.transform(raw.masked_fill(torch.arange(size) > 9, -math.inf), Inputs(raw=raw))
+    for row, values in enumerate(batch.finish(tokens)[0].tolist()):
+        step, own = decode(sampling, row, values, size).step, expected[row]
+        assert step.logprob == pytest.approx(own[row].item(), rel=1e-6)
+        assert step.log_kept_mass == pytest.approx(own[:10].logsumexp(0).item(), rel=1e-5)
+        assert step.top == [(own.argmax().item(), own.max().item())]
+
+
 def test_a_damaged_program_is_refused_or_safe():
     refused = accepted = 0
     for seed in range(30):

@@ -11,12 +11,17 @@ import numpy as np
 
 Array = Any
 
+_BLOCK_VALUES = 1 << 18
+
 
 class NumpyArrays:
     lib: Any = np
 
     def load(self, values: np.ndarray) -> Array:
         return values
+
+    def in_blocks(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        return function(*arrays)
 
     def arange(self, length: int) -> Array:
         return np.arange(length)[None]
@@ -79,6 +84,17 @@ class TorchArrays:
         self.lib: Any = torch
         self._device = device
         self.load = load or (lambda values: torch.from_numpy(values).to(device))
+
+    def in_blocks(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """Apply a function that treats each row by itself.
+
+        A CPU takes a few rows at a time. Mapping the memory for a whole batch's intermediate values
+        would take it longer than computing them.
+        """
+        if not arrays[0].is_cpu:
+            return function(*arrays)
+        blocks = (a.split(max(2, _BLOCK_VALUES // a.shape[1])) for a in arrays)
+        return self.lib.cat([function(*block) for block in zip(*blocks, strict=True)])
 
     def arange(self, length: int) -> Array:
         return self.lib.arange(length, device=self._device)[None]

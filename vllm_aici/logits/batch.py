@@ -47,7 +47,8 @@ class Batch:
         self.reads_context = any(a.reads_context for a in analyses)
         self.window = max((a.window for a in analyses), default=0)
         self._columns: list[Array] = []
-        self._logprobs: Array = None
+        self._raw: Array = None
+        self._best: Array = None  # the largest raw logit, and its log probability
         self._drawn: Array = None  # the log probabilities that the token is drawn with
         self._heat: Array = None
         if first.track and first.drawn_at:
@@ -70,7 +71,11 @@ class Batch:
             followers = followers[len(program.followers) :]
         self._columns = peaks + ([] if inputs.states is None else [inputs.states])
         if self._shape.track:
-            self._columns += self._read(inputs.raw, logits) + in_mask
+            self._raw = raw = inputs.raw
+            # A bias names its rows by their places in the whole batch.
+            read = self._read(raw, logits) if self._bias else xp.in_blocks(self._read, raw, logits)
+            self._best = read[:, :2]
+            self._columns += [read[:, 2:], *in_mask]
         if peaks:
             # The host sees the peak, and fails the fork. Until then the row must do no harm.
             xp.fill_where(logits, ~(lib.abs(peaks[-1]) < MAX_LOGIT), 0.0)
@@ -82,10 +87,10 @@ class Batch:
         """Given a column of tokens, return the readouts and the new states, or `None` for none."""
         xp, columns, self._columns = self._xp, self._columns, []
         if self._shape.track:
-            columns.append(xp.take(self._logprobs, sampled))
+            columns.append(xp.take(self._raw, sampled) - self._best[:, :1] + self._best[:, 1:])
             if self._heat is not None:
                 columns.append(xp.take(self._drawn, sampled))
-            self._logprobs = self._drawn = None
+            self._raw = self._drawn = None
         updates = []
         for evaluator in self._evaluators:
             observed, own_updates = evaluator.finish(sampled)
@@ -94,15 +99,16 @@ class Batch:
         readouts: Array = xp.lib.concatenate(columns + updates, 1) if columns else None
         return readouts, readouts[:, -len(updates) :] if updates else None
 
-    def _read(self, raw: Array, result: Array) -> list[Array]:
+    def _read(self, raw: Array, result: Array) -> Array:
+        """The two columns of `_best`, and then the readouts."""
         xp = self._xp
-        self._logprobs = logprobs = xp.log_softmax(raw)
+        logprobs = xp.log_softmax(raw)
         kept = xp.where(result == -math.inf, -math.inf, logprobs)
         if self._bias:
             rows, ids, values = self._bias
             xp.add_at(kept, rows, ids, xp.lib.clip(values, None, 0))
         # As a logarithm, or a tiny mass would round to 0.
-        columns = [xp.logsumexp(kept)]
+        columns = [*(xp.lib.amax(a, 1)[:, None] for a in (raw, logprobs)), xp.logsumexp(kept)]
         del kept
         if self._shape.entropy:
             columns.append(kernels.entropy(xp, logprobs))
@@ -110,7 +116,7 @@ class Batch:
             scores = result - xp.logsumexp(raw) if self._shape.top_of_result else logprobs
             ids = xp.argtopk(scores, self._top)
             columns += xp.cast(ids, "float32"), xp.take(scores, ids)
-        return columns
+        return xp.lib.concatenate(columns, 1)
 
     def _read_in_mask(self, raw: Array, masked: Array) -> list[Array]:
         xp, count = self._xp, self._shape.top_in_mask
