@@ -17,11 +17,13 @@ OPEN = -1  # more text could make a match of it
 _MAX_BEGINNINGS = 64
 # NFC makes these of other characters: the Kelvin sign, the Greek question mark and a Greek accent.
 _HAVE_TWINS = frozenset("K;`")
+_ASCII = bytes(range(128))
 
 
 class Finder(Hashable, Protocol):
     is_ascii: bool  # no other character can be part of a match
     reach: int  # how many characters ahead of a match can decide it
+    harmless: bytes  # a text of only these has no match, and none begins in it
 
     def probe(self, chars: str, start: int, final: bool) -> int | None:
         """Where a match from `start` ends; else `OPEN` or `None`."""
@@ -47,6 +49,10 @@ class Phrases:
                 self._sorted.append(phrase)
         self._longest = max(map(len, self._sorted))
         self.is_ascii = all(map(str.isascii, self._sorted))
+        initials = "".join({phrase[0] for phrase in self._sorted})
+        # An escape can spell anything, and an accent can turn any letter into another.
+        alarming = f"\\{initials}{initials.upper() * reading.folds}"
+        self.harmless = _ASCII.translate(None, alarming.encode()) if self.is_ascii else b""
 
     def probe(self, chars: str, start: int, final: bool) -> int | None:
         tail = chars[start : start + self._longest]
@@ -78,6 +84,7 @@ class Pattern:
     """A regex, in the dialect of constraints."""
 
     is_ascii = False
+    harmless = b""
 
     def __init__(self, source: str, ignore_case: bool = False) -> None:
         """Raises `ValueError` with the cause."""

@@ -58,6 +58,9 @@ class Search:
         With `final`, assertions such as `$` take the text to be complete.
         """
         _, window, begun, unseen, _ = self._history[-1]
+        if self.finder.harmless and not text[window:].translate(None, self.finder.harmless):
+            self._history.append(_Progress(len(text), len(text), pending_from=len(text)))
+            return None
         passage = self._reading.read(text[window:])
         chars, still_open = passage.chars, []
         last = passage.place(max(0, len(chars) - 1)).char if self._minds_accents else len(chars)

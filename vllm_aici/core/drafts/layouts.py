@@ -136,7 +136,9 @@ class Layout:
         tail = bytes(skeleton[-_TAIL_BYTES:] or _START) + begun
         tail = tail[max(0, tail.rfind(_START)) :]
         known = self._known + skeleton[-_MAX_SKELETON_BYTES:-1]
-        if not (match := longest_match(known, tail, 0, len(known) - 1, max(1, len(begun)))):
+        # Most replies repeat a known layout exactly, which one search finds.
+        match = longest_match(known, tail, 0, len(known) - 1, len(tail))
+        if not (match := match or longest_match(known, tail, 0, len(known) - 1, len(begun) or 1)):
             return b"", 0
         following = known[match.end : match.end + _MAX_SKELETON_BYTES]
         return following.partition(VALUE)[0].partition(_START)[0], match.length

@@ -60,8 +60,11 @@ class Allowance:
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """Of the start that they share."""
+    shorter = min(len(first), len(second))
+    if first[:shorter] == second[:shorter]:
+        return shorter
     pairs = enumerate(zip(first, second, strict=False))
-    return next((n for n, (a, b) in pairs if a != b), min(len(first), len(second)))
+    return next((n for n, (a, b) in pairs if a != b), shorter)
 
 
 class Match(NamedTuple):

@@ -74,9 +74,6 @@ class _Prompter(StreamChannel):
     def begin(self, start: p.Start) -> p.Start:
         return start
 
-    def branch(self) -> None:
-        raise AssertionError("the warm-up does not fork")
-
 
 def warm_up(vocabulary: Vocabulary) -> str:
     """Return the program's error, if any. An odd vocabulary may be unable to spell its text."""
