@@ -15,6 +15,8 @@ from aici_bench.workloads.latency import PROMPT, fastest
 # No model says the last word, so every reply runs to its limit.
 WORDS = r"( [a-z]+[,.]?)+ THE_END"
 OURS, NGRAMS = "controller", "n-gram speculation"
+# Enough to bring every schema of the documents to each shared worker, and to the baseline.
+WARM_UP_JOBS = 20
 
 Pair = tuple[Job, Job]  # ours, and the baseline's
 
@@ -73,7 +75,7 @@ def compare(
 
     # Each side at its best has seen the grammars before, unless they are renewed.
     for name in arms[0]:
-        backend.run([renew(each[name]) for each in arms[:3]])
+        backend.run([renew(each[name]) for each in arms[:WARM_UP_JOBS]])
     batches = trials.interleave({name: partial(run, name) for name in arms[0]})
     times = {name: [1000 * batch.seconds for batch in each] for name, each in batches.items()}
     goals = {fastest(times, backend.grammar_backends)[0]: goal}

@@ -12,7 +12,7 @@ from typing import Any
 from aici_bench.backend import Backend, BenchError, Job, new_salt
 from aici_bench.extraction import Document, documents
 from aici_bench.measure import Trials, at_least, at_most
-from aici_bench.workloads.constrained import OURS, Pair, arms_of, compare
+from aici_bench.workloads.constrained import OURS, WARM_UP_JOBS, Pair, arms_of, compare
 from aici_bench.workloads.latency import PROMPT
 
 IDLE_BAN = json.dumps([{"name": "ban-phrases", "arg": {"phrases": ["zqxj"]}}])
@@ -124,7 +124,7 @@ def sustained(backend: Backend, trials: Trials) -> None:
         rates = [len(batch.replies) / batch.seconds for batch in batches]
         return sum(rates[:clients]), sum(rates[clients:]) * stream.max_tokens
 
-    backend.run([job for each in arms[:3] for job in each.values()])
+    backend.run([job for each in arms[:WARM_UP_JOBS] for job in each.values()])
     rates = trials.interleave({name: partial(run, name) for name in written})
     best = max(backend.grammar_backends, key=lambda name: median(each[0] for each in rates[name]))
     rows = {
