@@ -39,11 +39,17 @@ def generate(
     if isinstance(constraint, JsonConstraint) and not constraint.appended:
         source = Source("json", ())  # `last_fields` reads JSON from its text alone
     session.last_structured = None
-    outcome = delegate(session, instruction, holds=bool(passes)) if passes or not checks else None
+    job = instruction
+    if passes and (job.max_tokens is None or job.max_tokens > job.room):
+        # Out of room, the fork would end before `checks` had seen the text and taken any back.
+        job = structs.replace(job, max_tokens=job.room)
+    outcome = delegate(session, job, holds=bool(passes)) if passes or not checks else None
     if outcome is None:
         outcome = _run(session, instruction, constraint, checks)
     elif passes and not (
-        outcome.stop.complete and passes(session.vocabulary.detokenize(outcome.result))
+        outcome.stop.complete
+        and outcome.stop.reason != "max_tokens"
+        and passes(session.vocabulary.detokenize(outcome.result))
     ):
         outcome = _run(session, instruction, constraint, checks, outcome.tokens)
     for warning in outcome.warnings:

@@ -214,6 +214,20 @@ def test_a_type_with_no_validators_is_delegated_and_gets_the_same_value(script, 
     assert (written[0] == json.loads(script)) == is_valid
 
 
+@pytest.mark.parametrize("validator", ["None", "pydantic.AfterValidator(nothing)"])
+def test_text_after_a_bad_field_does_not_use_up_the_runs_tokens(validator):
+    def logits(tokens):
+        spec, said = byte_spec(), bytes(tokens)
+        wanted = b"[5" + b", 8" * 20 if said.startswith(b"[5") else b"[7]"
+        weights = {ord("5"): 12.0} if said == b"[" else {}
+        weights[(wanted[len(said) :] or spec.eos_ids)[0]] = 9.0
+        return [weights.get(token, 0.0) for token in range(spec.vocab_size)]
+
+    body = textwrap.indent(TYPED.format(validator=validator), "    ")
+    run = testing.run(FRAME.format(body=body), script=logits, shared_workers=1, max_tokens=20)
+    assert run.result[0][0] == [7]
+
+
 def test_a_bad_grammar_raises_in_the_program(host):
     body = f"try:\n    {LETTERS}except RuntimeError as error:\n    text = str(error)"
     assert player(host, body, "(", builtin=False).play().result[0].startswith("bad regex")
