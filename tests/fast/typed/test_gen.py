@@ -180,6 +180,14 @@ def test_a_number_that_may_go_on_is_not_taken_for_whole():
         write.test(script="12345")
 
 
+def test_a_decimal_in_quotes_can_only_be_a_number():
+    @pyaici.program
+    async def write() -> Decimal:
+        return await aici.gen(Decimal, max_retries=0)
+
+    assert write.test(script=choosing({'"free"': 9, '"1.50"': 1})) == Decimal("1.50")
+
+
 def test_a_decimal_keeps_its_digits():
     class Line(pydantic.BaseModel):
         price: Decimal | None
@@ -303,7 +311,7 @@ def test_a_quote_is_verbatim_and_escaped():
     text = 'She said "déjà vu"\nand left.'
     assert cite.test(text, script='"said \\"déjà vu\\"\\nand"') == 'said "déjà vu"\nand'
     assert cite.test(text, script='"She shouted"') in text
-    with pytest.raises(pyaici.ControllerFailed, match="needs text to quote"):
+    with pytest.raises(pyaici.ControllerFailed, match="needs text to quote: the source is empty"):
         cite.test("")
 
 

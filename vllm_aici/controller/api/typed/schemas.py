@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _DECIMAL, _QUOTED = "x-decimal", "x-quoted"  # marks for `Rewriter`
 _SOURCES = "x-sources"
+_NUMBER = r"^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 
 def schema_of(adapter: "pydantic.TypeAdapter[Any]", sources: Sources) -> dict[str, Any]:
@@ -41,6 +42,8 @@ def _generator() -> Any:
             made = super().decimal_schema(schema)
             for option in made.get("anyOf", [made]):
                 option[_DECIMAL] = True
+                if option.get("type") == "string" and not schema.get("allow_inf_nan"):
+                    option["pattern"] = _NUMBER
             return made
 
     return Generator
@@ -76,7 +79,8 @@ def _with_sources(schema: Any, sources: Sources, root: dict[str, Any], may_lack:
             done[key] = part | {QUOTE: sources.texts}
     if done.pop(QUOTE, None) is True:
         if not (sources.texts or (may_lack and sources.are_given)):
-            raise ValueError("a Quote() or Span field needs text to quote: gen(..., source=text)")
+            cause = "the source is empty" if sources.are_given else "gen(..., source=text)"
+            raise ValueError(f"a Quote() or Span field needs text to quote: {cause}")
         done[_QUOTED] = True
         if not may_lack:
             done["allOf"] = [*done.get("allOf", ()), {"$ref": f"#/$defs/{_SOURCES}"}]
