@@ -339,7 +339,11 @@ class Program(Marked, Generic[P, R]):
 
 def _result_of(run: wire.RunResult) -> Any:
     if checked(run).result is None and any(fork.finish_reason == "length" for fork in run.forks):
-        raise AiciError("the program ran out of tokens, and gave no result; see max_tokens")
+        length = max(len(fork.token_ids) for fork in run.forks)
+        raise AiciError(
+            f"the program ran out of tokens, and gave no result after {length} with its prompt; "
+            "see max_tokens and the model's context"
+        )
     return run.result
 
 

@@ -10,6 +10,7 @@ import inspect
 import io
 import pickle
 import sys
+import threading
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ Scope = Mapping[str, Any]
 _PROVIDED = {"pyaici", "vllm_aici", "pydantic", "pydantic_core", "annotated_types", "msgspec"}
 _PROVIDED |= {"typing_extensions", "jinja2", "markupsafe", "regex"}
 _API = {id(getattr(pyaici.server, name)): name for name in pyaici.server.__all__}
+# In some releases of Python 3.11, `ast.parse` raises `SystemError` if two threads are in it.
+_parsing = threading.RLock()
 
 
 class Marked:
@@ -43,9 +46,10 @@ class Shipment:
 
 def ship(program: Marked) -> Shipment:
     packer = _Packer(program.scope)
-    entry = packer.define(program)
-    while packer.postponed:
-        packer.bind(*packer.postponed.pop())
+    with _parsing:
+        entry = packer.define(program)
+        while packer.postponed:
+            packer.bind(*packer.postponed.pop())
     steps = "".join(f"    {step!r},\n" for step in packer.steps)
     source = f"from pyaici.typed.loader import serve\n\nserve({entry}, [\n{steps}])\n"
     source = f"{_help(program.function)!r}\n{source}"

@@ -1,12 +1,15 @@
 """What a typed program takes with it to the sandbox."""
 
+import ast
 import functools
 import re
 import subprocess
 import sys
 import textwrap
 import threading
+import time
 from collections import Counter as Tally
+from concurrent.futures import ThreadPoolExecutor, wait
 from decimal import Decimal
 from typing import Annotated, Optional
 
@@ -17,6 +20,7 @@ import pytest
 
 import pyaici
 from pyaici.server import FixedTokens
+from pyaici.typed.shipping import ship
 
 WORD = re.compile(r"\w+")
 PRICES = {"tea": Decimal("1.5"), "tags": {"b", "a"}}
@@ -107,8 +111,28 @@ def test_running_out_of_tokens_is_not_a_result_of_none():
         await FixedTokens("tokens")
         return "found"
 
-    with pytest.raises(pyaici.AiciError, match="ran out of tokens"):
+    with pytest.raises(pyaici.AiciError, match=r"ran out of tokens.* after 3 .* context"):
         find.test()
+
+
+def test_threads_ship_programs_one_at_a_time(monkeypatch):
+    @pyaici.program
+    async def grow(tree: Tree) -> int:
+        return tree.depth()
+
+    alone, parse = threading.Lock(), ast.parse
+
+    def fragile(*args, **kwargs):
+        assert alone.acquire(blocking=False)
+        time.sleep(0.01)
+        alone.release()
+        return parse(*args, **kwargs)
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor(4) as pool:
+        patch.setattr(ast, "parse", fragile)
+        shipments = [pool.submit(ship, grow) for _ in range(4)]
+        wait(shipments, timeout=60)
+    assert len({shipment.result().source for shipment in shipments}) == 1
 
 
 def test_a_warning_reaches_the_caller():
