@@ -139,11 +139,33 @@ def _parquet(path: Path) -> Iterator[Row]:
         with path.open("rb") as stream:
             file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             _header(file.schema_arrow.names or [""], f"{path}")
-            batches = file.iter_batches(ROWS_AT_ONCE)
+            batches = (_in_microseconds(batch, path) for batch in file.iter_batches(ROWS_AT_ONCE))
             for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
                 yield Row(f"{path}, row {number},", row)
     except pa.ArrowException as error:
         raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _in_microseconds(batch: Any, path: Path) -> Any:
+    """Times in nanoseconds would be read as pandas's own types, which JSON cannot hold."""
+    import pyarrow as pa
+
+    def coarse(kind: Any) -> Any:
+        if pa.types.is_struct(kind):
+            return pa.struct([field.with_type(coarse(field.type)) for field in kind])
+        if pa.types.is_list(kind):
+            return pa.list_(kind.value_field.with_type(coarse(kind.value_type)))
+        if pa.types.is_timestamp(kind) and kind.unit == "ns":
+            return pa.timestamp("us", kind.tz)
+        return pa.duration("us") if kind == pa.duration("ns") else kind
+
+    for index, field in enumerate(batch.schema):
+        try:
+            batch = batch.set_column(index, field.name, batch[index].cast(coarse(field.type)))
+        except pa.ArrowInvalid:
+            cause = f"{path} has times finer than a microsecond in {field.name!r}"
+            raise ValueError(f"{cause}; round them, or save them as text") from None
+    return batch
 
 
 def _files(folder: Path, skip: Path | None) -> Iterator[Row]:

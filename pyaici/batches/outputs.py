@@ -7,6 +7,7 @@ At the end the output is replaced in one step, by a file with its rows in the in
 
 import csv
 import itertools
+import math
 import os
 import re
 import shutil
@@ -199,7 +200,8 @@ def _as_text(value: Any) -> str | None:
 
 def _inert(value: Any) -> str:
     """Put an apostrophe before what a spreadsheet would take for a formula."""
-    text = _as_text(value) or ""
+    is_beyond_json = isinstance(value, float) and not math.isfinite(value)
+    text = str(value) if is_beyond_json else _as_text(value) or ""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 

@@ -231,3 +231,24 @@ def test_parquet_takes_results_of_any_shape(tmp_path, results, expected):
     if expected is None:
         column = [{k: v for k, v in cell.items() if v is not None} for cell in column]
     assert column == (expected or results)
+
+
+def test_times_in_nanoseconds_as_pandas_writes_them(run, tmp_path):
+    kind = pa.timestamp("ns", "UTC")
+
+    def table(nanoseconds):
+        at, visits = pa.array([nanoseconds], kind), pa.list_(pa.struct({"at": kind}))
+        return pa.table({"text": ["a"], "at": at, "visits": pa.array([[{"at": 2000}]], visits)})
+
+    parquet.write_table(table(1000), "in.parquet")
+    assert run("shouting.py:loud", "in.parquet", "-o", "out.parquet")[:2] == (0, 1)
+    assert parquet.read_table("out.parquet", columns=["text", "at", "visits"]) == table(1000)
+    parquet.write_table(table(1001), "in.parquet")
+    status, _, said = run("shouting.py:loud", "in.parquet", "-o", "out.parquet")
+    assert status == 1 and "in.parquet has times finer than a microsecond in 'at'" in said
+
+
+def test_a_float_that_json_lacks_keeps_its_name_in_csv(run, tmp_path):
+    write(tmp_path / "in.parquet", [{"text": "a", "x": float(x)} for x in ("nan", "inf", "0.5")])
+    run("shouting.py:loud", "in.parquet", "-o", "out.csv")
+    assert [row["x"] for row in rows_of(tmp_path / "out.csv")] == ["nan", "inf", "0.5"]
