@@ -152,7 +152,7 @@ def as_text(totals: Totals, differences: Iterable[Pair]) -> Iterator[str]:
     lines = []
     for pair in itertools.islice(differences, _SHOWN):
         texts = pair.without.shown, pair.controlled.shown
-        start = max(0, _common_length(*texts) - _CONTEXT_CHARS)
+        start = 0 if pair.without.error else max(0, _common_length(*texts) - _CONTEXT_CHARS)
         lines.append(pair.row.replace("\n", "\\n"))
         for label, text in zip(("without", "with"), texts, strict=True):
             end = start + _SHOWN_CHARS

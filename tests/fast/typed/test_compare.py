@@ -8,6 +8,7 @@ import html5lib
 import pytest
 
 from pyaici import cli
+from pyaici.cli.common.comparison import Pair, Reply, Totals, as_text
 
 MARKUP = "<script>alert(1)</script>\x1b[2J"
 REPLIES = {  # without, and with
@@ -78,6 +79,12 @@ def test_the_counts(compare, options):
     assert {(body["temperature"], body["top_p"]) for body in compare.bodies} == {(0, 0.5)}
     salts = {(b["cache_salt"], "vllm_xargs" in b or b["model"] == "guard") for b in compare.bodies}
     assert len(salts) == len(dict(salts))  # the sides share no cache
+
+
+def test_a_failure_of_both_sides_shows_its_cause():
+    failure = Reply(error="the prompt is empty, which it must not be (parameter=prompt) (HTTP 400)")
+    shown = as_text(Totals("tag", has_expected=False), [Pair("1", "", failure, failure)])
+    assert "[failed] the prompt is empty" in "".join(shown)
 
 
 def test_users_text_stays_text(compare, tmp_path):
