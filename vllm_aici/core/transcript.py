@@ -1,6 +1,7 @@
 """Turns a run's reports into what a `/v1/run` client sees."""
 
 import codecs
+import math
 from collections import Counter
 from typing import Any
 
@@ -62,7 +63,8 @@ class _Fork:
         if step:
             piece.dropped_mass, piece.entropy = step.dropped_mass, step.entropy
             piece.logprob, piece.drawn_logprob = step.logprob, step.drawn_logprob
-            piece.top_logprobs = step.top
+            # A retry reads them after the mask, and JSON has no infinity.
+            piece.top_logprobs = [pair for pair in step.top if pair[1] > -math.inf]
         return piece
 
     def flush(self) -> str:

@@ -1,6 +1,7 @@
 """Rollouts and secrets, on a model whose probabilities are plain to see."""
 
 import math
+from typing import Literal
 
 import pydantic
 import pytest
@@ -67,3 +68,13 @@ def test_secrets_travel_both_ways():
 
     login = rotate.test("abc")
     assert login == Login(password="cba", keys={"a": [b"cba"]}, note="*" * 10)
+
+
+def test_a_rollout_outlasts_a_retry_under_a_narrow_mask(client):
+    @pyaici.program(client=client, temperature=0, max_tokens=40)
+    async def tags(line: str) -> list[str]:
+        await aici.FixedTokens(line + "\n")
+        return sorted(await aici.gen(set[Literal["A", "B"]]))
+
+    (rollout,) = tags.rollouts(['["a", "a"]'])
+    assert not rollout.error and rollout.result
