@@ -23,7 +23,7 @@ from vllm_aici.vocabulary import Vocabulary
 class Job(Struct, frozen=True, array_like=True):
     instruction: Generate
     length: Annotated[int, Meta(ge=0, le=1 << 24)]  # of the sequence
-    held: Count | None  # by the guest's labels, or for its checks
+    held: Count | None  # by the guest's labels
     sent_sampling: Sampling
     last_step: Step | None
 
@@ -42,11 +42,8 @@ _decode_job = msgspec.msgpack.Decoder(Job).decode
 _decode_result = msgspec.msgpack.Decoder(tuple[GenerationResult, Change]).decode
 
 
-def delegate(session: Session, instruction: Generate, holds: bool) -> GenerationResult | None:
-    """Hand a generation over, if that pays. `None` leaves it to the caller.
-
-    If it `holds`, none of its text is streamed.
-    """
+def job_for(session: Session, instruction: Generate) -> bytes | None:
+    """An encoded `Job`, if handing the generation over pays."""
     source, link = instruction.source, session.link
     # Free text and a list of options need no grammar, so a worker's compiled ones are no help.
     if not link.may_delegate or source is None or source.kind == "options":
@@ -55,17 +52,19 @@ def delegate(session: Session, instruction: Generate, holds: bool) -> Generation
         return None
     if instruction.bans or session.periodics or session.watches:  # they call the program back
         return None
-    held = session.held_from()
-    if holds and (held is None or held > instruction.start):
-        held = instruction.start
-    state = len(session.tokens), held, session.sent_sampling, session.last_step
+    state = len(session.tokens), session.held_from(), session.sent_sampling, session.last_step
     try:
         data = _encode(Job(instruction, *state))
         if len(data) > MAX_TASK_BYTES or _decode_job(data).instruction.source != source:
             return None
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.DecodeError):
         return None  # it is no plain data, and the guest's own machine will take it or say why
-    result = link.call(protocol.Delegate(data), protocol.Delegated).result
+    return data
+
+
+def delegate(session: Session, job: bytes) -> GenerationResult | None:
+    """`None` if the worker gave up, and the caller is to run it."""
+    result = session.link.call(protocol.Delegate(job), protocol.Delegated).result
     if result is None:
         return None
     outcome, change = _decode_result(result)

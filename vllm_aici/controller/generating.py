@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 import msgspec
 from msgspec import structs
 
-from vllm_aici.controller.delegation import GenerationResult, delegate, open_job
+from vllm_aici.controller.delegation import GenerationResult, delegate, job_for, open_job
 from vllm_aici.controller.link import Channel
-from vllm_aici.controller.session import Generated, Session, swap_session
+from vllm_aici.controller.session import Generated, Position, Session, swap_session
 from vllm_aici.controller.watched import Watched
 from vllm_aici.generation.checks import Check
 from vllm_aici.generation.constraints import Constraint, JsonConstraint
@@ -39,19 +39,8 @@ def generate(
     if isinstance(constraint, JsonConstraint) and not constraint.appended:
         source = Source("json", ())  # `last_fields` reads JSON from its text alone
     session.last_structured = None
-    job = instruction
-    if passes and (job.max_tokens is None or job.max_tokens > job.room):
-        # Out of room, the fork would end before `checks` had seen the text and taken any back.
-        job = structs.replace(job, max_tokens=job.room)
-    outcome = delegate(session, job, holds=bool(passes)) if passes or not checks else None
-    if outcome is None:
-        outcome = _run(session, instruction, constraint, checks)
-    elif passes and not (
-        outcome.stop.complete
-        and outcome.stop.reason != "max_tokens"
-        and passes(session.vocabulary.detokenize(outcome.result))
-    ):
-        outcome = _run(session, instruction, constraint, checks, outcome.tokens)
+    outcome = _hand_over(session, instruction, checks, passes) if passes or not checks else None
+    outcome = outcome or _run(session, instruction, constraint, checks)
     for warning in outcome.warnings:
         session.link.warn(warning, about_request=source is not None and source.kind == "format")
     if source and source.kind in ("json", "lark"):
@@ -67,6 +56,30 @@ def do_job(channel: Channel, vocabulary: Vocabulary, data: bytes) -> bytes:
     swap_session(session)
     outcome = _run(session, instruction)
     return msgspec.msgpack.encode((outcome, session.change_since(instruction.start)))
+
+
+def _hand_over(
+    session: Session,
+    instruction: Generate,
+    checks: Iterable[Check],
+    passes: Callable[[bytes], bool] | None,
+) -> GenerationResult | None:
+    """`None` if a shared worker is of no use for it."""
+    unchecked, label = instruction, None
+    if passes:
+        label = session.add_label(Position(instruction.start))  # it holds all of the text back
+        if instruction.max_tokens is None or instruction.max_tokens > instruction.room:
+            # Out of room, the fork would end before `checks` had seen the text and taken any back.
+            unchecked = structs.replace(instruction, max_tokens=instruction.room)
+    if (job := job_for(session, unchecked)) is None:
+        return None
+    # A job that comes back is replayed, so it must run here just as it did there.
+    outcome = delegate(session, job) or _run(session, unchecked)
+    del label
+    is_whole = outcome.stop.complete and outcome.stop.reason != "max_tokens"
+    if passes is None or (is_whole and passes(session.vocabulary.detokenize(outcome.result))):
+        return outcome
+    return _run(session, instruction, None, checks, outcome.tokens)
 
 
 def _run(

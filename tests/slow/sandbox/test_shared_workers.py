@@ -6,6 +6,7 @@ import signal
 import textwrap
 import time
 from array import array
+from functools import partial
 
 import psutil
 import pytest
@@ -226,6 +227,23 @@ def test_text_after_a_bad_field_does_not_use_up_the_runs_tokens(validator):
     body = textwrap.indent(TYPED.format(validator=validator), "    ")
     run = testing.run(FRAME.format(body=body), script=logits, shared_workers=1, max_tokens=20)
     assert run.result[0][0] == [7]
+
+
+def test_a_type_whose_job_is_handed_back_after_a_bad_value_is_still_checked(monkeypatch):
+    body = textwrap.indent(TYPED.format(validator="None"), "    ")
+    script = "[7, 5, 11, 12, 9, 8]"
+    run = partial(testing.run, FRAME.format(body=body), script=script, shared_workers=1)
+    expected, reply = run(openai=True, max_tokens=50), SharedPool.reply
+
+    def hand_back(pool, task, message):
+        reply(pool, task, message)
+        if ord("9") in getattr(message, "tokens", ()):
+            pool._make_private(task)
+
+    monkeypatch.setattr(SharedPool, "reply", hand_back)
+    found = run(openai=True, max_tokens=50)
+    assert (found.reply, found.result[0][0]) == (expected.reply, expected.result[0][0])
+    assert found.result[0][0] == json.loads(found.reply)
 
 
 def test_a_bad_grammar_raises_in_the_program(host):

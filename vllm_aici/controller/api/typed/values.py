@@ -17,7 +17,7 @@ from vllm_aici.controller.generating import generate
 from vllm_aici.controller.session import ready
 from vllm_aici.generation.checks import Fault
 from vllm_aici.generation.instruction import Generate, Source
-from vllm_aici.generation.schema.scanner import Path, Scanner, Value, pointer, values
+from vllm_aici.generation.schema.scanner import Path, Scanner, Value, pointer
 
 if TYPE_CHECKING:
     import pydantic
@@ -72,8 +72,9 @@ async def gen(
     limit = None if max_tokens is None else max_tokens + 1
     instruction = Generate(Source("json", (schema, whitespace)), max_tokens=limit)
     sampling = structs.replace(session.sampling, **overrides, track=True)
-    # Without validators of its own, a type asks for little that its schema does not.
-    is_plain = "'function-" not in repr(adapter.core_schema)
+    # Without validators of its own, a type asks for little that its schema does not. A grammar
+    # that holds a source is of no use to other runs.
+    is_plain = not sources.are_given and "'function-" not in repr(adapter.core_schema)
     passes = validators.passes if is_plain else None
     outcome = generate(session, instruction, sampling, checks=[validators], passes=passes)
     session.last_stop = stop = outcome.stop
@@ -131,13 +132,10 @@ class _Validators:
         return None
 
     def passes(self, text: bytes) -> bool:
-        """Validate a whole text. A failure leaves no trace, and counts as no retry."""
-        for value in values(text):
-            self._rewriter.read(value, text)
+        """Validate a whole text that has no quotes. A failure counts as no retry."""
         try:
-            self.value = self._adapter.validate_json(self._rewriter.edited(text))
+            self.value = self._adapter.validate_json(text)
         except Exception:
-            self._rewriter.rewind(0)
             return False
         return True
 
