@@ -34,6 +34,9 @@ class ControllerFailed(AiciError):
         super().__init__(result)
         self.result = result
 
+    def __repr__(self) -> str:
+        return f"ControllerFailed({str(self)!r})"
+
     def __str__(self) -> str:
         failed = [fork for fork in self.result.forks if fork.error]
         return "\n".join(f"fork {fork.index} failed: {fork.error.strip()}" for fork in failed)

@@ -27,6 +27,8 @@ class Row(NamedTuple):
 
 
 def format_of(path: Path) -> Format:
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise ValueError(f"{path} names a workbook; use a .csv file, which spreadsheets read too")
     return "folder" if path.is_dir() else _SUFFIXES.get(path.suffix.lower(), "jsonl")
 
 

@@ -252,3 +252,11 @@ def test_a_float_that_json_lacks_keeps_its_name_in_csv(run, tmp_path):
     write(tmp_path / "in.parquet", [{"text": "a", "x": float(x)} for x in ("nan", "inf", "0.5")])
     run("shouting.py:loud", "in.parquet", "-o", "out.csv")
     assert [row["x"] for row in rows_of(tmp_path / "out.csv")] == ["nan", "inf", "0.5"]
+
+
+@pytest.mark.parametrize(("source", "output"), [("in.xlsx", "out.csv"), ("in.csv", "out.XLSX")])
+def test_a_workbook_is_refused_before_any_run(run, tmp_path, source, output):
+    (tmp_path / source).write_text("text\none\n")
+    status, runs, error = run("shouting.py:loud", source, "-o", output)
+    assert status and not runs and "names a workbook" in error
+    assert not (tmp_path / output).exists()
