@@ -9,9 +9,14 @@ import pytest
 from pyaici import testing
 from tests.constraint_tools import SMOL
 from tests.engine.serving import main_of
+from tests.fast.core import rig
+from vllm_aici import protocol as p
 from vllm_aici.core.drafts.drafter import Drafter
 from vllm_aici.core.drafts.layouts import Layouts
 from vllm_aici.core.drafts.sources import Allowance, Source, longest_match
+from vllm_aici.core.events import RunSpec
+from vllm_aici.core.run import Run, drafting
+from vllm_aici.core.sequence import Draw
 from vllm_aici.generation.schema import compile_schema
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
@@ -134,6 +139,20 @@ def test_a_prediction_finds_its_place_after_an_insertion_a_deletion_and_a_change
     ours, plain = run(predicting("".join(LINES)), "".join(edited(LINES)))
     assert ours.steps < plain.steps / 7
     assert ours.steps + ours.accepted == plain.steps
+
+
+def test_a_prediction_is_not_accepted_beyond_a_stop():
+    spec = RunSpec(rig.PROGRAM, reply=True, prediction=b"12345")
+    ours = Run(rig.new_context(), spec, list(b"p"), p.RequestInfo(40))
+    ours.start()
+    sequence = ours.sequences[0]
+    ours.on_message(sequence, p.Sample(lease=p.Lease(40, until=rig.only(b"2"))))
+    sequence.drafter.guess(sequence.context, rig.VOCABULARY)
+    drafting.count(ours, sequence, 5, 5)
+    draws = [Draw(token, sequence.mask, drafted=token in b"12345") for token in b"123456"]
+    ours.on_draws(sequence, draws)
+    ours.on_message(sequence, p.Exit())
+    assert ours.release() == list(b"12") and ours.outcome().prediction == (2, 3)
 
 
 def test_a_megabyte_that_is_all_wrong_costs_few_positions():
