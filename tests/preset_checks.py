@@ -323,6 +323,16 @@ def test_a_prediction_changes_no_reply_and_is_accounted_for(operator):
     assert refused.status_code == 400 and "prediction must be" in refused.text
 
 
+@pytest.mark.parametrize("content", ["", []])
+def test_an_empty_prediction_has_its_counts(operator, content):
+    operator.write({})
+    fields = {"prediction": {"type": "content", "content": content}, "max_tokens": 2}
+    usage = {"stream": True, "stream_options": {"include_usage": True}}
+    for reply in operator.post(**fields).json(), events_of(operator.post(**fields, **usage))[-1]:
+        details = reply["usage"]["completion_tokens_details"]
+        assert details["accepted_prediction_tokens"] == details["rejected_prediction_tokens"] == 0
+
+
 def test_reloads_under_load(operator):
     def size():
         server = psutil.Process(operator.server.process.pid)

@@ -48,6 +48,7 @@ class Exchange:
     spec: RunSpec | None = None  # of its latest run
     prompts: list[Prompt] = field(default_factory=list)  # those that run under controllers
     expects_runs: bool = False  # known before a stream starts, as `prompts` is not
+    has_prediction: bool = False  # an empty one starts no run, and has its counts all the same
     refusal: Refusal | None = None
 
     @cached_property
@@ -76,10 +77,10 @@ def aici_field(outcome: Outcome) -> dict[str, Any]:
 
 
 def prediction_details(outcomes: Iterable[Outcome | None]) -> dict[str, int]:
-    """For `usage.completion_tokens_details`. It is empty if the request had no prediction."""
+    """For the `usage.completion_tokens_details` of a request that has a prediction."""
     counts = [outcome.prediction for outcome in outcomes if outcome and outcome.prediction]
     names = "accepted_prediction_tokens", "rejected_prediction_tokens"
-    return dict(zip(names, map(sum, zip(*counts, strict=True)), strict=False))
+    return {name: sum(pair[place] for pair in counts) for place, name in enumerate(names)}
 
 
 class ExchangeMiddleware:
@@ -166,7 +167,7 @@ class _Annotator:
         self._pending = b""
 
     async def send(self, message: Message) -> None:
-        if not self._exchange.prompts:
+        if not (self._exchange.prompts or self._exchange.has_prediction):
             await self._send(message)
         elif message["type"] == "http.response.start":
             kind = MutableHeaders(scope=message).get("content-type", "")
@@ -194,8 +195,8 @@ class _Annotator:
         document = json.loads(text)
         if "choices" in document:
             ended = (choice for choice in document["choices"] if choice.get("finish_reason"))
-            usage, details = document.get("usage"), prediction_details(self._exchange.choices())
-            if usage and details:
+            if self._exchange.has_prediction and (usage := document.get("usage")):
+                details = prediction_details(self._exchange.choices())
                 known = usage.get("completion_tokens_details") or {}
                 usage["completion_tokens_details"] = known | details
             by_index = dict(enumerate(self._exchange.choices()))

@@ -212,7 +212,7 @@ class _Reply:
         return {"prompt_token_ids": self._replies[0].prompt} if is_asked else {}
 
     def _usage(self) -> dict[str, Any]:
-        details = prediction_details(self._outcomes)
+        details = self._body.prediction and prediction_details(self._outcomes)
         prompt, completion = self._prompt_tokens, sum(len(r.tokens) for r in self._replies)
         return {
             "prompt_tokens": prompt,

@@ -72,14 +72,16 @@ def _refuse_beam_search(convert: Any, request: Any, *args: Any, **kwargs: Any) -
 
 
 def _to_sampling_params(convert: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    asked = getattr(request, "prediction", None)
     try:
-        prediction = predicted_text(getattr(request, "prediction", None))
+        prediction = predicted_text(asked)
     except Refusal as refusal:
         raise VLLMValidationError(str(refusal)) from None
     params, has_controller = convert(request, *args, **kwargs), _has_controller(request.vllm_xargs)
     if prediction or has_controller:
         overload.expect_runs()
-    exchange = current_exchange.get()
+    if exchange := current_exchange.get():
+        exchange.has_prediction = asked is not None
     if has_controller or (exchange and exchange.assignment.side == "shadow"):
         params = conversation.attach(request, params)
     if prediction:
