@@ -5,6 +5,8 @@ never sees forced text, so a run checks them too.
 """
 
 from collections import defaultdict
+from functools import reduce
+from operator import or_
 
 from vllm_aici.core.sequence import Sequence
 from vllm_aici.errors import ControllerError
@@ -44,13 +46,17 @@ class Restrictions:
         }
 
     def check_mask(self, sequence: Sequence) -> None:
-        left = mask = int.from_bytes(sequence.mask or self._vocabulary.valid_mask, "little")
+        mask = int.from_bytes(sequence.mask or self._vocabulary.valid_mask, "little")
         forbidden = self.forbidden(sequence, len(sequence), self._options.min_tokens)
-        for bits in forbidden.values():
-            left &= ~bits
-        if not left:
-            names = " and ".join(name for name, bits in forbidden.items() if bits & mask)
-            raise ControllerError(f"{self._writers} and {names} together allow no token")
+        left = ~reduce(or_, forbidden.values())
+        if left & mask:
+            return
+        valid = int.from_bytes(self._vocabulary.valid_mask, "little")
+        if left & valid:
+            names = [self._writers, *(name for name, bits in forbidden.items() if bits & mask)]
+        else:  # the request contradicts itself, whatever the mask
+            names = [name for name, bits in forbidden.items() if bits & valid]
+        raise ControllerError(f"{' and '.join(names)} together allow no token")
 
     def check_reply(self, sequence: Sequence, start: int, end: int) -> None:
         # As in vLLM, a format that can go no further ends the reply, whatever `min_tokens` says.

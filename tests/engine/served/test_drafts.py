@@ -63,6 +63,12 @@ def test_a_prediction_past_the_limit_is_refused(server):
         chat(server, **predicting("x" * ((4 << 20) + 1)))
 
 
+@pytest.mark.parametrize("extra", [{"logprob_token_ids": [1]}, {"repetition_penalty": 1e-31}])
+def test_a_refusal_names_the_prediction(server, extra):
+    with pytest.raises(openai.BadRequestError, match="a prediction"):
+        chat(server, logprobs=True, extra_body=extra, timeout=60, **predicting("a"))
+
+
 def test_a_schema_is_drafted_by_default(server):
     messages = [{"role": "user", "content": "Tom Becker is 52. Give his name and age as JSON."}]
     response_format = {"type": "json_schema", "json_schema": {"name": "p", "schema": PERSON}}

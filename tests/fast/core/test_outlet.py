@@ -52,6 +52,12 @@ def test_the_first_stop_to_be_complete_ends_it(options, tokens, expected):
     assert seen(outlet) == expected
 
 
+def test_limits_that_contradict_each_other_are_not_blamed_on_the_controller():
+    rig, _ = start(allowed_token_ids=[EOS], min_tokens=1)
+    rig.send(p.Sample())
+    assert rig.run.error == "allowed_token_ids and min_tokens together allow no token"
+
+
 def test_a_controllers_own_text_holds_no_stop():
     rig, outlet = start(stop=["END"], stop_token_ids=[ord("!")])
     rig.send(force(b"an END!"), p.Sample())

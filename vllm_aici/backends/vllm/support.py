@@ -71,4 +71,5 @@ def check_request(request: "EngineCoreRequest") -> None:
         "streaming input": request.resumable,
     }
     if found := [name for name, active in features.items() if active]:
-        raise VLLMValidationError(f"a controller cannot be combined with {'; '.join(found)}")
+        ours = "a controller, a preset or a prediction"
+        raise VLLMValidationError(f"{ours} cannot be combined with {'; '.join(found)}")

@@ -14,6 +14,7 @@ from vllm_aici.protocol import Format, ReplyOptions
 from vllm_aici.registry import as_text
 
 MAX_TOP_LOGPROBS = 1024
+_BESIDE = "beside a controller, a preset or a prediction"
 _TAG_SOURCES = "tool_choice or response_format"
 # The model runner holds this in 32 bits, and multiplies and divides logits by it.
 _REPETITION_PENALTIES = 1e-30, 1e30
@@ -41,19 +42,19 @@ def check_sampling(params: SamplingParams) -> None:
         ),
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:
-        raise VLLMValidationError(f"beside a controller, {'; '.join(broken)}")
+        raise VLLMValidationError(f"{_BESIDE}, {'; '.join(broken)}")
 
 
 def reply_options(params: SamplingParams, reply_format: Format | None, config: Any) -> ReplyOptions:
     """`params` have been through vLLM's input processor, which tokenizes `bad_words`."""
     if params.logprobs is not None:
         if not 0 <= params.logprobs <= MAX_TOP_LOGPROBS:
-            raise Refusal(f"beside a controller, logprobs may list {MAX_TOP_LOGPROBS} tokens")
+            raise Refusal(f"{_BESIDE}, logprobs may list {MAX_TOP_LOGPROBS} tokens")
         if config.model_config.logprobs_mode != "raw_logprobs":
-            raise Refusal("beside a controller, logprobs need --logprobs-mode raw_logprobs")
+            raise Refusal(f"{_BESIDE}, logprobs need --logprobs-mode raw_logprobs")
     lists_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
     if lists_logprobs and (cause := why_no_scores(config)):
-        raise Refusal(f"beside a controller, logprobs rest on score, and {cause}")
+        raise Refusal(f"{_BESIDE}, logprobs rest on score, and {cause}")
     return ReplyOptions(
         reply_format,
         params.stop,
