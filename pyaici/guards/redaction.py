@@ -22,9 +22,7 @@ _KINDS: dict[str, str] = {
         r"(?<![\w.+/-])(?:\+[1-9](?:[ .-]?\(?\d\)?){7,14}"
         r"|(?:1[ .-])?(?:\([2-9]\d\d\) ?\d{3}[ .-]|[2-9]\d\d([ .-])\d{3}\1)\d{4})(?![\w-]|\.\d)"
     ),
-    "card": (
-        r"(?<![\w.-])(?P<card>[2-6]\d{3}([ -]?)(?:\d{4}\2\d{4}\2\d{4}|\d{6}\2\d{5}))(?![\w-]|\.\d)"
-    ),
+    "card": r"(?<![\w.-])[2-6]\d{3}([ -]?)(?:\d{4}\1\d{4}\1\d{4}|\d{6}\1\d{5})(?![\w-]|\.\d)",
     "key": (
         r"(?<![A-Za-z0-9_-])(?:sk-[\w-]{16,512}|[sr]k_(?:live|test)_\w{16,256}|gh[opsur]_\w{20,256}"
         r"|github_pat_\w{20,256}|glpat-[\w-]{20,256}|hf_[A-Za-z0-9]{30,256}|xox[abprs]-[\w-]{10,256}"
@@ -83,8 +81,9 @@ class Redact(Guard):
         ready = text.rfind("\n") + 1 if is_line and len(text) < _MAX_HELD else len(text)
         if due := [span for span in spans if is_over or span[1] <= min(ready, open_from)]:
             return aici.Replace(self.replaced(text, due)[start:], reason="a secret")
+        # An open secret stays held when a generation ends, as the program may begin another.
         held = min([open_from, *(first for first, _ in spans)])
-        return None if is_over or held == len(text) else aici.Hold(at=held - start)
+        return None if held == len(text) else aici.Hold(at=held - start)
 
     def find(self, text: str, start: int = 0, is_cut: bool = False) -> tuple[list[Span], int]:
         """The secrets from `start` on, and where one may have begun that is not finished.
@@ -131,7 +130,7 @@ class Redact(Guard):
                     self._placeholder and text.find(self._placeholder, *around) >= 0
                 ):
                     continue
-                if match.partial or match.lastgroup != "card" or _passes_luhn(match[0]):
+                if match.partial or pattern.pattern != _KINDS["card"] or _passes_luhn(match[0]):
                     yield first, end, not match.partial
 
 

@@ -67,13 +67,20 @@ class BanScope:
     depth: int = 0  # the entry of the stack that opened it
     start: int = 0  # the position at which it was opened
     inner_start: int = 0  # the position at which that entry handed over to the next
+    # After `heal`, each of the two may lie these bytes further on, as a `Position` does.
+    lead: bytes = b""
+    inner_lead: bytes = b""
+    cleared: int = 0  # the inner text up to this position has passed as a whole reply
     rewinds: int = 0
     # The text from `start` up to the position `read`. Each step adds only its own tokens.
     text: bytes = b""
     read: int = 0
 
-    def open_at(self, position: int) -> None:
-        self.start, self.read, self.text = position, position, b""
+    def open_at(self, position: int, lead: bytes = b"") -> None:
+        self.start, self.lead, self.read, self.text = position, lead, position, b""
+
+    def hand_over_at(self, position: int, lead: bytes = b"") -> None:
+        self.inner_start, self.inner_lead, self.cleared = position, lead, 0
 
     def count(self, rewinds: int, link: Link) -> None:
         self.rewinds += rewinds
@@ -192,7 +199,7 @@ class Session:
         self.main, self.log_level = None, 1
         for scope in self.bans:
             if scope.depth == self.link.depth:
-                scope.inner_start = len(self.tokens)
+                scope.hand_over_at(len(self.tokens), self.vocabulary.detokenize(self.healed))
         self.link.depth += 1
         try:
             with self.programs.nested():
@@ -213,6 +220,11 @@ class Session:
     def tokens_left(self) -> int:
         used = self._used() if self.started else 0
         return max(0, self.link.request.max_tokens - used)
+
+    def _fitting(self, splice: Splice) -> list[int]:
+        """Those of its tokens that the request's limit has room for."""
+        room = None if splice.is_prompt else self.tokens_left() + splice.backtrack
+        return splice.ff_tokens[:room]
 
     def _used(self) -> int:
         return len(self.tokens) - len(self.prompt) - self._given.total
@@ -241,7 +253,7 @@ class Session:
         self.tokens[:] = self.prompt = prompt
         for scope in self.bans:
             scope.open_at(len(prompt))
-            scope.inner_start = len(prompt)
+            scope.hand_over_at(len(prompt))
 
     def splice(self, backtrack: int, tokens: list[int]) -> None:
         if backtrack > len(self.tokens):
@@ -249,6 +261,8 @@ class Session:
         self._check_outer_bans(Splice(backtrack, tokens))
         if backtrack or tokens:
             self._send_splice(Splice(backtrack, tokens))
+        for scope in self._outer_bans():
+            scope.cleared = len(self.tokens)
 
     def add_prompt(self, tokens: list[int]) -> None:
         """Force text that is no part of the answer."""
@@ -280,13 +294,14 @@ class Session:
     def instruct(self, instruction: Generate, start: int | None = None) -> Generate:
         """Add the bans and sampling in force, for a generation that begins now or at `start`."""
         start = len(self.tokens) if start is None else start
+        lead = self.vocabulary.detokenize(self.healed)
         return structs.replace(
             instruction,
-            lead=self.vocabulary.detokenize(self.healed),
+            lead=lead,
             start=start,
             room=self.tokens_left() + len(self.tokens) - start,
             sampling=self.sampling,
-            bans=tuple(self.ban_at(scope, start) for scope in self.bans),
+            bans=tuple(self.ban_at(scope, start, lead) for scope in self.bans),
         )
 
     def run(self, machine: Machine, instruction: Generate) -> None:
@@ -312,6 +327,13 @@ class Session:
     def heal(self, count: int) -> None:
         """Remove the last `count` tokens. Whatever comes next spells their bytes again."""
         self.healed = self.tokens[-count:]
+        kept, spell = len(self.tokens) - count, self.vocabulary.detokenize
+        for scope in self.bans:
+            if kept < scope.start:
+                scope.open_at(kept, spell(self.tokens[kept : scope.start]) + scope.lead)
+            if kept < scope.inner_start:
+                lead = spell(self.tokens[kept : scope.inner_start]) + scope.inner_lead
+                scope.hand_over_at(kept, lead)
         self._send_splice(Splice(count, [], heal=True))
 
     def undo_heal(self) -> None:
@@ -343,33 +365,42 @@ class Session:
 
     # Bans.
 
-    def ban_at(self, scope: BanScope, position: int) -> Ban:
-        """The ban, for text that begins at `position`."""
+    def ban_at(self, scope: BanScope, position: int, lead: bytes) -> Ban:
+        """The ban, for text that begins `lead` bytes past `position`."""
         if position < scope.read:
             before = self.vocabulary.detokenize(self.tokens[scope.start : position])
         else:
             before = scope.text + self.vocabulary.detokenize(self.tokens[scope.read : position])
             scope.text, scope.read = before, position
-        return structs.replace(scope.ban, before=before)
+        return structs.replace(scope.ban, before=(before + lead).removeprefix(scope.lead))
 
-    def breach(self, scope: BanScope, start: int, text: bytes) -> str | None:
-        """Why the ban would object if `text` stood at `start`, and the reply ended there."""
-        fault = BanCheck(self.ban_at(scope, start)).inspect(text, final=True)
+    def breach(self, scope: BanScope, start: int, lead: bytes, text: bytes) -> str | None:
+        """Why the ban would object if the reply ended in `text`, `lead` bytes past `start`."""
+        fault = BanCheck(self.ban_at(scope, start, lead)).inspect(text, final=True)
         return fault.reason if fault else None
+
+    def _outer_bans(self) -> list[BanScope]:
+        return [scope for scope in self.bans if scope.depth < self.link.depth]
+
+    def _inner_breach(self, scope: BanScope, kept: int, forced: list[int]) -> str | None:
+        """Why the ban would object to the inner text, if `forced` followed `kept` tokens."""
+        start = min(scope.inner_start, kept)
+        if start < scope.cleared <= kept:
+            start = scope.cleared
+        text = self.vocabulary.detokenize(self.tokens[start:kept] + forced)
+        has_lead = start == scope.inner_start and text.startswith(scope.inner_lead)
+        lead = scope.inner_lead if has_lead else b""
+        return self.breach(scope, start, lead, text[len(lead) :])
 
     def _check_outer_bans(self, splice: Splice) -> None:
         """An entry may force text that it bans itself, but not text that one around it bans."""
         kept = len(self.tokens) - splice.backtrack
-        room = None if splice.is_prompt else self.tokens_left() + splice.backtrack
-        forced, spell = splice.ff_tokens[:room], self.vocabulary.detokenize
-        for scope in self.bans:
-            if scope.depth >= self.link.depth:
-                continue
-            start = min(scope.inner_start, kept)
-            if reason := self.breach(scope, start, spell(self.tokens[start:kept] + forced)):
+        for scope in self._outer_bans():
+            if reason := self._inner_breach(scope, kept, self._fitting(splice)):
                 # The model may have written the text by itself just before it was to be forced.
-                if self.breach(scope, start, spell(self.tokens[start:])):
-                    self._send_splice(Splice(len(self.tokens) - max(start, self.settled), []))
+                if self._inner_breach(scope, len(self.tokens), []):
+                    start = max(scope.inner_start, self.settled)
+                    self._send_splice(Splice(len(self.tokens) - start, []))
                 owner = self.link.name_of(scope.depth)
                 raise ControllerError(f"its own text breaks {reason}, in {owner}")
 
@@ -404,6 +435,10 @@ class Session:
 
     def _send_splice(self, splice: Splice) -> None:
         self._check_may_change()
+        if self.watches and (fitting := self._fitting(splice)) != splice.ff_tokens:
+            self._send_splice(structs.replace(splice, ff_tokens=fitting))
+            self._show_last_text()
+            splice = Splice(0, splice.ff_tokens[len(fitting) :])
         self.link.notify(splice)
         kept = len(self.tokens) - splice.backtrack
         self.tokens[kept:] = splice.ff_tokens
@@ -418,6 +453,8 @@ class Session:
     def _send_sample(self, sample: Sample, asked: Sampling) -> Sampled:
         """`asked` is the program's sampling. A machine may change it for one `Sample`."""
         self._check_may_change()
+        if self.watches and not (sample.private or self.tokens_left()):
+            self._show_last_text()
         for watch in reversed(self.watches):
             sample = watch.restrain(sample)
         if self.periodics:
@@ -454,6 +491,11 @@ class Session:
             self.tracked_from = len(self.tokens)
         return sampled
 
+    def _show_last_text(self) -> None:
+        """The request's limit is about to end the fork, which releases all that is held back."""
+        for watch in reversed(self.watches):
+            watch.look(None, Stop("max_tokens", False), ends=True)
+
     def _check_may_change(self) -> None:
         if self._is_calling_back:
             raise RuntimeError("a callback of every() or watch() may not change the tokens")
@@ -476,9 +518,14 @@ class Session:
         self.settled = min(self.settled, position)
         self._committed = min(self._committed, position)
         for scope in self.bans:
-            if position < scope.read:
-                scope.open_at(min(scope.start, position))
-            scope.inner_start = min(scope.inner_start, position)
+            if position < scope.start:
+                scope.open_at(position)
+            elif position < scope.read:
+                scope.open_at(scope.start, scope.lead)
+            if position < scope.inner_start:
+                scope.hand_over_at(position)
+            elif position < scope.cleared:
+                scope.cleared = 0
         self.tracked_from = min(self.tracked_from, position)
         while self.steps and self.steps[-1][0] >= position:
             self.steps.pop()

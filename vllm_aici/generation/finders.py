@@ -108,6 +108,7 @@ class Pattern:
         befores = ("", *"a \n")
         return any(self.probe(before + char, len(before), True) is not None for before in befores)
 
+    @isolation.salted_cache(16)  # each single step under a ban asks again
     def openers(self, vocabulary: Vocabulary, reading: Reading) -> int | None:
         if self._looks_behind:
             return None

@@ -182,6 +182,60 @@ def test_an_entry_may_close_with_text_that_it_bans_itself():
     assert testing.run(own, prompt="x", script="to Paris").forks[0].text == "to Paris"
 
 
+@pytest.mark.parametrize("tail", ["Pa", "Par", "Pari"])
+def test_a_ban_covers_the_text_that_heal_has_removed(tail):
+    inner = python(f"await FixedTokens('to {tail}')", "await heal()", "await gen_text()")
+    assert re.match("to Pari(?!s)", inside(banning(phrases=["Paris"]), inner, "to Paris").reply)
+
+
+def test_heal_does_not_bring_the_prompt_under_a_ban():
+    inner = python("await heal()", "await NextToken()", "await gen_text(max_tokens=2)")
+    stack = [banning(phrases=["yS"], regexes=["^So"]), {"name": inner}]
+    assert re.match("S(?!o)", testing.run(stack, prompt="xy", script="So.").reply)
+
+
+def test_text_that_heal_spells_again_is_not_the_inner_entrys_own():
+    outer = python("with ban(['ab']):", "    await FixedTokens('ab')", "    await rest()")
+    inner = python("await heal()", "await gen_text(max_tokens=1)", "await FixedTokens('!')")
+    assert inside({"name": outer}, inner, "ab.", check=True).reply == "ab.!"
+
+
+def test_a_backtrack_that_uncovers_banned_text_is_refused():
+    inner = python("await FixedTokens('cats')", "await FixedTokens('.')", "await backtrack(2)")
+    assert "breaks the ban" in inside(banning(regexes=[r"cat\b"]), inner, "").forks[0].error
+
+
+def test_a_ban_reads_the_text_of_many_steps_once():
+    inner = python(
+        "from vllm_aici.generation.finders import Pattern",
+        "probe, probes = Pattern.probe, []",
+        "Pattern.probe = lambda *arguments: probes.append(1) or probe(*arguments)",
+        "for _ in range(150):",
+        "    await NextToken()",
+        "    await FixedTokens('x')",
+        "set_result(len(probes))",
+    )
+    assert inside(banning(regexes=["z+y"]), inner, "x" * 300, check=True).results[1] < 10_000
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        python('await gen_text(regex="to Par")', "await gen_text()"),
+        python("await gen_text(max_tokens=5)", "await gen_text()"),
+        python("while True: await NextToken()"),
+        python("await FixedTokens('to Paris, and beyond')"),
+        source_of("declctrl", [ast.gen()]),
+    ],
+    ids=["constraint", "two generations", "single steps", "forced", "declctrl"],
+)
+def test_a_secret_that_cannot_be_replaced_is_not_streamed(inner):
+    redact = {"name": "redact", "arg": {"phrases": ["Paris"]}}
+    result = inside(redact, inner, "to Paris, and beyond", max_tokens=9)
+    assert "cannot be changed" in result.forks[0].error
+    assert "P" not in result.reply
+
+
 def test_a_single_step_gets_its_token_even_if_that_may_begin_banned_text():
     inner = stepping("register", [(list(b"Paris."), 0, [])] * 5)
     assert re.fullmatch("Pari[^s]", inside(banning(phrases=["Paris"]), inner, "Paris").reply)

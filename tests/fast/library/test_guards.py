@@ -153,6 +153,11 @@ def test_redact_reads_a_regex_as_a_ban_does():
     assert run("redact", "a house, a rhythm\n", arg=arg) == ("a house, a *hm\n", 1)
 
 
+def test_the_name_of_a_group_means_nothing_to_redact():
+    arg = {"regexes": [r"(?P<card>\d{4})"], "placeholder": "*"}
+    assert run("redact", "It ends in 1234.\n", arg=arg) == ("It ends in *.\n", 1)
+
+
 def test_redact_sees_what_an_inner_guard_has_mended():
     def edit(old):
         return calling(("edit", {"path": "a.txt", "old_str": old}))

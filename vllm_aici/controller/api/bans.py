@@ -41,7 +41,7 @@ class ban:  # lower case, as it is used like a function
 
     def __enter__(self) -> "ban":
         self._session = session = current()
-        self._scope.open_at(session.end)
+        self._scope.open_at(session.end, session.vocabulary.detokenize(session.healed))
         self._scope.depth = session.link.depth
         self._scope.ban = structs.replace(self._scope.ban, secret=session.link.private)
         if not self._is_empty:
@@ -56,5 +56,5 @@ class ban:  # lower case, as it is used like a function
 def is_banned(text: str | bytes) -> bool:
     """Whether a ban in scope would object if the reply went on with `text`, and ended there."""
     session, data = current(), as_bytes("text", text)
-    data = session.vocabulary.detokenize(session.healed) + data
-    return any(session.breach(scope, len(session.tokens), data) for scope in session.bans)
+    lead = session.vocabulary.detokenize(session.healed)
+    return any(session.breach(scope, len(session.tokens), lead, data) for scope in session.bans)
