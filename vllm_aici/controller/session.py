@@ -278,10 +278,11 @@ class Session:
         edit_likely: bool = False,
     ) -> Sampled:
         """Draw one token, and apply the first of `splices` that matches it."""
-        if not self.bans:
+        if not (self.bans or (self.watches and splices)):
             sample = Sample(mask, splices or [], hold=hold, edit_likely=edit_likely)
             return self._send_sample(sample, self.sampling)
-        # The token must pass the bans before a splice applies, so the host cannot apply it.
+        # The host cannot apply the splice: the token must first pass the bans, and the watches
+        # must see the text before a splice runs into the request's limit.
         mask = mask or self.vocabulary.valid_mask
         one_token = self.instruct(Generate(mask=mask, max_tokens=1, looks_ahead=False))
         self.run(Generation(self.vocabulary, one_token), one_token)

@@ -56,7 +56,7 @@ class Watch:
         self._hold: int | None = None  # the position that the last `Sample` was told to hold from
         self._temperature: float | None = None
         self._last_replace: tuple[int, bytes] | None = None
-        self._begin_at(session.end)
+        self._begin_at(session.end, session.healed)
 
         vocabulary, kinds = session.vocabulary, {"thought": "thinking", "call": "call"}
         self._wakers = vocabulary.tokens_containing(b"\n") if "line" in events else None
@@ -64,8 +64,10 @@ class Watch:
             wakers = vocabulary.mask_from(self._reader.wakers(kind))
             self._wakers = union(self._wakers or wakers, wakers)
 
-    def _begin_at(self, position: int) -> None:
+    def _begin_at(self, position: int, healed: list[int]) -> None:
         self._reader = self._new_reader()
+        # The text up to this offset only spells again what stood before the watch began.
+        self._lead_end = len(self._session.vocabulary.detokenize(healed))
         self._start = self._read = position  # the reader has the tokens between these two
         self._line_start = 0  # the callback has seen the lines before this offset
         self._finished_at = 0  # a `Finish` has accepted the text before this one
@@ -80,7 +82,7 @@ class Watch:
         if self._hold is not None:
             self._hold = min(self._hold, position)
         if position < self._start:
-            self._begin_at(position)
+            self._begin_at(position, self._session.healed[: self._start - position])
         elif position < self._read:
             reader, self._read = self._reader, position
             reader.rewind(position - self._start)
@@ -206,7 +208,8 @@ class Watch:
     ) -> bool:
         session, reader = self._session, self._reader
         held = max(self._start, session.settled, self._hold or 0)
-        reply = Reply(reader, event, reader.offset_of(held - self._start), call, stop)
+        unseen = max(reader.offset_of(held - self._start), min(self._lead_end, len(reader.spelled)))
+        reply = Reply(reader, event, unseen, call, stop)
         verdict = session.call_back(self._depth, lambda: self._callback(reply))
         self._temperature, has_gone_back = None, False
         with session.link.calling_back(self._depth):

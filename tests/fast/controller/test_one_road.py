@@ -226,14 +226,22 @@ def test_a_ban_reads_the_text_of_many_steps_once():
         python("while True: await NextToken()"),
         python("await FixedTokens('to Paris, and beyond')"),
         source_of("declctrl", [ast.gen()]),
+        stepping("register", [(list(b"t"), 0, list(b"o Paris, and beyond"))]),
     ],
-    ids=["constraint", "two generations", "single steps", "forced", "declctrl"],
+    ids=["constraint", "two generations", "single steps", "forced", "declctrl", "splice"],
 )
 def test_a_secret_that_cannot_be_replaced_is_not_streamed(inner):
     redact = {"name": "redact", "arg": {"phrases": ["Paris"]}}
     result = inside(redact, inner, "to Paris, and beyond", max_tokens=9)
     assert "cannot be changed" in result.forks[0].error
     assert "P" not in result.reply
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_redact_leaves_the_prompt_alone_under_heal(order):
+    stack = [{"name": "redact", "arg": {"phrases": ["ab"]}}, {"name": "heal"}][::order]
+    options = {"prompt": "x ab", "script": ", or ab", "tokenizer": SPEC, "openai": True}
+    assert testing.run(stack, **options).reply == ", or [REDACTED]"
 
 
 def test_a_single_step_gets_its_token_even_if_that_may_begin_banned_text():
