@@ -137,6 +137,13 @@ def test_a_preset_s_warning_is_logged_once_and_kept_from_the_client(run_as_prese
     assert message == "The preset p warns in request 'run-local':\n  main.py: hush"
 
 
+def test_a_search_cannot_list_what_a_preset_redacts(run_as_preset):
+    stack = [{"name": "redact"}, {"name": "beam-search", "arg": {"width": 2}}]
+    run = testing.run(stack, script="Write to jane@acme.com", max_tokens=30)
+    assert "beams cannot run inside a preset's guards" in run.forks[0].error
+    assert "acme" not in repr(run)
+
+
 def test_a_preset_that_forks_is_reported_as_one_fork(run_as_preset):
     (fork,) = run_as_preset({"name": "best-of", "arg": {"n": 3}}).forks
     assert (fork.finish_reason, fork.error) == ("aici-stop", "")

@@ -30,6 +30,9 @@ async def beams(
         length = min(length, check_count("max_tokens", max_tokens))
     if not takes_drafts(session.sampling):
         raise ValueError("beams cannot run under a logit program with state or a follower")
+    if session.watches and session.link.stack.private:
+        # A result that listed them would show a client what the operator's guard is to keep back.
+        raise ValueError("beams cannot run inside a preset's guards, which would not see them")
     penalty = check_number("length_penalty", length_penalty, -10, 10)
     call = protocol.Beams(width, length, penalty, session.vocabulary.text_mask, session.sampling)
     found = session.link.call(call, protocol.Continuations).beams
