@@ -27,12 +27,13 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Struct, structs
 
 from vllm_aici import protocol
+from vllm_aici.controller.ban_scope import BanScope
 from vllm_aici.controller.link import Link
 from vllm_aici.controller.packed import PackedTokens
 from vllm_aici.controller.programs import Programs
 from vllm_aici.errors import ControllerError
 from vllm_aici.generation.bans import BanCheck
-from vllm_aici.generation.instruction import Ban, Generate, Source
+from vllm_aici.generation.instruction import Generate, Source
 from vllm_aici.generation.machine import Generation
 from vllm_aici.generation.stops import Stop
 from vllm_aici.protocol import Lease, Sample, Sampled, Sampling, Splice, Step
@@ -56,37 +57,6 @@ class Position:
 
     ptr: int
     lead: bytes = b""
-
-
-@dataclass(eq=False)
-class BanScope:
-    """A ban that is in force."""
-
-    ban: Ban
-    on_rewind: Callable[[int], object] | None
-    depth: int = 0  # the entry of the stack that opened it
-    start: int = 0  # the position at which it was opened
-    inner_start: int = 0  # the position at which that entry handed over to the next
-    # After `heal`, each of the two may lie these bytes further on, as a `Position` does.
-    lead: bytes = b""
-    inner_lead: bytes = b""
-    cleared: int = 0  # the inner text up to this position has passed as a whole reply
-    rewinds: int = 0
-    # The text from `start` up to the position `read`. Each step adds only its own tokens.
-    text: bytes = b""
-    read: int = 0
-
-    def open_at(self, position: int, lead: bytes = b"") -> None:
-        self.start, self.lead, self.read, self.text = position, lead, position, b""
-
-    def hand_over_at(self, position: int, lead: bytes = b"") -> None:
-        self.inner_start, self.inner_lead, self.cleared = position, lead, 0
-
-    def count(self, rewinds: int, link: Link) -> None:
-        self.rewinds += rewinds
-        if self.on_rewind:
-            with link.calling_back(self.depth):
-                self.on_rewind(self.rewinds)
 
 
 class Generated(NamedTuple):
@@ -302,7 +272,7 @@ class Session:
             start=start,
             room=self.tokens_left() + len(self.tokens) - start,
             sampling=self.sampling,
-            bans=tuple(self.ban_at(scope, start, lead) for scope in self.bans),
+            bans=tuple(scope.ban_at(self.spell, start, lead) for scope in self.bans),
         )
 
     def run(self, machine: Machine, instruction: Generate) -> None:
@@ -328,13 +298,8 @@ class Session:
     def heal(self, count: int) -> None:
         """Remove the last `count` tokens. Whatever comes next spells their bytes again."""
         self.healed = self.tokens[-count:]
-        kept, spell = len(self.tokens) - count, self.vocabulary.detokenize
         for scope in self.bans:
-            if kept < scope.start:
-                scope.open_at(kept, spell(self.tokens[kept : scope.start]) + scope.lead)
-            if kept < scope.inner_start:
-                lead = spell(self.tokens[kept : scope.inner_start]) + scope.inner_lead
-                scope.hand_over_at(kept, lead)
+            scope.heal_from(self.spell, len(self.tokens) - count)
         self._send_splice(Splice(count, [], heal=True))
 
     def undo_heal(self) -> None:
@@ -366,40 +331,20 @@ class Session:
 
     # Bans.
 
-    def ban_at(self, scope: BanScope, position: int, lead: bytes) -> Ban:
-        """The ban, for text that begins `lead` bytes past `position`."""
-        if position < scope.read:
-            before = self.vocabulary.detokenize(self.tokens[scope.start : position])
-        else:
-            before = scope.text + self.vocabulary.detokenize(self.tokens[scope.read : position])
-            scope.text, scope.read = before, position
-        return structs.replace(scope.ban, before=(before + lead).removeprefix(scope.lead))
-
-    def breach(self, scope: BanScope, start: int, lead: bytes, text: bytes) -> str | None:
-        """Why the ban would object if the reply ended in `text`, `lead` bytes past `start`."""
-        fault = BanCheck(self.ban_at(scope, start, lead)).inspect(text, final=True)
-        return fault.reason if fault else None
+    def spell(self, start: int, end: int) -> bytes:
+        return self.vocabulary.detokenize(self.tokens[start:end])
 
     def _outer_bans(self) -> list[BanScope]:
         return [scope for scope in self.bans if scope.depth < self.link.depth]
-
-    def _inner_breach(self, scope: BanScope, kept: int, forced: list[int]) -> str | None:
-        """Why the ban would object to the inner text, if `forced` followed `kept` tokens."""
-        start = min(scope.inner_start, kept)
-        if start < scope.cleared <= kept:
-            start = scope.cleared
-        text = self.vocabulary.detokenize(self.tokens[start:kept] + forced)
-        has_lead = start == scope.inner_start and text.startswith(scope.inner_lead)
-        lead = scope.inner_lead if has_lead else b""
-        return self.breach(scope, start, lead, text[len(lead) :])
 
     def _check_outer_bans(self, splice: Splice) -> None:
         """An entry may force text that it bans itself, but not text that one around it bans."""
         kept = len(self.tokens) - splice.backtrack
         for scope in self._outer_bans():
-            if reason := self._inner_breach(scope, kept, self._fitting(splice)):
+            forced = self.vocabulary.detokenize(self._fitting(splice))
+            if reason := scope.inner_breach(self.spell, kept, forced):
                 # The model may have written the text by itself just before it was to be forced.
-                if self._inner_breach(scope, len(self.tokens), []):
+                if scope.inner_breach(self.spell, len(self.tokens), b""):
                     start = max(scope.inner_start, self.settled)
                     self._send_splice(Splice(len(self.tokens) - start, []))
                 owner = self.link.name_of(scope.depth)
@@ -519,14 +464,7 @@ class Session:
         self.settled = min(self.settled, position)
         self._committed = min(self._committed, position)
         for scope in self.bans:
-            if position < scope.start:
-                scope.open_at(position)
-            elif position < scope.read:
-                scope.open_at(scope.start, scope.lead)
-            if position < scope.inner_start:
-                scope.hand_over_at(position)
-            elif position < scope.cleared:
-                scope.cleared = 0
+            scope.forget_from(position)
         self.tracked_from = min(self.tracked_from, position)
         while self.steps and self.steps[-1][0] >= position:
             self.steps.pop()

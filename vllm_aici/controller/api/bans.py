@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 
 from msgspec import structs
 
+from vllm_aici.controller.ban_scope import BanScope
 from vllm_aici.controller.checks import as_bytes, check_list
-from vllm_aici.controller.session import BanScope, current
+from vllm_aici.controller.session import current
 from vllm_aici.generation.bans import searches_for
 from vllm_aici.generation.instruction import Ban
 
@@ -57,4 +58,5 @@ def is_banned(text: str | bytes) -> bool:
     """Whether a ban in scope would object if the reply went on with `text`, and ended there."""
     session, data = current(), as_bytes("text", text)
     lead = session.vocabulary.detokenize(session.healed)
-    return any(session.breach(scope, len(session.tokens), lead, data) for scope in session.bans)
+    end = len(session.tokens)
+    return any(scope.breach(session.spell, end, lead, data) for scope in session.bans)
