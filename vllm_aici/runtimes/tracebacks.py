@@ -5,10 +5,14 @@ from traceback import StackSummary, TracebackException
 
 from vllm_aici.config import flag
 
+# CPython drops a `MemoryError` if it has no memory to unwind it with, and then says one of these.
+_LOST_ERROR = "without exception set", "without setting an exception"
+
 
 def describe(exception: BaseException, filenames: Container[str] = ()) -> str:
     """Format an exception, and those chained to it, with only the frames in `filenames`."""
-    if isinstance(exception, MemoryError):
+    is_lost = type(exception) is SystemError and str(exception).endswith(_LOST_ERROR)
+    if is_lost or isinstance(exception, MemoryError):
         exception.args = (f"the controller is out of memory; see {flag('memory_mb')}",)
     report = TracebackException.from_exception(exception, lookup_lines=False)
     pending = [report]

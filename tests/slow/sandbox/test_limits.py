@@ -119,6 +119,11 @@ def test_a_guest_that_uses_up_its_reserve_still_reports_it(host):
     assert not end.killed and "--aici-memory-mb" in end.error
 
 
+def test_a_memory_error_that_python_loses_is_named(host):
+    error = host.run("raise SystemError('error return without exception set')").exit.error
+    assert "--aici-memory-mb" in error
+
+
 def test_read_only_memory_counts(host):
     end = host.run("""
         libc = ctypes.CDLL(None)
