@@ -169,7 +169,7 @@ class Session:
         self.main, self.log_level = None, 1
         for scope in self.bans:
             if scope.depth == self.link.depth:
-                scope.hand_over_at(len(self.tokens), self.vocabulary.detokenize(self.healed))
+                scope.hand_over_at(len(self.tokens), self.lead)
         self.link.depth += 1
         try:
             with self.programs.nested():
@@ -186,6 +186,11 @@ class Session:
     def end(self) -> int:
         """The position of the next token, also while the program cannot see the prompt yet."""
         return len(self.tokens if self.started else self.prompt)
+
+    @property
+    def lead(self) -> bytes:
+        """The bytes that `heal` has removed, and that whatever comes next spells first."""
+        return self.vocabulary.detokenize(self.healed)
 
     def tokens_left(self) -> int:
         used = self._used() if self.started else 0
@@ -265,7 +270,7 @@ class Session:
     def instruct(self, instruction: Generate, start: int | None = None) -> Generate:
         """Add the bans and sampling in force, for a generation that begins now or at `start`."""
         start = len(self.tokens) if start is None else start
-        lead = self.vocabulary.detokenize(self.healed)
+        lead = self.lead
         return structs.replace(
             instruction,
             lead=lead,

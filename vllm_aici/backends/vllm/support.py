@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.engine import EngineCoreRequest
 
+#: For refusals: what brings a request to the plugin.
+OUR_REQUESTS = "a controller, a preset or a prediction"
+
 
 def check_modes(config: "VllmConfig") -> None:
     model, parallel = config.model_config, config.parallel_config
@@ -71,5 +74,4 @@ def check_request(request: "EngineCoreRequest") -> None:
         "streaming input": request.resumable,
     }
     if found := [name for name, active in features.items() if active]:
-        ours = "a controller, a preset or a prediction"
-        raise VLLMValidationError(f"{ours} cannot be combined with {'; '.join(found)}")
+        raise VLLMValidationError(f"{OUR_REQUESTS} cannot be combined with {'; '.join(found)}")

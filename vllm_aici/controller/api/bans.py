@@ -42,7 +42,7 @@ class ban:  # lower case, as it is used like a function
 
     def __enter__(self) -> "ban":
         self._session = session = current()
-        self._scope.open_at(session.end, session.vocabulary.detokenize(session.healed))
+        self._scope.open_at(session.end, session.lead)
         self._scope.depth = session.link.depth
         self._scope.ban = structs.replace(self._scope.ban, secret=session.link.private)
         if not self._is_empty:
@@ -57,6 +57,5 @@ class ban:  # lower case, as it is used like a function
 def is_banned(text: str | bytes) -> bool:
     """Whether a ban in scope would object if the reply went on with `text`, and ended there."""
     session, data = current(), as_bytes("text", text)
-    lead = session.vocabulary.detokenize(session.healed)
-    end = len(session.tokens)
+    end, lead = len(session.tokens), session.lead
     return any(scope.breach(session.spell, end, lead, data) for scope in session.bans)

@@ -18,7 +18,7 @@ class Label(Position):
     def __init__(self) -> None:
         session = current()
         # After `heal`, a label can lie inside a token, some bytes past the last whole one.
-        super().__init__(len(session.tokens), detokenize(session.healed))
+        super().__init__(len(session.tokens), session.lead)
         session.add_label(self)
 
     def tokens_since(self) -> list[Token]:

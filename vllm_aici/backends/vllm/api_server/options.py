@@ -8,13 +8,13 @@ from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.structured_output.backend_guidance import process_for_additional_properties
 from vllm.v1.structured_output.backend_xgrammar import has_xgrammar_unsupported_json_features
 
-from vllm_aici.backends.vllm.support import why_no_scores
+from vllm_aici.backends.vllm.support import OUR_REQUESTS, why_no_scores
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import Format, ReplyOptions
 from vllm_aici.registry import as_text
 
 MAX_TOP_LOGPROBS = 1024
-_BESIDE = "beside a controller, a preset or a prediction"
+_BESIDE = f"beside {OUR_REQUESTS}"
 _TAG_SOURCES = "tool_choice or response_format"
 # The model runner holds this in 32 bits, and multiplies and divides logits by it.
 _REPETITION_PENALTIES = 1e-30, 1e30
