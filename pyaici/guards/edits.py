@@ -8,7 +8,7 @@ from typing import Any
 
 import pyaici.server as aici
 from pyaici.guards.base import Guard, Verdict
-from pyaici.guards.history import Message, exchanges, text_of
+from pyaici.guards.history import Message, before_call, exchanges, text_of
 from pyaici.guards.spans import nearest_span
 
 QUOTING = ("old_string", "old_str")
@@ -29,7 +29,7 @@ class ExactEdits(Guard):
         call = reply.call
         arguments = call.arguments if call else None
         if arguments and not self._due and _first_text(arguments, self._names):
-            mended = mend(aici.conversation().messages, arguments, self._names)
+            mended = mend(before_call(reply), arguments, self._names)
             reason = "the old text is not quite in the file"
             self._due = [
                 aici.Replace(text, at=name, reason=reason) for name, text in mended.items()

@@ -3,7 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
+
+import pyaici.server as aici
 
 Message = Mapping[str, Any]
 
@@ -13,6 +16,15 @@ class Exchange(NamedTuple):
     arguments: Any  # as text, if they are not JSON
     result: str | None
     position: int  # of the message with the call
+
+
+def before_call(reply: aici.Reply) -> list[Message]:
+    """The conversation, and then the reply's own calls that come before `reply.call`."""
+    earlier = [
+        {"function": {"name": call.name, "arguments": call.arguments}}
+        for call in takewhile(lambda call: call != reply.call, reply.calls)
+    ]
+    return [*aici.conversation().messages, {"role": "assistant", "tool_calls": earlier}]
 
 
 def text_of(message: Message) -> str:

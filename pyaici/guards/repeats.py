@@ -6,7 +6,7 @@ from typing import Any
 
 import pyaici.server as aici
 from pyaici.guards.base import Guard, Verdict
-from pyaici.guards.history import Message, exchanges
+from pyaici.guards.history import Message, before_call, exchanges
 
 # An agent that waits for something is right to ask again, however often it gets the same answer.
 _WAITS = re.compile(r"(?i)(?<![a-z])(?:sleep|wait|poll)(?![a-z])")
@@ -28,8 +28,7 @@ class NoRepeatCalls(Guard):
         call = reply.call
         if call is None or call.arguments is None:
             return None
-        messages = aici.conversation().messages
-        if is_futile(messages, call.name, call.arguments, self._times):
+        if is_futile(before_call(reply), call.name, call.arguments, self._times):
             return aici.Retry(reason="this call has had the same result each time")
         return None
 

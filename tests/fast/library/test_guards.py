@@ -167,3 +167,19 @@ def test_redact_sees_what_an_inner_guard_has_mended():
     slipped = edit("Please write to jane @acme.com")
     text, _ = run(stack, slipped, messages=messages)
     assert text == edit("Please write to [REDACTED]")
+
+
+def test_an_edit_may_quote_what_an_earlier_call_of_the_reply_wrote():
+    def edit(old, new):
+        return "edit", {"path": "shapes.py", "old_string": old, "new_string": new}
+
+    first = edit("return width * height * depth", "return width * height * depths")
+    text = calling(first, edit("return width * height * depths", "return 0"))
+    assert run("exact-edits", text) == (text, 0)
+    slipped = calling(first, edit("return width*height * depths", "return 0"))
+    assert run("exact-edits", slipped, text) == (text, 1)
+
+
+def test_a_call_is_not_futile_after_another_in_the_same_reply():
+    text = calling(("edit", {"path": "shapes.py"}), READ)
+    assert run("no-repeat-calls", text, messages=MESSAGES + turn(*READ, FILE)) == (text, 0)
