@@ -36,7 +36,7 @@ def text_of(message: Message) -> str:
 
 def has_media(message: Message) -> bool:
     content = message.get("content")
-    return isinstance(content, list) and any(part.get("type") != "text" for part in content)
+    return isinstance(content, list) and any("text" not in part for part in content)
 
 
 def exchanges(messages: Sequence[Message]) -> list[Exchange]:

@@ -51,6 +51,7 @@ def mended(old, messages=READ, **others):
         numbered("{}|{}"),
         json.dumps({"path": "shapes.py", "content": FILE}),
         [{"type": "text", "text": FILE}],
+        [{"type": "input_text", "text": FILE}],  # as on /v1/responses
     ],
 )
 @pytest.mark.parametrize(
