@@ -1,10 +1,14 @@
 """The guard against a turn that ends with neither text nor a call."""
 
+from itertools import takewhile
+
 import pyaici.server as aici
 from pyaici.guards.base import Guard, Verdict
+from pyaici.guards.history import text_of
 
 _EMPTY = "the turn has no text and no call"
 _STRANDED = "a call was left in the thinking"
+_TAIL = 32  # so many characters at the end of a message are looked for at the end of the prompt
 
 
 class NoEmptyReply(Guard):
@@ -16,7 +20,7 @@ class NoEmptyReply(Guard):
         if reply.event != "end" or reply.is_cut or reply.calls or reply.text.strip():
             return None
         if not reply.is_thinking:
-            return aici.Retry(reason=_EMPTY)
+            return None if _continues_a_text() else aici.Retry(reason=_EMPTY)
         if (calls := reply.stranded_call) and (markers := aici.reasoning()):
             if reply.unseen.endswith(calls):
                 return aici.Replace(
@@ -24,3 +28,18 @@ class NoEmptyReply(Guard):
                 )
             return aici.Retry(insert=markers.close + calls, reason=_STRANDED)
         return aici.Finish(reason=_EMPTY)
+
+
+def _continues_a_text() -> bool:
+    """Whether the prompt ends inside an assistant's message that has text already."""
+    messages = aici.conversation().messages
+    if not messages or messages[-1].get("role") != "assistant":
+        return False
+    said = text_of(messages[-1])
+    if markers := aici.reasoning():
+        said = said.rpartition(markers.close.strip())[2].partition(markers.open.strip())[0]
+    ending = said.strip()[-_TAIL:].encode(errors="replace")
+    prompt = aici.get_tokens()[: aici.get_prompt_len()]
+    # A special token has no bytes, and closes the message.
+    pieces = [*takewhile(bool, (aici.detokenize([token]) for token in prompt[: -8 * _TAIL : -1]))]
+    return bool(ending) and b"".join(reversed(pieces)).rstrip().endswith(ending)

@@ -1,11 +1,12 @@
 """The guards as controllers, on a model that is steered into each fault."""
 
 import pytest
+from msgspec.structs import replace
 
 from pyaici import testing
 from tests import call_examples
 from tests.fast.library.test_guard_rules import FILE, SENTENCE, turn
-from vllm_aici.vocabulary import Reasoning
+from vllm_aici.vocabulary import Reasoning, byte_spec
 
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": {"type": "object"}}}
@@ -20,7 +21,7 @@ def calling(*calls, parser="hermes", **parts):
     return call_examples.reply(parser, calls, **parts)
 
 
-def run(name, *texts, arg=None, messages=MESSAGES, parser="hermes", **options):
+def run(name, *texts, arg=None, messages=MESSAGES, parser="hermes", template="", **options):
     """The model writes the first of `texts` that is still open to it, and otherwise ends."""
     reasoning = None if parser == "openai" else Reasoning("<think>", "</think>", "optional")
     vocabulary = call_examples.vocabulary_for(parser, reasoning)
@@ -42,7 +43,7 @@ def run(name, *texts, arg=None, messages=MESSAGES, parser="hermes", **options):
         messages=messages,
         tools=TOOLS,
         tool_parser=vocabulary.spec.tool_parser,
-        tokenizer=vocabulary.spec,
+        tokenizer=replace(vocabulary.spec, **({"chat_template": template} if template else {})),
         script=logits,
         openai=True,  # so taking back what was streamed is an error
         check=True,
@@ -71,6 +72,23 @@ def test_a_reply_with_no_fault_is_left_alone(name):
 )
 def test_a_turn_does_not_end_with_nothing(name, fault, mended):
     assert run(name, fault, mended) == (mended, 1)
+
+
+@pytest.mark.parametrize(
+    ("said", "after", "repairs"),
+    [
+        ("It is Paris.", "", 0),
+        ("<think>Hm.</think>Paris. ", "", 0),
+        ("<think>Hm.</think>", "", 1),
+        ("It is Paris.", "assistant:", 1),
+        ("It is Paris.", byte_spec().special_tokens[-1][0], 1),
+    ],
+)
+def test_a_continued_turn_that_has_text_may_end(said, after, repairs):
+    messages = [*ASKED, {"role": "assistant", "content": said}]
+    template = "{{ messages[-1].content | trim }}" + after
+    result = run("no-empty-reply", "", "Done.", messages=messages, template=template)
+    assert result == ("Done." * repairs, repairs)
 
 
 def test_a_call_left_in_the_thinking_becomes_one_but_not_one_that_was_only_considered():
