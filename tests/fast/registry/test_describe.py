@@ -11,6 +11,7 @@ from pyaici.cli import main
 from pyaici.typed.shipping import ship
 from vllm_aici.config import Config
 from vllm_aici.errors import Refusal
+from vllm_aici.protocol import Entry
 from vllm_aici.registry import Registry
 from vllm_aici.registry.description import Field
 
@@ -113,3 +114,11 @@ async def shout(text: str, times: int = 1) -> str:
 def test_a_typed_program_has_its_docstring_and_parameters(registry):
     description = describe(registry, ship(shout).source.encode())
     assert description.help.startswith("Says it louder.") and "`text`, `times`" in description.help
+
+
+def test_a_program_may_use_the_guards_at_its_top_level(registry):
+    assert "kinds" in [field.name for field in registry.describe("redact").fields]
+    for arg, cause in [('{"kinds": ["keys"]}', "'keys'"), ('{"regexes": ["("]}', "`regexes` has")]:
+        with pytest.raises(Refusal, match=f"invalid argument: .*{cause}"):
+            registry.check_argument(Entry(*registry.resolve("redact", arg)))
+    registry.check_argument(Entry(*registry.resolve("redact", r'{"regexes": ["\\p{L}\\d+"]}')))
