@@ -110,7 +110,9 @@ class ExchangeMiddleware:
 def user_of(fields: Any) -> str | None:
     """Who a request is for, as OpenAI's or Anthropic's clients say it."""
     match fields:
-        case {"user": str(user)} | {"safety_identifier": str(user)}:
+        case {"user": str(user)} if user:
+            return user
+        case {"safety_identifier": str(user)} if user:
             return user
         case {"metadata": {"user_id": str(user)}}:
             return user

@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from pyaici import testing
 from tests.engine.serving import main_of
+from vllm_aici.api.exchange import user_of
 from vllm_aici.api.preset_metrics import MAX_SERIES, PresetMetrics
 from vllm_aici.api.shadow import PlainReply, Shadows
 from vllm_aici.config import Config
@@ -107,6 +108,11 @@ def test_a_user_keeps_their_side_and_stays_in_as_the_share_grows():
     assert set(tenth) < set(inside(0.5, users))
     assert (len(inside(0, users)), len(inside(1, users))) == (0, 4000)
     assert 250 < len(inside(0.1, [None] * 4000)) < 550
+
+
+@pytest.mark.parametrize("fields", [{"safety_identifier": "ann"}, {"metadata": {"user_id": "ann"}}])
+def test_an_empty_user_gives_way_to_the_next_field(fields):
+    assert user_of({"user": "", "safety_identifier": ""} | fields) == "ann"
 
 
 @pytest.fixture(scope="module")
