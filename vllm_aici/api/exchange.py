@@ -34,6 +34,10 @@ _TopLevel = msgspec.defstruct("_TopLevel", [(name, Any, None) for name in (*FIEL
 _ENDINGS = b'"finish_reason":"', b'"type":"message_delta"', b'"response":{', b'"choices":[]'
 
 
+class _Naming(msgspec.Struct):
+    model: str = ""
+
+
 @dataclass
 class Prompt:
     name: str  # the engine's, which ends in the prompt's number if there are several
@@ -103,6 +107,12 @@ class ExchangeMiddleware:
             if exchange.table.has_shares:
                 with contextlib.suppress(ValueError, RecursionError):
                     exchange.user = user_of(msgspec.json.decode(decode_text(body)))
+            # vLLM puts a header in the place of this route's `model`, or else drops it.
+            if scope["path"].endswith("/invocations") and exchange.table.presets:
+                with contextlib.suppress(ValueError, RecursionError):
+                    model = msgspec.json.decode(decode_text(body), type=_Naming).model
+                    if model in exchange.table.presets:
+                        exchange.name_preset(model)
 
         await self._app(scope, inspecting(receive, inspect), _Annotator(exchange, send).send)
 

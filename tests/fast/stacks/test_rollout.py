@@ -1,5 +1,6 @@
 """Reloading presets, their shares, shadows and failures, and what is counted of them."""
 
+import asyncio
 import contextlib
 import functools
 import json
@@ -12,7 +13,7 @@ from prometheus_client import CollectorRegistry
 
 from pyaici import testing
 from tests.engine.serving import main_of
-from vllm_aici.api.exchange import user_of
+from vllm_aici.api.exchange import ExchangeMiddleware, current_exchange, user_of
 from vllm_aici.api.preset_metrics import MAX_SERIES, PresetMetrics
 from vllm_aici.api.shadow import PlainReply, Shadows
 from vllm_aici.config import Config
@@ -113,6 +114,23 @@ def test_a_user_keeps_their_side_and_stays_in_as_the_share_grows():
 @pytest.mark.parametrize("fields", [{"safety_identifier": "ann"}, {"metadata": {"user_id": "ann"}}])
 def test_an_empty_user_gives_way_to_the_next_field(fields):
     assert user_of({"user": "", "safety_identifier": ""} | fields) == "ann"
+
+
+@pytest.mark.parametrize(("model", "named"), [("b", "b"), ("base", "a"), (["b"], "a")])
+def test_invocations_gets_the_preset_that_its_body_names(watched, model, named):
+    """vLLM drops that route's `model` before it asks whether there is one of that name."""
+    loaded, _, swap = watched
+    assert swap({"a": [], "b": [ban("x")]})
+
+    async def receive():
+        return {"type": "http.request", "body": json.dumps({"model": model}).encode()}
+
+    async def app(scope, receive, send):
+        await receive()
+        assert current_exchange.get().assignment.enforced.name == named
+
+    scope = {"type": "http", "method": "POST", "path": "/invocations"}
+    asyncio.run(ExchangeMiddleware(app, loaded)(scope, receive, None))
 
 
 @pytest.fixture(scope="module")
