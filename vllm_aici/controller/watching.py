@@ -293,7 +293,11 @@ class Watch:
             raise ControllerError("a watch has to replace text that cannot be changed")
         self._last_replace = attempt
         tokens = session.vocabulary.tokenize(before + new + after)
-        watched.revise(position, tokens + session.tokens[self._start + last :])
+        tokens += session.tokens[self._start + last : self._before_eos()]
+        # A reply that has become too short for `min_tokens` loses its EOS, and goes on.
+        if position + len(tokens) - len(session.prompt) >= session.link.stack.options.min_tokens:
+            tokens += session.tokens[self._before_eos() :]
+        watched.revise(position, tokens)
         return True
 
     def _finish(self, watched: Watched | None, reply: Reply) -> bool:

@@ -1,5 +1,7 @@
 """The guards as controllers, on a model that is steered into each fault."""
 
+from functools import partial
+
 import pytest
 from msgspec.structs import replace
 
@@ -201,3 +203,10 @@ def test_an_edit_may_quote_what_an_earlier_call_of_the_reply_wrote():
 def test_a_call_is_not_futile_after_another_in_the_same_reply():
     text = calling(("edit", {"path": "shapes.py"}), READ)
     assert run("no-repeat-calls", text, messages=MESSAGES + turn(*READ, FILE)) == (text, 0)
+
+
+def test_a_redacted_reply_goes_on_if_it_has_become_shorter_than_min_tokens(monkeypatch):
+    monkeypatch.setattr(testing, "ReplyOptions", partial(testing.ReplyOptions, min_tokens=12))
+    arg, texts = {"placeholder": "*"}, ("To jane@acme.com", "To * as you asked.")
+    assert run("redact", *texts, arg=arg) == (texts[1], 1)
+    assert run("redact", "Write to me, jane@acme.com", arg=arg) == ("Write to me, *", 1)
