@@ -6,6 +6,7 @@ import pytest
 
 from tests.engine.serving import main_of
 from tests.llama.rig import Rig
+from tests.llama.serving import serve
 
 WRITE = main_of(
     "with aici.draft(aici.get_arg(str)):\n"
@@ -25,6 +26,26 @@ def test_a_draft_changes_no_token(smollm):
     ] * 3
     assert right.usage.steps < plain.usage.steps / 3
     assert half.usage.drafted > half.usage.accepted > 0
+
+
+def test_a_prediction_changes_no_seeded_token(smollm, tmp_path):
+    """A pass of several tokens rounds its logits differently from a pass of one."""
+
+    def story(seed, **options):
+        return server.openai.chat.completions.create(
+            model=server.model,
+            messages=[{"role": "user", "content": "Write a story about a fox."}],
+            max_tokens=32,
+            seed=seed,
+            **options,
+        )
+
+    with serve(tmp_path, smollm, "--ctx-size", 512) as server:
+        for seed in range(3, 8):
+            text = story(seed).choices[0].message.content
+            predicted = story(seed, prediction={"type": "content", "content": text})
+            assert predicted.choices[0].message.content == text
+            assert predicted.usage.completion_tokens_details.accepted_prediction_tokens
 
 
 @pytest.mark.parametrize(("kind", "drafts"), [("gemma2", True), ("mamba", False)])

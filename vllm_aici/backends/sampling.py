@@ -95,11 +95,14 @@ def _choose(logits: np.ndarray, how: p.RequestInfo, sequence: Sequence) -> int:
     tokens = np.flatnonzero(weights >= how.min_p if how.min_p else weights)
     if how.top_k or how.top_p < 1:
         tokens = tokens[_ranked(weights[tokens], how.top_k or len(tokens))]
-    totals = weights[tokens].cumsum(dtype=np.float64)
-    last = np.searchsorted(totals, how.top_p * totals[-1])
+        totals = weights[tokens].cumsum(dtype=np.float64)
+        tokens = tokens[: np.searchsorted(totals, how.top_p * totals[-1]) + 1]
     # By position, so that the same seed gives the same tokens however steps fall into batches.
     seed = None if sequence.seed is None else (sequence.seed % (1 << 64), len(sequence))
-    return int(tokens[np.searchsorted(totals, np.random.default_rng(seed).random() * totals[last])])
+    # A race, with a wait for each id. Logits are rounded differently in each shape of batch, which
+    # matters here only in a near tie. It would move every token's place in a cumulative sum.
+    waits = np.random.default_rng(seed).standard_exponential(len(weights))
+    return int(tokens[(weights[tokens] / waits[tokens]).argmax()])
 
 
 def _ranked(values: np.ndarray, k: int) -> np.ndarray:
