@@ -57,6 +57,30 @@ def test_what_is_no_call_stays_text(served):
     assert parsed(first.message.tool_calls) == CALLS[:1]
 
 
+def test_a_strict_tool_gets_a_call_that_fits(served):
+    server, parser = served
+    city = {"properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    function = {"name": "weather", "parameters": {**city, "additionalProperties": False}}
+    wrong, right = ([("weather", {"city": name})] for name in ("Rome", "Paris"))
+    echo = f"Repeat this exactly:\n{reply(parser, wrong, text='')}"
+
+    def choice(strict, **options):
+        tools = [{"type": "function", "function": {**function, "strict": strict}}]
+        messages = [{"role": "user", "content": echo}]
+        return ask(server, tools=tools, messages=messages, max_tokens=60, **options).choices[0]
+
+    assert parsed(choice(False).message.tool_calls) == wrong
+    assert "Rome" in choice(True, tool_choice="none").message.content
+    held = choice(True)
+    assert (parsed(held.message.tool_calls), held.aici["results"]) == (right, [])
+    own = {
+        "controller": "pyctrl",
+        "controller_arg": main_of("await aici.rest()\naici.set_result(7)"),
+    }
+    held = choice(True, extra_body={"vllm_xargs": own})
+    assert (parsed(held.message.tool_calls), held.aici["results"]) == (right, [7])
+
+
 def test_a_required_call(served):
     server, _ = served
     (choice,) = ask(server, tool_choice={"type": "function", "function": {"name": "now"}}).choices

@@ -11,6 +11,7 @@ from vllm_aici.backends.llamacpp.requests import OpenAIRequest
 from vllm_aici.errors import Refusal
 from vllm_aici.generation import replies
 from vllm_aici.protocol import Format
+from vllm_aici.registry.stacks import Item
 from vllm_aici.vocabulary import Reasoning, TokenizerSpec, Vocabulary
 
 _THINKING = Reasoning("<think>", "</think>", "optional")
@@ -51,6 +52,12 @@ def required_format(vocabulary: Vocabulary, body: OpenAIRequest) -> Format | Non
         return Format("structural_tag", replies.required_call(vocabulary, tools), "tool_choice")
     except RuntimeError as error:
         raise Refusal(str(error)) from None
+
+
+def guards(body: OpenAIRequest) -> list[Item]:
+    """What holds the calls of strict tools to their schemas, where the model may also not call."""
+    is_strict = any(tool["function"].get("strict") for tool in body.tools or ())
+    return [Item("valid-calls", "{}")] if is_strict and body.tool_choice in ("auto", None) else []
 
 
 class CallSplitter:

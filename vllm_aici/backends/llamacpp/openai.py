@@ -43,8 +43,8 @@ def router(service: LlamaService, rollout: Rollout) -> APIRouter:
             reply = _Reply(service, body, model or "", observation := rollout.observe(assignment))
             with observation.refusals():
                 required = calls.required_format(service.engine.context.vocabulary, body)
-                spec = _spec(rollout.stacks, body, assignment.enforced, required)
-                await reply.start(spec, prompts)
+                spec, added = _spec(rollout.stacks, body, assignment.enforced, required)
+                await reply.start(spec, prompts, added)
             if body.stream:
                 return EventResponse(reply.chunks(), reply.close)
             whole = await while_connected(request, reply.whole(), reply.close)
@@ -68,8 +68,10 @@ def router(service: LlamaService, rollout: Rollout) -> APIRouter:
 
 def _spec(
     stacks: Stacks, body: OpenAIRequest, preset: Preset | None, required: Format | None
-) -> RunSpec:
-    resolved = stacks.resolve(parse(body.vllm_xargs), preset, current_caller.get())
+) -> tuple[RunSpec, range]:
+    """The run, and the places in its stack of entries that neither client nor operator named."""
+    guards = calls.guards(body)
+    resolved = stacks.resolve([*guards, *parse(body.vllm_xargs)], preset, current_caller.get())
     # `Choice` sees to the stops, so they alone need no controller.
     stops = body.stops if resolved.entries else []
     ignore_eos = bool(body.ignore_eos)
@@ -78,7 +80,8 @@ def _spec(
     )
     spec = resolved.spec(options, predicted_text(body.prediction))
     stack = replace(spec.stack, options=replace(options, stop=body.stops))
-    return replace(spec, reply=True, ignore_eos=ignore_eos, stack=stack)
+    added = range(resolved.private, resolved.private + len(guards))
+    return replace(spec, reply=True, ignore_eos=ignore_eos, stack=stack), added
 
 
 def _error(refusal: Refusal) -> dict[str, Any]:
@@ -88,6 +91,7 @@ def _error(refusal: Refusal) -> dict[str, Any]:
 
 class _Reply:
     _abort: Callable[[], None]
+    _added: range  # entries of the stack whose results the client does not expect
 
     def __init__(
         self, service: LlamaService, body: OpenAIRequest, model: str, observation: Observation
@@ -106,7 +110,10 @@ class _Reply:
             "model": model,
         }
 
-    async def start(self, spec: RunSpec, prompts: list[str | list[int] | None]) -> None:
+    async def start(
+        self, spec: RunSpec, prompts: list[str | list[int] | None], added: range
+    ) -> None:
+        self._added = added
         body, context = self._body, self._service.engine.context
         if (wanted := body.n * len(prompts)) > (most := 2 * context.config.max_sequences):
             raise Refusal(f"{wanted} choices are more than {most}, twice --aici-max-sequences")
@@ -198,8 +205,9 @@ class _Reply:
             if delta.calls:
                 content = delta.text if delta.text.strip() else None
                 choice[key] |= {"content": content, "tool_calls": delta.calls}
-        if delta.outcome:
-            choice["aici"] = aici_field(delta.outcome)
+        if outcome := delta.outcome:
+            results = [r for place, r in enumerate(outcome.results) if place not in self._added]
+            choice["aici"] = aici_field(replace(outcome, results=results))
         if self._body.return_token_ids:
             choice["token_ids"] = list(delta.tokens)
             reply = self._replies[delta.choice]
