@@ -61,6 +61,13 @@ def test_chat_whole_and_streamed(server):
     assert last.usage == whole.usage
 
 
+def test_usage_in_each_chunk(server):
+    options = {"include_usage": True, "continuous_usage_stats": True, "include_obfuscation": False}
+    chunks = chat(server, stream=True, stream_options=options, logit_bias=ONLY_THE)
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(counts) and set(counts) == set(range(13))
+
+
 def test_stops(server):
     def ending(**options):
         chunks = [chunk.choices[0] for chunk in complete(server, stream=True, **options)]
@@ -144,6 +151,8 @@ def test_a_controllers_error_ends_its_request_alone(server):
         ({"model": "other"}, 404, "'other' does not exist"),
         ({"logit_bias": {"x": 1}}, 400, "not a token id"),
         ({"temperature": 3}, 400, "temperature"),
+        ({"stream_options": {"include_usge": True}}, 400, "include_usge"),
+        ({"stream_options": {"include_obfuscation": True}}, 400, "include_obfuscation"),
         ({"best_of": 2}, 400, "does not support 'best_of'"),
         ({"controller": "json"}, 400, "inside vllm_xargs"),
         ({"vllm_xargs": {"controller": "nope"}}, 400, "unknown controller"),

@@ -20,7 +20,7 @@ from vllm_aici.api.sse import EventResponse, while_connected
 from vllm_aici.backends.llamacpp import calls, requests
 from vllm_aici.backends.llamacpp.choices import Choice, Delta
 from vllm_aici.backends.llamacpp.engine import Listener
-from vllm_aici.backends.llamacpp.requests import OpenAIRequest
+from vllm_aici.backends.llamacpp.requests import OpenAIRequest, StreamOptions
 from vllm_aici.backends.llamacpp.service import LlamaService
 from vllm_aici.core.events import Outcome, RunSpec
 from vllm_aici.core.run import Run
@@ -155,17 +155,22 @@ class _Reply:
             **self._head,
             "object": "chat.completion.chunk" if self._chat else "text_completion",
         }
+        options = self._body.stream_options or StreamOptions()
+
+        def so_far() -> dict[str, Any]:
+            return {"usage": self._usage()} if options.continuous_usage_stats else {}
+
         for index in range(len(self._replies) if self._chat else 0):
             opening = self._choice(Delta(index, ""), "delta")
             opening["delta"]["role"] = "assistant"
-            yield {**head, **self._chat_prompt(), "choices": [opening]}
+            yield {**head, **self._chat_prompt(), "choices": [opening], **so_far()}
         try:
             async for delta in self._read():
-                yield {**head, "choices": [self._choice(delta, "delta")]}
+                yield {**head, "choices": [self._choice(delta, "delta")], **so_far()}
         except Refusal as refusal:
             yield _error(refusal)
             return
-        if (options := self._body.stream_options) and options.include_usage:
+        if options.include_usage:
             yield {**head, "choices": [], "usage": self._usage()}
 
     async def _tokenize(self, prompt: str | list[int] | None) -> list[int]:

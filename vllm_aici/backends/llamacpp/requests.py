@@ -50,8 +50,10 @@ _CHAT_NO_OPS = {**_NO_OPS, "add_generation_prompt": (True,), "add_special_tokens
 _COMPLETION_NO_OPS = {**_NO_OPS, "add_special_tokens": (True,), "tool_choice": ("none", "auto")}
 
 
-class StreamOptions(msgspec.Struct):
+class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None
 
 
 class OpenAIRequest(RunRequest):
@@ -94,6 +96,8 @@ def parse(fields: dict[str, Any], chat: bool) -> tuple[OpenAIRequest, list[str |
         raise Refusal(f"bad request: {error}") from None
     if unknown := body.vllm_xargs.keys() - FIELDS:
         raise Refusal(f"on llama.cpp vllm_xargs does not support {min(unknown)[:80]!r}")
+    if body.stream_options and body.stream_options.include_obfuscation:
+        raise Refusal("on llama.cpp stream_options does not support 'include_obfuscation'")
     if body.n * len(prompts) > MAX_CHOICES:
         raise Refusal(f"a request may ask for {MAX_CHOICES} choices in all")
     body.max_tokens = body.max_completion_tokens or body.max_tokens
