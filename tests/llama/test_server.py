@@ -147,6 +147,7 @@ def test_a_controllers_error_ends_its_request_alone(server):
         ({"prompt": " " * 3000 + "a " * 500}, 400, r"context of 512 \(--ctx-size\)"),
         ({"max_tokens": 512}, 400, "max_tokens of 512"),
         ({"prompt": [1, 600]}, 400, "600 is not in the model's vocabulary"),
+        ({"stop_token_ids": [600]}, 400, "stop_token_ids: token id 600 is not in"),
         ({"prompt": {}}, 400, "prompt must be"),
         ({"model": "other"}, 404, "'other' does not exist"),
         ({"logit_bias": {"x": 1}}, 400, "not a token id"),

@@ -117,6 +117,7 @@ class _Reply:
         body, context = self._body, self._service.engine.context
         if (wanted := body.n * len(prompts)) > (most := 2 * context.config.max_sequences):
             raise Refusal(f"{wanted} choices are more than {most}, twice --aici-max-sequences")
+        self._check_ids("stop_token_ids", body.stop_token_ids)
         loop = asyncio.get_running_loop()
 
         def post(delta: Delta) -> None:
@@ -176,11 +177,14 @@ class _Reply:
     async def _tokenize(self, prompt: str | list[int] | None) -> list[int]:
         if not isinstance(prompt, list):
             return await self._service.tokenize(replace(self._body, prompt=prompt))
-        try:
-            self._service.engine.context.checks.tokens(prompt)
-        except ControllerError as error:
-            raise Refusal(f"prompt: {error}") from None
+        self._check_ids("prompt", prompt)
         return prompt
+
+    def _check_ids(self, name: str, tokens: list[int]) -> None:
+        try:
+            self._service.engine.context.checks.tokens(tokens)
+        except ControllerError as error:
+            raise Refusal(f"{name}: {error}") from None
 
     async def _read(self) -> AsyncIterator[Delta]:
         left = len(self._replies)
