@@ -187,6 +187,11 @@ def test_fields_that_ask_for_nothing_and_the_developer_role(server):
         ids("system", min_tokens=1)
 
 
+def test_the_responses_api_points_to_chat(server):
+    with pytest.raises(openai.NotFoundError, match="no /v1/responses; use /v1/chat/completions"):
+        server.openai.responses.create(model=server.model, input="Hi")
+
+
 def test_images_are_refused(server):
     content = [{"type": "image_url", "image_url": {"url": "data:,"}}]
     with pytest.raises(openai.BadRequestError, match="must be text"):

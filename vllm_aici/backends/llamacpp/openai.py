@@ -50,10 +50,7 @@ def router(service: LlamaService, rollout: Rollout) -> APIRouter:
             whole = await while_connected(request, reply.whole(), reply.close)
             return Response(msgspec.json.encode(whole), media_type="application/json")
         except Refusal as refusal:
-            headers = RETRY_HEADERS if refusal.status == 429 else {}
-            return Response(
-                msgspec.json.encode(_error(refusal)), refusal.status, headers, "application/json"
-            )
+            return _refused(refusal)
 
     @routes.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -62,6 +59,12 @@ def router(service: LlamaService, rollout: Rollout) -> APIRouter:
     @routes.post("/v1/completions")
     async def complete(request: Request) -> Response:
         return await respond(request, chat=False)
+
+    @routes.post("/v1/responses")
+    @routes.post("/v1/messages")
+    async def refuse(request: Request) -> Response:
+        advice = "use /v1/chat/completions"
+        return _refused(Refusal(f"on llama.cpp there is no {request.url.path}; {advice}", 404))
 
     return routes
 
@@ -82,6 +85,12 @@ def _spec(
     stack = replace(spec.stack, options=replace(options, stop=body.stops))
     added = range(resolved.private, resolved.private + len(guards))
     return replace(spec, reply=True, ignore_eos=ignore_eos, stack=stack), added
+
+
+def _refused(refusal: Refusal) -> Response:
+    headers = RETRY_HEADERS if refusal.status == 429 else {}
+    body = msgspec.json.encode(_error(refusal))
+    return Response(body, refusal.status, headers, "application/json")
 
 
 def _error(refusal: Refusal) -> dict[str, Any]:
