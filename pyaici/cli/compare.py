@@ -34,6 +34,7 @@ _REQUEST_FIELDS = (
     *("tools", "tool_choice", "parallel_tool_calls", "response_format", "structured_outputs"),
     *("stop", "chat_template_kwargs", "max_tokens", "max_completion_tokens", "temperature", "seed"),
     *("top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("min_p", "logit_bias", "stop_token_ids", "ignore_eos", "min_tokens", "reasoning_effort"),
 )
 
 

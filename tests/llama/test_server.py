@@ -12,7 +12,7 @@ import pytest
 
 import pyaici
 from tests.engine.serving import eventually, main_of, stream
-from tests.llama.serving import serve
+from tests.llama.serving import aici, finish, serve
 
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 NO_THE = {"name": "ban-phrases", "arg": {"phrases": ["the"]}}
@@ -129,6 +129,16 @@ def test_a_preset_is_a_model(server):
     reply = chat(server, "no-the", logit_bias=ONLY_THE)
     text = reply.choices[0].message.content
     assert reply.model == "no-the" and text and "the" not in text
+
+
+def test_compare_sends_a_logged_requests_options(server, tmp_path, monkeypatch):
+    row = {"prompt": "1, 2,", "max_tokens": 3, "logit_bias": ONLY_THE}
+    (tmp_path / "log.jsonl").write_text(json.dumps(row))
+    monkeypatch.setenv("AICI_API_KEY", server.api_key)
+    done = finish(
+        aici("compare", "no-the", tmp_path / "log.jsonl", "--url", f"{server.root}/v1/", "--json")
+    )
+    assert '" the the the"' in done.stdout, done.stderr
 
 
 def test_a_controllers_error_ends_its_request_alone(server):
