@@ -39,6 +39,8 @@ async def main():
     await aici.gen_text(json=json.loads(aici.get_arg()), max_tokens=8)
     await aici.gen_text(stop_at="\\n", max_tokens=1)
     await Step()
+    await aici.fork(2)
+    aici.set_result(await aici.gather(aici.get_tokens()[-1]))
 
 aici.start(main())
 """
@@ -67,6 +69,10 @@ class _Prompter(StreamChannel):
                 case p.Sample(bytes(mask)):
                     token = (int.from_bytes(mask, "little") & self._text_tokens).bit_length() - 1
                     self._reply = p.Sampled(0, [token], token)
+                case p.Fork():
+                    self._reply = p.Forked(1, [0, 1])
+                case p.Gather(json):
+                    self._reply = p.Gathered({1: json})
                 case p.Exit(error):
                     self.error = error
         return len(data)

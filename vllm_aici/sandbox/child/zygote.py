@@ -7,6 +7,7 @@ Its standard input is a file with a `Setup`, and its standard output is a socket
 import os
 import signal
 import socket
+import time
 import traceback
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ import msgspec
 
 from vllm_aici.config import Config
 from vllm_aici.runtimes import main as runtimes
+from vllm_aici.sandbox import timing
 from vllm_aici.sandbox.child import guest, heap, modules
 from vllm_aici.sandbox.child.warmup import warm_up
 from vllm_aici.sandbox.child.worker import Worker
@@ -80,6 +82,7 @@ def _live(
             Worker(channel, vocabulary).serve()
         else:
             runtimes.serve(channel, vocabulary)
+            time.sleep(timing.HANG_UP_S)  # the host ends it, in the way that hinders others least
     except MemoryError:
         os._exit(OUT_OF_MEMORY)
     finally:

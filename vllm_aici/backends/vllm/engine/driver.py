@@ -156,6 +156,7 @@ class Driver:
     def schedule(self) -> bool:
         careful = self._careful
         self._await_edits(careful)
+        self._await_siblings()
         any_runs = self.sequences.reconcile(careful, self._clock)
         return any_runs or self._others_have_work()
 
@@ -367,6 +368,19 @@ class Driver:
             self._wait(prompt, self._edit_budget_s(), most_s)
             for state in due:
                 state.awaited = False
+
+    def _await_siblings(self) -> None:
+        """Forks come to life one by one, and a pass for the first would put the last a pass behind.
+
+        So a run that has the engine to itself waits for them, for as long as a pass takes.
+        """
+        if len(self.carriers) > 1 or self.sequences.has_plain_requests:
+            return
+        forks = [state for state in self.sequences.by_sequence.values() if state.is_new_fork]
+        if not all(state.sequence.owes_answer for state in forks):
+            self._wait(forks, min(self._clock.step_s, self._clock.timeout_s / 2))
+            for state in forks:
+                state.is_new_fork = False
 
     def _edit_budget_s(self) -> float:
         if not self._others_have_work():

@@ -65,6 +65,8 @@ class SequenceManager:
                 state.backoff, state.started = copy.copy(parent.backoff), parent.started
                 state.awaited = parent.awaited
                 state.between_calls = Phase.EDITING if parent.awaited else Phase.ANSWERING
+            for state in parent, *states:
+                state.is_new_fork = True
             self.prefills.add(birth.context, [parent, *states], len(states) * FORK_S >= step_s)
 
     @property

@@ -60,6 +60,7 @@ class SequenceState:
     last_turn: int = 0
     wrong_foresights: int = 0  # less the right ones
     awaited: bool = False  # the batch has yet to wait for the answer that is due
+    is_new_fork: bool = False  # nor has it waited for it to catch up with its siblings
     between_calls: Phase = Phase.ANSWERING  # what `core` cannot tell: POSTPONED or EDITING
     action: Action = Action.HOLD  # for the coming step
 
