@@ -92,8 +92,11 @@ class BanCheck:
             self.searches += searches_for(self._ban, unescapes=True)
             for search in self.searches[self._plain :]:
                 search.skip(bytes(whole[:seen]))
-        spans = (search.scan(whole, final, before=shift + before) for search in self.searches)
-        if (span := min(filter(None, spans), default=None)) is None:
+        span = None
+        for search in self.searches:
+            if found := search.scan(whole, final, before=shift + before):
+                span = min(found, span or found)
+        if span is None:
             return None
         self.faults += 1
         shown = whole[span.start : span.end].decode(errors="replace")[:100]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from vllm_aici import isolation
+from vllm_aici.generation.outlines import Outline
 from vllm_aici.vocabulary import Vocabulary
 
 # Higher than llguidance's defaults, which a C grammar or a long list of options would pass. The
@@ -61,13 +62,16 @@ class State:
     allowed: Allowed | None = None
     forced: list[int] | None = None
     after_forced: "State | None" = None
+    is_complete: bool | None = None
+    # The outline after each of some tokens, unless that depends on more than this state.
+    ways: dict[int, Outline] | None = None
 
 
 @dataclass(eq=False)
 class Grammar:
     start: LLMatcher
     eligible: bytes  # the tokens that it may ever allow
-    first: State = field(default_factory=State)
+    first: State = field(default_factory=lambda: State(ways={}))
     masks: int = 0  # computed by copies of `start`
     _last: tuple[bytes, Allowed] | None = None
 
@@ -126,9 +130,9 @@ class Cache:
         _keep(self._grammars, key, grammar, room.grammars)
         return grammar, grammar.start.deep_copy()
 
-    def state(self, grammar: Grammar, outline: Hashable) -> State:
-        key = grammar.first, outline
-        state = self._states.pop(key, None) or State()
+    def state(self, grammar: Grammar, outline: Outline) -> State:
+        key = grammar.first, outline.key
+        state = self._states.pop(key, None) or State(ways={} if outline.leads else None)
         _keep(self._states, key, state, _room().states)
         return state
 

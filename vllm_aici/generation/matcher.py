@@ -10,7 +10,7 @@ from typing import cast
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from vllm_aici.generation.compiled import MARKER, Allowed, State, grammars, token_trie
-from vllm_aici.generation.outlines import Outliner, Stretch
+from vllm_aici.generation.outlines import Outline, Outliner, Stretch
 from vllm_aici.protocol import allows
 from vllm_aici.vocabulary import Vocabulary, byte_spec
 
@@ -26,6 +26,9 @@ _PROBE_LIMITS = LLParserLimits(
 
 # llguidance takes 500 bytes for each piece of a source to quote, and aborts if they are not there.
 MAX_PIECES = 300_000
+
+# A state remembers where this many tokens lead.
+_MAX_WAYS = 16
 
 BYTES = Vocabulary(byte_spec())
 
@@ -70,6 +73,7 @@ class Matcher:
     special tokens, and errors quote it. With `canonical`, forced text has one spelling in tokens.
     Runs of one grammar share the masks of its forced opening, and those of texts with one outline.
     llguidance is given every token all the same, so it would refuse one that such a mask let by.
+    Only while `trying` is it not told of a token until it is asked something.
     """
 
     def __init__(
@@ -97,6 +101,8 @@ class Matcher:
         self.stretch: Stretch | None = None  # of the latest `allowed`
         self._due: list[int] = []  # the forced tokens that are still to come, last first
         self._after_due: State | None = None
+        self._way: dict[int, Outline] | None = None  # where to note the last token's outline
+        self._is_trying = False
         self._start()
         self._known: State | None = self._grammar.first
         self._check("bad")
@@ -109,35 +115,52 @@ class Matcher:
         self._grammar, self._matcher = grammars.start(
             self._vocabulary, self._source, self._eligible
         )
+        self._told = len(self._tokens)
         if self._tokens:
             self._matcher.consume_tokens(self._tokens)
+
+    def _caught_up(self) -> LLMatcher:
+        if untold := self._tokens[self._told :]:
+            self._told += len(untold)
+            self._matcher.consume_tokens(untold)
+            self._check()
+        return self._matcher
 
     def rollback(self, count: int) -> None:
         """Take back the last `count` tokens."""
         if not count:
             return
         self._take_back(count)
-        if self._is_users or not self._matcher.rollback(count):
+        if self._is_users:
             self._start()
-        self._known = self.stretch = self._after_due = None
+        self._untell()
+        self._known = self.stretch = self._after_due = self._way = None
         self._due = []
         self._check()
 
     @contextmanager
     def trying(self) -> Iterator[None]:
         """Look ahead: whatever is consumed inside is taken back at the end."""
-        count, real = len(self._tokens), self._matcher
-        state = self._known, self.stretch, self._due[:], self._after_due
+        count, real, told = len(self._tokens), self._matcher, self._told
+        state = self._known, self.stretch, self._due[:], self._after_due, self._way
+        was_trying, self._is_trying = self._is_trying, True
         if self._is_users:
             self._matcher = real.deep_copy()
         try:
             yield
         finally:
-            self._matcher = real
-            self._known, self.stretch, self._due, self._after_due = state
-            self._take_back(count := len(self._tokens) - count)
-            if not self._is_users and (real.is_error() or not real.rollback(count)):
-                self._start()
+            self._known, self.stretch, self._due, self._after_due, self._way = state
+            self._is_trying = was_trying
+            self._take_back(len(self._tokens) - count)
+            if self._is_users:
+                self._matcher, self._told = real, told
+            self._untell()
+
+    def _untell(self) -> None:
+        """Have llguidance's matcher forget the tokens that were taken back."""
+        count, self._told = self._told - len(self._tokens), min(self._told, len(self._tokens))
+        if self._matcher.is_error() or (count > 0 and not self._matcher.rollback(count)):
+            self._start()
 
     def _take_back(self, count: int) -> None:
         """From all but llguidance's matcher."""
@@ -147,13 +170,16 @@ class Matcher:
             self._outliner.rewind(len(self.text))
 
     def is_complete(self) -> bool:
-        return self._matcher.is_accepting()
+        state = self._known or State()
+        if state.is_complete is None:
+            state.is_complete = self._caught_up().is_accepting()
+        return state.is_complete
 
     def allowed(self) -> Allowed:
         """The next tokens, EOS included."""
         state = self._state()
         if state.allowed is None:
-            allowed = self._grammar.allowed_by(self._matcher)
+            allowed = self._grammar.allowed_by(self._caught_up())
             self._check()
             state.allowed = allowed
         return state.allowed
@@ -173,10 +199,11 @@ class Matcher:
         if self._named:
             return allows(self.allowed().mask, token)
         text = self._vocabulary.tokens[token]
-        return bool(text) and MARKER not in text and self._matcher.validate_tokens([token]) == 1
+        return bool(text) and MARKER not in text and self._caught_up().validate_tokens([token]) == 1
 
     def consume(self, token: int) -> None:
         """`token` must be allowed, and not an EOS."""
+        self._way = None
         if self._due:
             self._known = self.stretch = None
             if token != self._due.pop():
@@ -184,13 +211,17 @@ class Matcher:
             elif not self._due:
                 self._known, self._after_due = self._after_due, None
         elif not (self.stretch and self.stretch.outlasts(token)):
-            self._known = self.stretch = None
+            ways = self._known.ways if self._known else None
+            if outline := ways and ways.get(token):
+                self._known, self.stretch = grammars.state(self._grammar, outline), outline.stretch
+            else:
+                self._known, self.stretch, self._way = None, None, ways
         spelled = self._vocabulary.tokens[token]
         self.text += spelled[max(0, self._prefix_length - self._length) :]
         self._length += len(spelled)
         self._tokens.append(token)
-        self._matcher.consume_token(token)
-        self._check()
+        if not self._is_trying:
+            self._caught_up()
 
     def forced_tokens(self) -> list[int]:
         state = self._state()
@@ -201,7 +232,7 @@ class Matcher:
         return state.forced[:]
 
     def captures(self) -> list[tuple[str, bytes]]:
-        probe = self._matcher.deep_copy()
+        probe = self._caught_up().deep_copy()
         if probe.is_accepting():
             probe.consume_token(self._vocabulary.eos_ids[0])  # which closes the last terminal
         return probe.get_captures()
@@ -210,14 +241,16 @@ class Matcher:
         if self._known is None:
             outliner = self._outliner if self._length >= self._prefix_length else None
             outline = outliner(cast(bytes, self.text)) if outliner else None
-            self._known = grammars.state(self._grammar, outline.key) if outline else State()
+            self._known = grammars.state(self._grammar, outline) if outline else State()
             self.stretch = outline.stretch if outline else None
+            if outline and self._way is not None and len(self._way) < _MAX_WAYS:
+                self._way[self._tokens[-1]] = outline
         return self._known
 
     def _find_forced(self) -> tuple[list[int], Allowed | None]:
         """The forced tokens, and what may follow them if that had to be found out."""
         # Asking commits a matcher to those bytes, after which it finds no forced special token.
-        matcher = self._matcher.deep_copy() if self._named else self._matcher
+        matcher = self._caught_up().deep_copy() if self._named else self._caught_up()
         rest = matcher.compute_ff_bytes().partition(MARKER)[0]
         self._check()
         vocabulary = self._vocabulary

@@ -29,6 +29,8 @@ class Stretch(NamedTuple):
 class Outline(NamedTuple):
     key: Hashable
     stretch: Stretch | None = None
+    # Whether the key and a token decide the next outline. A key may leave out a far bound.
+    leads: bool = True
 
 
 class Outliner(Protocol):

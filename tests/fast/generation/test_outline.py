@@ -12,6 +12,7 @@ from vllm_aici.generation.constraints import JsonConstraint, LarkConstraint, Reg
 from vllm_aici.generation.matcher import Matcher
 from vllm_aici.generation.regexes import compile_regex, outline
 from vllm_aici.generation.schema import compile_schema
+from vllm_aici.generation.schema.outline import JsonOutliner
 from vllm_aici.protocol import allows
 
 SHORT = STRING | {"minLength": 2, "maxLength": 6}
@@ -53,6 +54,64 @@ def test_a_shared_answer_is_the_one_that_llguidance_gives(schema, whitespace, mo
             for token in tokens:
                 ours.consume(token)
                 plain.consume(token)
+
+
+def walk(matcher, tokens):
+    with matcher.trying():
+        for token in tokens:
+            matcher.consume(token)
+            yield matcher.allowed(), matcher.is_complete()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *SCHEMAS,
+        {"type": "array", "items": {"enum": [1]}, "maxItems": 140},
+        record(a=STRING, b={"type": "array", "items": record(a=INTEGER)}),
+        r"( [ab]+[,:]?)+ 12",
+        r"(a+b|[12]{2}é?)*\[",
+    ],
+)
+def test_a_remembered_way_leads_where_llguidance_goes(source, monkeypatch):
+    """Drafts and rewinds over few tokens, so that most of the ways have been taken before."""
+    monkeypatch.setattr(compiled, "_PRIVATE", compiled._SHARED)
+    vocabulary, rng = vocabulary_of("byte-level"), random.Random(0)
+    liked = [vocabulary.tokenize(piece)[0] for piece in PIECES]
+    is_regex = isinstance(source, str)
+    lark = (compile_regex(source) if is_regex else compile_schema(source, "compact")).lark
+    for turn in range(4):
+        plain, tokens, answers = Matcher(vocabulary, "", lark), [], []
+        while len(tokens) < 300 and (choices := [t for t in liked if plain.accepts(t)]):
+            goes_on = [t for t in choices if plain.after([t]).size > len(vocabulary.eos_ids)]
+            tokens.append(rng.choice(goes_on or choices))
+            plain.consume(tokens[-1])
+            answers.append((plain.allowed(), plain.is_complete()))
+        if is_regex:
+            ours = RegexConstraint(vocabulary, source)._matcher
+        else:
+            ours = JsonConstraint(vocabulary, source, "compact")._matcher
+        for place, token in enumerate(tokens):
+            draft = slice(place, place + rng.randrange(6))
+            assert [*walk(ours, tokens[draft])] == answers[draft], ours.text
+            ours.consume(token)
+            if turn % 2 and rng.random() < 0.1:
+                ours.rollback(1)
+                ours.consume(token)
+            assert (ours.allowed(), ours.is_complete()) == answers[place], ours.text
+
+
+def test_a_draft_along_known_ways_is_not_read(monkeypatch):
+    vocabulary = vocabulary_of("byte-level")
+
+    def draft(name):
+        matcher = JsonConstraint(vocabulary, record(name=STRING), "compact")._matcher
+        pieces = '{"', "name", '":"', name, '"}'
+        return [*walk(matcher, [token for text in pieces for token in vocabulary.tokenize(text)])]
+
+    draft("Ann")
+    monkeypatch.setattr(JsonOutliner, "__call__", None)
+    assert [is_complete for _, is_complete in draft("Bob")][-2:] == [False, True]
 
 
 def test_a_reply_with_other_values_computes_no_mask():

@@ -23,6 +23,7 @@ END_TERMINAL = r"/\x01/"
 KEY_TERMINAL = r"/\x22[^\x00-\x1f\x22\x2c\x5c]{0,40}\x22/"
 _ANY_ESCAPE = r"(?:[!-t]|u[0-9A-Fa-f]{4})\x01"
 
+_OPENER = re.compile(rb"[,\\\x01]")
 _BEGUN_KEY = re.compile(rb',\s*(?:"[^"\\]*"?)?')
 _ENDED_ESCAPE = re.compile(rb"\\(?:u[0-9A-Fa-f]{4}|[!-t])\Z")
 _LONGEST_KEY = 400  # bytes, with the comma and the whitespace before it
@@ -62,8 +63,13 @@ class DecoyCheck:
     def __init__(self) -> None:
         self.pending_from = 0
         self._length = 0
+        self._is_clear = True  # no decoy can have begun in the text so far
 
     def inspect(self, text: bytes | bytearray, final: bool) -> Fault | None:
+        if self._is_clear and not _OPENER.search(text, self._length):
+            self.pending_from = self._length = len(text)
+            return None
+        self._is_clear = False
         end, self._length = text.find(END, self._length), len(text)
         if end >= 0:
             escape = _ENDED_ESCAPE.search(text, max(0, end - _LONGEST_ESCAPE), end)
@@ -71,11 +77,12 @@ class DecoyCheck:
                 return Fault(start, start + 1, "the schema")
         backslash = text.find(b"\\", max(0, len(text) - _LONGEST_ESCAPE))
         self.pending_from = _begun_key(text, len(text) if backslash < 0 else backslash)
+        self._is_clear = self.pending_from == len(text)
         return None
 
     def rewind(self, length: int) -> None:
         self.pending_from = min(self.pending_from, length)
-        self._length = min(self._length, length)
+        self._length, self._is_clear = min(self._length, length), False
 
 
 def _begun_key(text: bytes | bytearray, end: int) -> int:

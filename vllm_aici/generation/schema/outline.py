@@ -37,22 +37,25 @@ class JsonOutliner:
         scanner.scan(text)
         shape: Shape | None = self._root
         places: list[Hashable] = []
+        leads = True
         for container in scanner.open:
             if shape is None or (parts := shape.parts(container.is_object)) is None:
                 return None
             if (place := self._place(container, parts)) is None:
                 return None
             places.append(place)
+            leads &= parts.most is None
             step = container.key if container.is_object else len(container.children)
             shape = None if step is None else shape.child(step)
         start, gap = scanner.position, bytes(text[scanner.last_end : scanner.position])
         value = self._string(text, start, shape) if shape and text.startswith(b'"', start) else None
         if value is None and len(text) - start > _MAX_SPELLED:
             return None
-        own, stretch = value or Outline(bytes(text[start:]))
+        own = value or Outline(bytes(text[start:]))
         # What stood before a value or a key has no say once that has begun.
         gap = b"" if start < len(text) else gap
-        return Outline((*places, bool(scanner.last_end), gap, own), stretch)
+        key = (*places, bool(scanner.last_end), gap, own.key)
+        return Outline(key, own.stretch, leads and own.leads)
 
     def rewind(self, length: int) -> None:
         self._scanner.rewind(length)
@@ -86,7 +89,7 @@ class JsonOutliner:
         if tokens <= 0:
             return Outline((length, unfinished))
         stretch = None if unfinished else Stretch(tokens, enders(self._vocabulary))
-        return Outline((None, min(least, length), unfinished), stretch)
+        return Outline((None, min(least, length), unfinished), stretch, most is None)
 
     def _count(self, text: bytes, start: int) -> tuple[int, bytes]:
         """The whole characters of the string at `start`, and the bytes that begin the next one."""
