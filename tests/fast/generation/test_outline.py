@@ -83,7 +83,7 @@ def test_a_remembered_way_leads_where_llguidance_goes(source, monkeypatch):
     for turn in range(4):
         plain, tokens, answers = Matcher(vocabulary, "", lark), [], []
         while len(tokens) < 300 and (choices := [t for t in liked if plain.accepts(t)]):
-            goes_on = [t for t in choices if plain.after([t]).size > len(vocabulary.eos_ids)]
+            goes_on = [t for t in choices if plain.after([t]).mask != vocabulary.eos_mask]
             tokens.append(rng.choice(goes_on or choices))
             plain.consume(tokens[-1])
             answers.append((plain.allowed(), plain.is_complete()))
