@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterable
 
 import numpy as np
+from msgspec.structs import replace
 
 from vllm_aici import protocol as p
 from vllm_aici.backends.penalties import penalized
@@ -65,7 +66,7 @@ def draw_along(
     for token, mask in zip(draft, drafting.masks_after(sequence, draft), strict=True):
         if token != draws[-1].token:
             break
-        draws[-1] = draws[-1]._replace(drafted=True)
+        draws[-1] = replace(draws[-1], drafted=True)
         ahead.context.append(token)
         ahead.mask = mask
         draws.append(draw(row_after(len(draws)), run, ahead))

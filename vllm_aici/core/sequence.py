@@ -13,13 +13,12 @@ import hashlib
 from array import array
 from collections import abc, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from vllm_aici.core.drafts.drafter import Drafter
 from vllm_aici.core.events import FinishReason
 from vllm_aici.core.states import States, cut_to, values_for
 from vllm_aici.logits.readouts import Readout
-from vllm_aici.protocol import Call, Draft, Sampling, Step
+from vllm_aici.protocol import Call, Draft, Sampling, Step, Value
 from vllm_aici.protocol.given import Given
 
 Tokens = abc.Sequence[int]
@@ -27,7 +26,7 @@ Tokens = abc.Sequence[int]
 _UNCHANGED, _NOTHING_READ = Sampling(), Readout()
 
 
-class Draw(NamedTuple):
+class Draw(Value, frozen=True):
     token: int
     mask: bytes | None
     sampling: Sampling = _UNCHANGED

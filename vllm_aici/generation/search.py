@@ -10,8 +10,11 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from msgspec.structs import astuple
+
 from vllm_aici.generation.finders import OPEN, Finder, beyond_ascii
 from vllm_aici.generation.reading import Reading, compositions, is_mark
+from vllm_aici.protocol import Value
 from vllm_aici.vocabulary import Vocabulary
 
 
@@ -20,7 +23,7 @@ class Span(NamedTuple):
     end: int
 
 
-class _Progress(NamedTuple):
+class _Progress(Value, frozen=True):
     """What a scan leaves for the next. Its indices count characters from `window` on."""
 
     length: int = 0  # of the text
@@ -57,9 +60,9 @@ class Search:
 
         With `final`, assertions such as `$` take the text to be complete.
         """
-        _, window, begun, unseen, _ = self._history[-1]
+        _, window, begun, unseen, _ = astuple(self._history[-1])
         if self.finder.harmless and not text[window:].translate(None, self.finder.harmless):
-            self._history.append(_Progress(len(text), len(text), pending_from=len(text)))
+            self._history.append(_Progress(len(text), len(text), (), 0, len(text)))
             return None
         passage = self._reading.read(text[window:])
         chars, still_open = passage.chars, []

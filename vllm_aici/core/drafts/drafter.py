@@ -6,7 +6,6 @@ It works on bytes, since a reply seldom spells a text in the tokens that its sou
 import copy
 import re
 from array import array
-from typing import NamedTuple
 
 from vllm_aici.core.drafts import layouts
 from vllm_aici.core.drafts.layouts import Layout, Place
@@ -18,7 +17,7 @@ from vllm_aici.core.drafts.sources import (
     Source,
     common_length,
 )
-from vllm_aici.protocol import MAX_DRAFTS
+from vllm_aici.protocol import MAX_DRAFTS, Value
 from vllm_aici.vocabulary import Vocabulary
 
 # Text is copied from at most this many tokens before the first guess.
@@ -37,7 +36,7 @@ _DIGITS = re.compile(rb"(?:[.]?\d)*")
 _ESCAPES = [(b"\\", b"\\\\"), (b'"', b'\\"'), (b"\n", b"\\n"), (b"\t", b"\\t")]
 
 
-class Piece(NamedTuple):
+class Piece(Value, frozen=True):
     """A part of a guess. One with no text stands for the chance that the next one comes at all."""
 
     text: bytes
@@ -50,7 +49,7 @@ class Piece(NamedTuple):
         return self.record.chance(self.matched)
 
 
-class _Mark(NamedTuple):
+class _Mark(Value, frozen=True):
     """What had been read once the context had `tokens` tokens."""
 
     tokens: int
@@ -152,7 +151,8 @@ class Drafter:
     def _judge(self) -> None:
         """Enter the last guess in its records, whether or not it became a draft."""
         written = bytes(self._text[self._guessed_at : self._guessed_at + 4 * _GUESS_BYTES])
-        for index, (text, matched, record) in enumerate(self._guess):
+        for index, piece in enumerate(self._guess):
+            text, matched, record = piece.text, piece.matched, piece.record
             if written and not text:
                 came = self._guess[index + 1].text[0] == written[0]
                 record.add(matched, TOKEN_BYTES * came, not came)

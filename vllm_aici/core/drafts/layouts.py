@@ -8,9 +8,12 @@ the next. They are kept for each `cache_salt` apart.
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec.structs import astuple
 
 from vllm_aici.core.drafts.sources import Allowance, Record, longest_match
+from vllm_aici.protocol import Value
 
 VALUE, _START = b"\0", b"\1"
 _MAX_LAYOUTS = 256
@@ -27,7 +30,7 @@ _ITEM = re.compile(rb'(?P<layout>[\s,:]+|[{}\[\]])|(?P<quote>")|[^\s,:{}\[\]"]+'
 _STRING_VALUE = re.compile(rb'"[^"]*"(\s*:)?')
 
 
-class Place(NamedTuple):
+class Place(Value, frozen=True):
     """How far a text has been read into its skeleton."""
 
     offset: int  # in the text
@@ -38,7 +41,7 @@ class Place(NamedTuple):
 
 def read(text: bytearray, place: Place, skeleton: bytearray, keys: frozenset[bytes]) -> Place:
     """Extend `skeleton` by what `text` has after `place`. Stop early where a document ends."""
-    offset, depth, value_start, in_string = place
+    offset, depth, value_start, in_string = astuple(place)
     if not depth:
         if not (opener := _OPENER.search(text, offset)):
             return Place(len(text))
