@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from vllm_aici.core.events import Outcome
 from vllm_aici.core.run import Run
 from vllm_aici.errors import ControllerError
@@ -37,6 +39,7 @@ class Outlet:
         self._repeats = repeats
         self._options = run.spec.stack.options
         self._tokens: list[int] = []  # of the reply so far
+        self._predicted = 0  # of those
         self._text = bytearray()  # of those, if there are stop strings to look for
         self._stops = Stops(stop.encode() for stop in self._options.stop)
         self._cut: tuple[Reason, str | int | None] | None = None
@@ -54,6 +57,7 @@ class Outlet:
         elif run.error or (run.done and run.chosen is None):
             raise ControllerError(run.error or "the controller cancelled every fork")
         for index, token in enumerate(tokens):
+            self._predicted += index in run.reply.predicted
             if cut := self._cut_at(token, index in run.reply.own):
                 self._cut, self._last = cut, Delivery([token], steps[index : index + 1], None)
                 tokens, steps = tokens[:index], steps[:index]
@@ -96,12 +100,12 @@ class Outlet:
             if not run.done or run.reply.unscored:
                 return None
             if run.chosen is not None and run.chosen.finish_reason == "length":
-                return Ending("length", None, run.outcome())
+                return Ending("length", None, self._outcome())
             last = self._tokens[-1] if self._tokens else None
             return Ending(
-                "stop", last if last in run.context.vocabulary.eos_ids else None, run.outcome()
+                "stop", last if last in run.context.vocabulary.eos_ids else None, self._outcome()
             )
-        outcome = run.outcome()
+        outcome = self._outcome()
         if run.error:
             outcome.warnings.append(f"the controller failed after the reply's end: {run.error}")
         elif not run.done:
@@ -111,6 +115,14 @@ class Outlet:
                 return None
             outcome.warnings.append("a stop ended the reply before its controller had finished")
         return Ending(*self._cut, outcome)
+
+    def _outcome(self) -> Outcome:
+        """A predicted token counts as accepted only if it is in the reply."""
+        run, kept = self._run, self._predicted
+        if not run.spec.prediction:
+            return run.outcome()
+        checked = run.usage.accepted_prediction + run.usage.rejected_prediction
+        return replace(run.outcome(), prediction=(kept, checked - kept))
 
 
 def _may_set_result(program: Program | None) -> bool:

@@ -23,6 +23,7 @@ class Reply:
         self._released: int | None = None  # a position, once there is one
         self.steps: list[Step] = []  # of the tokens last released, if the request wants logprobs
         self.own: set[int] = set()  # which of those tokens a controller forced, by index
+        self.predicted: set[int] = set()  # and which the request's prediction had
         # Forced tokens, which wait until the engine has put their steps in the sequence.
         self.unscored = range(0)
 
@@ -43,7 +44,7 @@ class Reply:
             )
 
     def release(self, sequence: Sequence | None, restrictions: Restrictions | None) -> list[int]:
-        self.steps, self.own, self.unscored = [], set(), range(0)
+        self.steps, self.own, self.predicted, self.unscored = [], set(), set(), range(0)
         if sequence is None:
             return []
         start = sequence.prompt_kept if self._released is None else self._released
@@ -67,11 +68,14 @@ class Reply:
             eos_ids = self._vocabulary.eos_ids
             placed = [(at, token) for at, token in placed if token not in eos_ids or at == last]
         if lists_steps:
-            self.steps = [_as_listed(sequence.steps[at], token) for at, token in placed]
+            steps, veiled = sequence.steps, sequence.veiled
+            self.steps = [_as_listed(steps[at], token, at in veiled) for at, token in placed]
             for position in range(start, end):
                 del sequence.steps[position]
         if sequence.own:
-            self.own = {index for index, (at, _) in enumerate(placed) if at in sequence.own}
+            self.own = _indices(placed, sequence.own)
+        if sequence.predicted:
+            self.predicted = _indices(placed, sequence.predicted)
         return [token for _, token in placed]
 
     def _after_prompt(self, sequence: Sequence, end: int) -> _Placed | None:
@@ -89,9 +93,13 @@ class Reply:
         return None
 
 
-def _as_listed(step: Step, token: int) -> Step:
+def _indices(placed: _Placed, positions: set[int]) -> set[int]:
+    return {index for index, (at, _) in enumerate(placed) if at in positions}
+
+
+def _as_listed(step: Step, token: int, is_veiled: bool) -> Step:
     """Within the request's format, probabilities are shares of what its mask allowed."""
-    if (mass := step.log_mask_mass) is None:
-        return replace(step, token=token)
-    top = [(other, logprob - mass) for other, logprob in step.top_in_mask]
-    return Step(token, step.logprob - mass, top=top)
+    if (mass := step.log_mask_mass) is not None:
+        top = [(other, logprob - mass) for other, logprob in step.top_in_mask]
+        step = Step(token, step.logprob - mass, top=top)
+    return replace(step, token=token, top=[] if is_veiled else step.top)

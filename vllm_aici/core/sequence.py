@@ -50,6 +50,7 @@ class Sequence:
     path: tuple[Draft, ...] = ()  # the drafts of its lease that are still to come
     then: list[int] = field(default_factory=list)  # likely to be forced after its latest `Sample`
     overrun: int = 0  # how far its latest `Sample` may go past the request's limit
+    private_from: int | None = None  # if that was private, where such `Sample`s began
     leased: bool = False  # whether its latest `Sample` had a lease
     reads_drafts: bool = False  # whether that asked for them
     steered: bool = True  # whether the next mask may well depend on the latest token
@@ -74,6 +75,8 @@ class Sequence:
     steps: dict[int, Step] = field(default_factory=dict)  # by position, if the reply lists them
     # Positions of the text that its controller forced, if the request has stops to keep from it.
     own: set[int] = field(default_factory=set)
+    predicted: set[int] = field(default_factory=set)  # those that the request's prediction had
+    veiled: set[int] = field(default_factory=set)  # where the reply lists no other tokens
     has_searched: bool = False  # its next splice is what a beam search found
     unfit: str = ""  # why it cannot be the reply
     finish_reason: FinishReason | None = None
@@ -124,8 +127,8 @@ class Sequence:
         self.settled = min(self.settled, kept)
         for position in range(kept, kept + backtrack) if self.steps else ():
             self.steps.pop(position, None)
-        if self.own:
-            self.own.difference_update(range(kept, kept + backtrack))
+        for positions in filter(None, [self.own, self.predicted]):
+            positions.difference_update(range(kept, kept + backtrack))
         self.states = cut_to(self.states, kept)
         self.prompt_kept = min(self.prompt_kept, kept)
         self.given = self.given.after(kept, 0)
@@ -146,6 +149,7 @@ class Sequence:
         child.ahead, child.drawn = deque(), []
         child.results, child.logs = dict(self.results), self.logs[:]
         child.steps, child.own = dict(self.steps), set(self.own)
+        child.predicted, child.veiled = set(self.predicted), set(self.veiled)
         child.unfed = 0
         # The branch, not the id: ids depend on the order in which forks happen to arrive.
         child.reseed(f"branch {branch}")

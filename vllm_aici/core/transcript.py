@@ -63,7 +63,7 @@ class _Fork:
         if step:
             piece.dropped_mass, piece.entropy = step.dropped_mass, step.entropy
             piece.logprob, piece.drawn_logprob = step.logprob, step.drawn_logprob
-            # A retry reads them after the mask, and JSON has no infinity.
+            # A model may rule tokens out, and JSON has no infinity.
             piece.top_logprobs = [pair for pair in step.top if pair[1] > -math.inf]
         return piece
 

@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from tests.engine.serving import eventually, main_of
+from tests.engine.serving import main_of
 
 WORDS = "( [a-z]+[,.]?)+ THE_END"
 LENGTH = 16
@@ -64,27 +64,17 @@ def test_runs_keep_their_tokens_when_their_worker_is_lost(server, harm):
     assert list(workers(server)), "some run was still under way, and needed a new worker"
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_a_sandbox_that_is_killed_from_outside_is_the_servers_fault(server):
     body = "await aici.gen_text(max_tokens=2)\nimport time\ntime.sleep(25)"
     controller = {"controller": "pyctrl", "controller_arg": main_of(body)}
     stream = complete(server, PROMPTS[0], stream=True, vllm_xargs=controller)
     next(stream)
-    killed = []
     for process in psutil.Process(server.process.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
             is_sandbox = "sandbox.child.zygote" in " ".join(process.cmdline())
             if is_sandbox and os.getsid(process.pid) != process.pid:  # not the zygote itself
                 process.kill()
-                killed.append(process)
     with pytest.raises(openai.APIError, match="killed from outside") as failure:
         list(stream)
     assert failure.value.body["code"] == 500
-    eventually(lambda: all(map(has_ended, killed)))  # or the next run could get a dying spare
     assert complete(server, PROMPTS[0], vllm_xargs=PROGRAM).choices[0].text

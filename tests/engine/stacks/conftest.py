@@ -9,6 +9,7 @@ os.environ.update(LANGCHAIN_TRACING_V2="false", LANGSMITH_TRACING="false")
 
 PRESETS = {
     "no-paris": [{"name": "ban-phrases", "arg": {"phrases": ["Paris", "hidden-phrase"]}}],
+    "redacted": [{"name": "redact", "arg": {"phrases": ["Paris"]}}],
     "idle": [{"name": "ban-phrases", "arg": {"phrases": ["zqxj"]}}],
 }
 

@@ -48,6 +48,17 @@ def test_under_rest_they_are_a_plain_requests(server):
         ]
 
 
+@pytest.mark.parametrize("preset", ["no-paris", "redacted"])
+def test_alternatives_do_not_show_what_a_preset_took_back(server, preset):
+    plain, ours = (
+        choice(server, model=model, logprobs=True, top_logprobs=3)["logprobs"]["content"]
+        for model in (server.model, preset)
+    )
+    place = [entry["token"] for entry in plain].index(" Paris")
+    assert [len(entry["top_logprobs"]) for entry in ours[: place + 1]] == [3] * place + [1]
+    assert ours[place]["top_logprobs"][0]["token"] == ours[place]["token"] != " Paris"
+
+
 def test_forced_tokens_have_them_after_backtracks_and_forks(server):
     body = """await aici.FixedTokens("It is")
 await aici.gen_text(max_tokens=2)

@@ -15,6 +15,7 @@ from vllm_aici.core.drafts.drafter import Drafter
 from vllm_aici.core.drafts.layouts import Layouts
 from vllm_aici.core.drafts.sources import Allowance, Source, longest_match
 from vllm_aici.core.events import RunSpec
+from vllm_aici.core.outlet import Outlet
 from vllm_aici.core.run import Run, drafting
 from vllm_aici.core.sequence import Draw
 from vllm_aici.generation.schema import compile_schema
@@ -141,18 +142,20 @@ def test_a_prediction_finds_its_place_after_an_insertion_a_deletion_and_a_change
     assert ours.steps + ours.accepted == plain.steps
 
 
-def test_a_prediction_is_not_accepted_beyond_a_stop():
+@pytest.mark.parametrize("until", [b"2", b"6"], ids=["of the controller", "as a repetition"])
+def test_a_prediction_is_not_accepted_beyond_a_stop(until):
     spec = RunSpec(rig.PROGRAM, reply=True, prediction=b"12345")
     ours = Run(rig.new_context(), spec, list(b"p"), p.RequestInfo(40))
     ours.start()
     sequence = ours.sequences[0]
-    ours.on_message(sequence, p.Sample(lease=p.Lease(40, until=rig.only(b"2"))))
+    ours.on_message(sequence, p.Sample(lease=p.Lease(40, until=rig.only(until))))
     sequence.drafter.guess(sequence.context, rig.VOCABULARY)
     drafting.count(ours, sequence, 5, 5)
     draws = [Draw(token, sequence.mask, drafted=token in b"12345") for token in b"123456"]
     ours.on_draws(sequence, draws)
     ours.on_message(sequence, p.Exit())
-    assert ours.release() == list(b"12") and ours.outcome().prediction == (2, 3)
+    tokens, _, ending = Outlet(ours, repeats=lambda tokens: len(tokens) == 2).take()
+    assert tokens == list(b"12") and ending.outcome.prediction == (2, 3)
 
 
 def test_a_megabyte_that_is_all_wrong_costs_few_positions():

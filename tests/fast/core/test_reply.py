@@ -2,8 +2,11 @@
 
 import pytest
 
-from tests.fast.core.rig import AB, ABC, EOS, Rig, force
+from tests.fast.core.rig import AB, ABC, EOS, PROGRAM, Rig, force, new_context
 from vllm_aici import protocol as p
+from vllm_aici.core.events import RunSpec
+from vllm_aici.core.run import Run
+from vllm_aici.core.sequence import Draw
 
 
 def test_text_is_held_until_it_is_settled():
@@ -84,3 +87,22 @@ def test_healing_that_changes_the_prompt_fails():
     rig = Rig(prompt=[*b"x", AB], reply=True)
     rig.send(force(b"az", 1, heal=True), p.Exit())
     assert rig.released() == b"" and "does not restore the prompt" in rig.run.error
+
+
+@pytest.mark.parametrize(
+    ("private", "backtrack", "others"),
+    [(1, 2, [1, 0, 0, 0]), (1, 1, [1, 1, 1, 1, 1]), (0, 2, [1, 1, 1, 1])],
+    ids=["a preset takes text back", "it only looks ahead", "no preset"],
+)
+def test_the_likeliest_tokens_do_not_show_what_a_preset_took_back(private, backtrack, others):
+    stack = p.Stack(options=p.ReplyOptions(logprobs=1), preset="x" * private, private=private)
+    run = Run(new_context(), RunSpec(PROGRAM, reply=True, stack=stack), [1], p.RequestInfo(9))
+    run.start()
+    sequence = run.sequences[0]
+    for token in b"abc":
+        run.on_message(sequence, p.Sample(hold=1, private=token == ord("c")))
+        run.on_draws(sequence, [Draw(token, sequence.mask)])
+    run.on_message(sequence, force(b"XYZ", backtrack))
+    run.on_message(sequence, p.Exit())
+    sequence.steps |= {at: p.Step(0, -2.0, top=[(ord("b"), -1.0)]) for at in range(1, 6)}
+    assert run.release() and [len(step.top) for step in run.reply.steps] == others

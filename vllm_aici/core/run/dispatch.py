@@ -12,7 +12,7 @@ from vllm_aici.core.actions import Restart, Split, TellOperator, TimeAsk
 from vllm_aici.core.beams import BeamSearch
 from vllm_aici.core.checks import check_json
 from vllm_aici.core.context import Context
-from vllm_aici.core.events import FinishReason, Outcome, Report, RunSpec
+from vllm_aici.core.events import FinishReason, Report, RunSpec
 from vllm_aici.core.reply import Reply
 from vllm_aici.core.run import drafting, edits
 from vllm_aici.core.run.retelling import Retelling
@@ -41,7 +41,6 @@ class Run(RunState):
         self._asks: dict[int, Sequence] = {}
         self._num_asks = 0
         self._log_bytes = self._private_log_chars = 0
-        self._peeked = False  # the latest `Sample` was private, so a backtrack is no rewind
         self._retelling: Retelling | None = None
         self._retold_steps: dict[int, p.Step] = {}
         self._culprits: dict[int, int] = {}
@@ -60,12 +59,6 @@ class Run(RunState):
             return report
         status = self.status if report.done else report.status
         return structs.replace(report, status=status, culprits=self._culprits)
-
-    def outcome(self) -> Outcome:
-        counts = self.usage.accepted_prediction, self.usage.rejected_prediction
-        return structs.replace(
-            super().outcome(), prediction=counts if self.spec.prediction else None
-        )
 
     # Failures.
 
@@ -114,6 +107,7 @@ class Run(RunState):
             self.reply = Reply(self.prompt, self.context.vocabulary, stack.options)
         sequence.sampling = with_readouts(sequence.sampling, spec, self.request)
         self._retold_steps = {at: s for at, s in failed.steps.items() if at < failed.settled}
+        sequence.veiled = failed.veiled
         self.add(sequence)
         for old in self.sequences:
             super().finish(old, "abort")
@@ -157,14 +151,15 @@ class Run(RunState):
     def _handle(self, sequence: Sequence, message: p.GuestMessage) -> None:
         match message:
             case p.Sample():
-                self._peeked = message.private
                 edits.begin_sample(self, sequence, message)
             case p.Splice():
                 if not sequence.spliced:
                     self.count_step(sequence)
                 sequence.spliced = True
-                if message.backtrack and not (message.heal or self._peeked):
-                    self.tally.add("rewinds")
+                if message.backtrack and not message.heal:
+                    edits.veil(self, sequence, message)
+                    if sequence.private_from is None:
+                        self.tally.add("rewinds")
                 edits.apply_splice(self, sequence, message)
             case p.Log(text, private=False):
                 self._log(sequence, text)

@@ -33,8 +33,15 @@ def count(run: RunState, sequence: Sequence, drafted: int, accepted: int) -> Non
     counts["drafted_tokens"] += drafted
     counts["accepted_tokens"] += accepted
     if sequence.drafter.follows_request:
-        usage.accepted_prediction += accepted
-        usage.rejected_prediction += drafted - accepted
+        usage.rejected_prediction += drafted  # until the sequence takes them
+
+
+def take(run: RunState, sequence: Sequence) -> None:
+    """The sequence is about to take a token that a draft had guessed."""
+    if sequence.drafter.follows_request:
+        run.usage.accepted_prediction += 1
+        run.usage.rejected_prediction -= 1
+        sequence.predicted.add(len(sequence))
 
 
 def guess(run: RunState, sequence: Sequence, price: Price) -> list[int]:

@@ -1,5 +1,7 @@
 """Every change to a sequence's tokens. Each may raise `ControllerError`."""
 
+from msgspec.structs import replace
+
 from vllm_aici import protocol as p
 from vllm_aici.core import events
 from vllm_aici.core.reply import Reply
@@ -31,6 +33,8 @@ def begin_sample(run: RunState, sequence: Sequence, sample: p.Sample) -> None:
     run.context.counts["controller_micros"] += sample.micros
     _set_sampling(run, sequence, sample.sampling)
     sequence.overrun = p.MAX_OVERRUN if sample.private else 0
+    if not sample.private or sequence.private_from is None:
+        sequence.private_from = len(sequence) if sample.private else None
     if (length := len(sequence)) >= run.limit(sequence) or sample.at_limit:
         if sample.private:
             run.tell(sequence, p.Sampled(0, [], -1))
@@ -80,6 +84,15 @@ def _set_sampling(run: RunState, sequence: Sequence, given: p.Sampling | None) -
         check_change(old, new, run.context, longest)
         sequence.sampling = new
         run.usage.ff_tokens += sum(len(f.prompt) for f in {*new.followers} - {*old.followers})
+
+
+def veil(run: RunState, sequence: Sequence, rewind: p.Splice) -> None:
+    """A client may not see what a preset takes back, and the likeliest tokens there would tell."""
+    start, stack = max(0, len(sequence) - rewind.backtrack), run.spec.stack
+    was_a_peek = sequence.private_from is not None and start >= sequence.private_from
+    if stack.private and stack.options.logprobs and not was_a_peek:
+        end = min(start + len(rewind.ff_tokens), run.limit(sequence))
+        sequence.veiled.update(range(start, max(end, len(sequence))))
 
 
 def apply_splice(run: RunState, sequence: Sequence, splice: p.Splice, unreported: int = 0) -> None:
@@ -139,6 +152,8 @@ def _append(run: RunState, sequence: Sequence, sample: p.Sample, draw: Draw) -> 
     run.count_step(sequence)
     if draw.readout.step and run.spec.stack.options.logprobs is not None:
         sequence.steps[len(sequence)] = draw.readout.step
+    if draw.drafted:
+        drafting.take(run, sequence)
     sequence.context.append(token)
     sequence.unfed += 1
     sequence.drawn.append(draw)
@@ -149,7 +164,10 @@ def _append(run: RunState, sequence: Sequence, sample: p.Sample, draw: Draw) -> 
     splice = p.splice_for(token, sample.splices) if sample.splices else None
     replaced = 1 if splice and splice.backtrack else 0
     if run.spec.run_id and not replaced:
-        run.emit(events.Spliced(sequence.id, 0, [token], False, draw.readout.step, draw.drafted))
+        step = draw.readout.step
+        if step and draw.sampling.top_of_result:  # a client expects the model's own
+            step = replace(step, top=[])
+        run.emit(events.Spliced(sequence.id, 0, [token], False, step, draw.drafted))
     if splice:
         apply_splice(run, sequence, splice, unreported=replaced)
 

@@ -149,10 +149,6 @@ class RunState:
         if self.live.pop(sequence.id, None) is None:
             return
         self.context.admission.remove(self.share, sequence)
-        if sequence.drafter.follows_request:  # what a pass kept beyond a stop is not in the reply
-            unused = min(sum(d.drafted for d in sequence.ahead), self.usage.accepted_prediction)
-            self.usage.accepted_prediction -= unused
-            self.usage.rejected_prediction += unused
         if (excess := len(sequence) - self.reply_end(sequence)) > 0:
             sequence.splice(excess, [])
             self.emit(events.Spliced(sequence.id, excess, [], forced=True))

@@ -182,8 +182,12 @@ class Carrier:
 
 
 def _as_rows(steps: list[Step], k: int) -> LogprobsLists:
-    """A token's rank is known only among the top `k`. Past those it is given as `k + 1`."""
-    rows = [[(step.token, step.logprob), *step.top[:k]] for step in steps]
+    """A token's rank is known only among the top `k`. Past those it is given as `k + 1`.
+
+    A step that lists no others repeats its own token, which vLLM then lists once.
+    """
+    owns = [(step.token, step.logprob) for step in steps]
+    rows = [[own, *(step.top[:k] or [own] * k)] for own, step in zip(owns, steps, strict=True)]
     ids = np.array([[token for token, _ in row] for row in rows])
     logprobs = np.array([[logprob for _, logprob in row] for row in rows], np.float32)
     return LogprobsLists(ids, logprobs, 1 + (logprobs[:, 1:] > logprobs[:, :1]).sum(axis=1))
