@@ -234,7 +234,8 @@ class Monitor:
             process.stopped, process.cause = True, cause
             process.is_blameless = is_blameless or not process.pid
             if process.pid:
-                if not cause and any(not member.stopped for member in process.group.members):
+                has_siblings = any(not member.stopped for member in process.group.members)
+                if has_siblings and not (cause or process.shared):
                     _make_way(process.pid)
                 self._kill(process)
             self._cut_off_if_over(process.group)
