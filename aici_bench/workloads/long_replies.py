@@ -160,4 +160,5 @@ def json_with_rewinds(backend: Backend, trials: Trials) -> None:
             baseline = "10,000 tokens with 10", costs[0]
             trials.add(title, "µs a token", costs[1], baseline, goal=at_most(1.5))
             pauses = [1000 * each.longest_pause_s for each in long]
-            trials.add(f"{title}: the longest pause", "ms", pauses)
+            note = f"{sum(each.has_moved_out for each in long)} of {len(long)} left their worker"
+            trials.add(f"{title}: the longest pause", "ms", pauses, note=note)

@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -36,3 +37,12 @@ def test_a_number_stays_open_until_something_follows():
     scanner = Scanner()
     assert scanner.scan(b"12") == []
     assert [(value.start, value.end) for value in scanner.scan(b"123", final=True)] == [(0, 3)]
+
+
+def test_a_long_text_gives_the_garbage_collector_nothing_to_visit():
+    scanner, text = Scanner(), json.dumps(["a", 1] * 5000).encode()
+    gc.collect()
+    before = len(gc.get_objects())
+    scanner.scan(text)
+    gc.collect()
+    assert len(gc.get_objects()) - before < 100

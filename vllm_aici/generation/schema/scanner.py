@@ -1,13 +1,18 @@
 """Finding the values of a JSON text while it is being written.
 
 The text comes from a grammar, so it is taken to be the beginning of well-formed JSON.
+
+What is kept for each lexeme is hidden from the garbage collector. In a worker that has just forked,
+a collection copies every page that it visits, and a long reply's would pass the limit of one turn.
 """
 
 import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 Path = tuple[str | int, ...]
 
@@ -21,7 +26,7 @@ def pointer(path: Iterable[str | int]) -> str:
     return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
 
 
-class Value(NamedTuple):
+class Value(Struct, frozen=True, gc=False):
     """A finished value, whose JSON is `text[start:end]`. A key has the path of its value."""
 
     path: Path
@@ -58,7 +63,7 @@ class Container:
         return self.is_object and self.key is None
 
 
-class _Lexeme(NamedTuple):
+class _Lexeme(Struct, frozen=True, gc=False):
     """What it takes to undo the reading of one."""
 
     start: int
@@ -108,7 +113,7 @@ class Scanner:
     def rewind(self, length: int) -> None:
         """The text was cut to `length`. What had closed by then is not reported again."""
         while self._read:
-            start, end, value, container = self._read[-1]
+            start, end, value, container = astuple(self._read[-1])
             if (value.known_at if value else end) <= length:
                 break
             self._read.pop()
