@@ -117,6 +117,11 @@ def test_a_run_that_makes_trouble_moves_out_alone(host, trouble):
         assert (each.play().result, each.written) == (["cficfi", True], b"cficfi")
 
 
+def test_a_run_whose_last_turn_is_slow_is_not_run_again(host):
+    slow = "end = time.thread_time() + 0.3\nwhile time.thread_time() < end: pass"
+    assert player(host, LETTERS + slow).play().result == ["cfi", True]
+
+
 def test_a_stuck_worker_is_given_up_within_a_second_of_its_time(host):
     player(host, LETTERS).play()
     worker = psutil.Process(worker_pid(host))

@@ -234,7 +234,8 @@ class Worker:
 
 
 def _must_leave(task: Task) -> bool:
-    if task.debt_s > timing.MAX_DEBT_S or (task.ended and task.inbox.buffer):
+    # One that has ended can slow nobody again, and freeing a long reply takes a while.
+    if task.inbox.buffer if task.ended else task.debt_s > timing.MAX_DEBT_S:
         return True
     size = len(task.result or b"")
     for message in task.said:
