@@ -245,6 +245,26 @@ def test_a_run_that_waits_for_its_client_is_idle(start, sibling):
     assert reasons(run) == ["aici-stop"] * 2
 
 
+@pytest.mark.parametrize(
+    ("later_s", "plain", "together"), [(0.007, False, 2), (0.1, False, 1), (0.011, True, 1)]
+)
+def test_a_run_alone_waits_a_pass_for_its_last_fork(start, later_s, plain, together):
+    engine = start()
+    if plain:
+        engine.plain([2, 3], 25)
+    steps = [SAMPLE, Branch(2), p.Splice(0, [5]), p.Sample(lease=p.Lease(3))]
+    run = engine.run(Script(steps, (0, 0, 0.036, 0.036 + later_s)), PROMPT)
+    states = engine.aici.sequences.by_sequence.values()
+
+    def begun():
+        return sum(state.current and state.sequence.leased for state in states)
+
+    engine.turn_until(begun)
+    assert begun() == together
+    engine.finish()
+    assert reasons(run) == ["aici-stop"] * 2
+
+
 def test_an_idle_fork_gives_way_to_the_fork_that_it_waits_for(start):
     engine = start(spare_blocks=0)
     fill = [p.Splice(5, [3] * 30), p.WaitVars(["x"]), SAMPLE, p.Exit()]

@@ -145,7 +145,8 @@ class Carrier:
             else:
                 outputs = [self._output(tokens, *why)]
         if steps:
-            outputs[0] = with_logprobs(outputs[0], _as_rows(steps, params.logprobs))
+            rows = _as_rows(steps, self.run.spec.stack.options.logprobs or 0)
+            outputs[0] = with_logprobs(outputs[0], rows)
         first, ours = outputs[0], dict[str, Any]()
         first.new_prompt_logprobs_tensors, self._prompt_logprobs = self._prompt_logprobs, None
         if self._outlet.exempt > exempt:
