@@ -23,12 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     check.add_argument(
         "--store", default="", help="where its tags are (default: the store of port 8000)"
     )
+    check.add_argument(
+        "--allow-import", default="", metavar="PACKAGES", help="the server's --aici-allow-import"
+    )
     check.add_argument("--json", action="store_true", default=argparse.SUPPRESS)
 
 
 def main(args: argparse.Namespace) -> int:
     if args.action == "check":
-        listed = {"presets": _check(args.file, args.store), "error": ""}
+        listed = {"presets": _check(args.file, args.store, args.allow_import), "error": ""}
     else:
         with Client(args.url) as client:
             listed = client.presets()
@@ -36,13 +39,15 @@ def main(args: argparse.Namespace) -> int:
     return 1 if listed["error"] else 0
 
 
-def _check(file: str, store: str) -> list[dict[str, Any]]:
+def _check(file: str, store: str, allow_import: str) -> list[dict[str, Any]]:
     # These are slow to import, and listing does without them.
     from vllm_aici.api.shadow import Shadows
     from vllm_aici.sandbox.launch import has_jail
     from vllm_aici.vocabulary import Vocabulary, byte_spec
 
-    config = Config(presets=file, store=store, unsafe_no_sandbox=not has_jail())
+    config = Config(
+        presets=file, store=store, allow_import=allow_import, unsafe_no_sandbox=not has_jail()
+    )
     presets = Presets(Registry(config))
     presets.require(presets.check_arguments)
     with contextlib.closing(Shadows(Vocabulary(byte_spec()), config, _CONTEXT_LENGTH)) as shadows:

@@ -74,19 +74,16 @@ class Builder:
             except ValueError as error:
                 raise Refusal(f"bad program: {error}") from None
             return
-        function, fault = "vllm_aici.registry.introspect:check_argument", "bad program"
-        if cause := self._run(function, msgspec.msgpack.encode(entry), *_CHECK_LIMITS, fault):
+        if cause := self._introspect("check_argument", entry, program, "bad program"):
             raise Refusal(f"invalid argument: {cause[:1000].decode(errors='replace')}")
 
     def _describe(self, program: Program) -> Description:
         if program.language != "python":
             return Description(program.language)
         source = Path(program.path).read_bytes() if program.path else program.source
-        request = msgspec.msgpack.encode(Program("python", program.filename, source))
+        request = Program("python", program.filename, source)
         fault = "cannot describe this controller"
-        reply = self._run(
-            "vllm_aici.registry.introspect:describe_program", request, *_CHECK_LIMITS, fault
-        )
+        reply = self._introspect("describe_program", request, program, fault)
         # The program has run in that process, so the reply may be anything.
         if len(reply) > _MAX_DESCRIPTION_BYTES:
             raise Refusal(f"{fault}: it would take more than {_MAX_DESCRIPTION_BYTES} bytes")
@@ -94,6 +91,12 @@ class Builder:
             return msgspec.json.decode(reply, type=Description)
         except (ValueError, RecursionError) as error:
             raise Refusal(f"{fault}: {error}") from None
+
+    def _introspect(self, name: str, request: object, program: Program, fault: str) -> bytes:
+        # The operator's packages may be slow to load, and the library uses none.
+        imports = () if program.builtin else self._config.allowed_imports
+        function, data = f"vllm_aici.registry.introspect:{name}", msgspec.msgpack.encode(request)
+        return self._run(function, data, *_CHECK_LIMITS, fault, imports)
 
     def _rebuild(self, module_id: str) -> None:
         key = self.cache_key()
@@ -114,13 +117,19 @@ class Builder:
         timeout_s: float,
         memory_mb: int,
         fault: str = "bad upload",
+        imports: tuple[str, ...] | None = None,
     ) -> bytes:
         from vllm_aici.sandbox.host.job import run_job  # for Linux only
 
         with self._slots:
             try:
                 return run_job(
-                    function, data, self._config, timeout_s=timeout_s, memory_mb=memory_mb
+                    function,
+                    data,
+                    self._config,
+                    timeout_s=timeout_s,
+                    memory_mb=memory_mb,
+                    imports=imports,
                 )
             except ControllerError as error:
                 raise Refusal(f"{fault}: {error}") from None

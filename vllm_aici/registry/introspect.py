@@ -17,7 +17,7 @@ from vllm_aici.protocol import Entry, Program
 from vllm_aici.registry.description import Description, describe_argument
 from vllm_aici.runtimes.python_sources import Sources
 
-# Programs import these, and nothing outside this package can be read once the jail has closed.
+# These need shared libraries, which cannot be loaded once the jail has closed.
 importlib.import_module("pyaici.server")
 importlib.import_module("pyaici.guards")
 

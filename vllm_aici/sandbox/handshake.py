@@ -30,3 +30,4 @@ class Job(msgspec.Struct, frozen=True):
     timeout_s: float
     memory_mb: int
     system_has_jail: bool = True
+    imports: tuple[str, ...] | None = None  # if it runs a controller's code, the packages allowed

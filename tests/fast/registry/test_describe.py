@@ -11,7 +11,7 @@ from pyaici.cli import main
 from pyaici.typed.shipping import ship
 from vllm_aici.config import Config
 from vllm_aici.errors import Refusal
-from vllm_aici.protocol import Entry
+from vllm_aici.protocol import Entry, Program
 from vllm_aici.registry import Registry
 from vllm_aici.registry.description import Field
 
@@ -122,3 +122,59 @@ def test_a_program_may_use_the_guards_at_its_top_level(registry):
         with pytest.raises(Refusal, match=f"invalid argument: .*{cause}"):
             registry.check_argument(Entry(*registry.resolve("redact", arg)))
     registry.check_argument(Entry(*registry.resolve("redact", r'{"regexes": ["\\p{L}\\d+"]}')))
+
+
+CHECKED_BY_A_LIBRARY = """\
+import dataclasses
+import pyaici.server as aici
+{header}
+
+@dataclasses.dataclass
+class Arg:
+    text: str
+
+    def __post_init__(self):
+        if not ({test}):
+            raise ValueError("it is not a number")
+
+aici.get_arg(Arg)
+"""
+
+
+@pytest.mark.parametrize(
+    ("header", "test"),
+    [
+        (
+            "import pydantic\nclass Number(pydantic.BaseModel):\n    n: int | str",
+            "Number.model_validate_json('{\"n\": %s}' % self.text.replace('x', '\"\"')).n",
+        ),
+        ("import jinja2.nativetypes as j", "j.NativeTemplate('{{ t | int }}').render(t=self.text)"),
+        ("import regex", "regex.fullmatch(r'\\p{N}', self.text)"),
+        (
+            "import pyaici.server_native, annotated_types",
+            "annotated_types.Ge(0) and self.text < 'a'",
+        ),
+        ("import numpy", "numpy.char.isdigit(self.text)"),
+    ],
+    ids=["pydantic", "jinja2", "regex", "pyaici", "allowed"],
+)
+def test_an_argument_type_may_use_what_a_run_can_import(tmp_path, header, test):
+    allowed = "numpy" if "numpy" in header else ""
+    registry = Registry(Config(store=str(tmp_path / "store"), allow_import=allowed))
+    source = CHECKED_BY_A_LIBRARY.format(header=header, test=test).encode()
+    assert [field.name for field in describe(registry, source).fields] == ["text"]
+    program = Program("python", "a.py", source)
+    registry.check_argument(Entry(program, '{"text": "1"}'))
+    with pytest.raises(Refusal, match="invalid argument: it is not a number"):
+        registry.check_argument(Entry(program, '{"text": "x"}'))
+
+
+def test_presets_are_checked_with_the_packages_that_the_server_allows(tmp_path, capsys):
+    source = CHECKED_BY_A_LIBRARY.format(
+        header="import numpy", test="numpy.char.isdigit(self.text)"
+    )
+    entry = {"name": "pyctrl", "arg": source, "input": {"text": "x"}}
+    (file := tmp_path / "presets.json").write_text(json.dumps({"p": [entry]}))
+    flags = "--store", str(tmp_path / "store"), "--allow-import", "numpy"
+    assert main(["presets", "check", str(file), *flags]) != 0
+    assert "it is not a number" in capsys.readouterr().err

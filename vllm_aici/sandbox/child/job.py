@@ -39,10 +39,13 @@ def _enter_jail(job: Job, output: int) -> None:
     from vllm_aici.sandbox.linux import jail, seccomp, syscalls
 
     layers = jail.usable_layers(Config(unsafe_no_sandbox=job.unsafe_no_sandbox))
-    modules.Archive(modules.OWN_PACKAGES).install()
+    modules.reset_environment()
+    if job.imports is None:
+        modules.Archive(modules.OWN_PACKAGES).install()
+    else:
+        modules.for_programs(job.imports).install()
     syscalls.syscall("prctl", syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
     os.chdir("/")
-    os.environ.clear()
     jail.yield_to_engine()
     jail.keep_only(output)
     jail.limit_memory(syscalls.read_sizes("/proc/self/status"), job.memory_mb * MIB)

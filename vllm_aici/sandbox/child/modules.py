@@ -23,6 +23,8 @@ LIBRARIES = (
     *("annotated_types", "pydantic", "pydantic_core", "typing_extensions", "typing_inspection"),
 )
 OWN_PACKAGES = ("jsonschema_rs", "llguidance", "msgspec", "vllm_aici", "wasmtime")
+# Those of them that hold shared libraries, which cannot be loaded once the jail has closed.
+_COMPILED_LIBRARIES = ("markupsafe", "pydantic_core", "regex")
 
 # Of no use without files, sockets or a screen, or large, or doing something when imported.
 _LEFT_OUT = frozenset(
@@ -38,7 +40,7 @@ _EXTENSIONS = """
     _codecs_tw _contextvars _csv _ctypes _datetime _decimal _elementtree _hashlib _heapq _json
     _lsprof _lzma _md5 _multibytecodec _opcode _pickle _posixsubprocess _queue _random _sha1 _sha2
     _sha256 _sha3 _sha512 _socket _statistics _struct _typing _zoneinfo array binascii cmath fcntl
-    grp math mmap pyexpat resource select termios unicodedata zlib markupsafe regex
+    grp math mmap pyexpat resource select termios unicodedata zlib
     """.split()  # noqa: SIM905
 
 
@@ -91,7 +93,24 @@ class Archive:
         exec(code, module.__dict__)
 
 
-def preload(package: str) -> None:
+def reset_environment() -> None:
+    """Leave only what libraries must be told before they load."""
+    os.environ.clear()
+    # Threads do not survive a fork, and Pydantic would look for plugins among files.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
+
+
+def for_programs(allowed: Sequence[str]) -> Archive:
+    """All that a controller may import, with the packages that the operator allows."""
+    for package in allowed:
+        _preload(package)
+    for library in _COMPILED_LIBRARIES:
+        importlib.import_module(library)
+    return Archive([*LIBRARIES, *OWN_PACKAGES, *allowed])
+
+
+def _preload(package: str) -> None:
     """Import a package that the operator allows, and all of its shared libraries."""
     try:
         module = importlib.import_module(package)

@@ -32,20 +32,15 @@ def main() -> None:
     os.dup2(2, 1)
     os.chdir("/")
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # or it would pass for a controller's exception
-    os.environ.clear()
-    # Threads do not survive a fork, and Pydantic would look for plugins among files.
-    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
+    modules.reset_environment()
     use_no_threads()
     try:
         setup = msgspec.msgpack.decode(os.pread(0, os.fstat(0).st_size, 0), type=Setup)
         layers = jail.usable_layers(setup.config)
         vocabulary = Vocabulary(setup.spec)
         allowed = setup.config.allowed_imports
-        for package in allowed:
-            modules.preload(package)
+        archive = modules.for_programs(allowed)
         runtimes.preload(vocabulary)
-        archive = modules.Archive(modules.LIBRARIES + modules.OWN_PACKAGES + allowed)
         archive.install()
         if problem := warm_up(vocabulary):
             print(f"Sandboxes will start slowly; their warm-up failed: {problem}", flush=True)

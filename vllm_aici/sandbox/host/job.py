@@ -14,15 +14,24 @@ _MAX_ERROR_BYTES = 1 << 15
 
 
 def run_job(
-    function: str, data: bytes, config: Config, *, timeout_s: float, memory_mb: int
+    function: str,
+    data: bytes,
+    config: Config,
+    *,
+    timeout_s: float,
+    memory_mb: int,
+    imports: tuple[str, ...] | None = None,
 ) -> bytes:
     """Return what `function`, a "module:name" from bytes to bytes, makes of `data`.
 
     It blocks. A failure raises `ControllerError`, or `Refusal` if `data` is not to blame.
+    With `imports`, it can import what a controller can, and those packages too.
     """
     if not (launch.has_jail() or config.unsafe_no_sandbox):
         raise ControllerError(f"only Linux has the jail, so this needs {flag('unsafe_no_sandbox')}")
-    job = Job(function, data, config.unsafe_no_sandbox, timeout_s, memory_mb, launch.has_jail())
+    job = Job(
+        function, data, config.unsafe_no_sandbox, timeout_s, memory_mb, launch.has_jail(), imports
+    )
     with tempfile.TemporaryFile() as output:
         try:
             status = subprocess.run(
