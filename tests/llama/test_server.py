@@ -118,6 +118,12 @@ def test_a_stack_around_a_response_format(server):
     assert len(choice.aici["results"]) == 1
 
 
+def test_a_json_object_keeps_to_its_schema(server):
+    asked = {"type": "json_object", "schema": {"const": {"a": 1}}, "strict": True}
+    reply = chat(server, response_format={**asked, "json_schema": None}, max_tokens=200)
+    assert json.loads(reply.choices[0].message.content) == {"a": 1}
+
+
 def test_a_controllers_result_reaches_the_client(server):
     (choice,) = chat(server, extra_body=under(main_of("print('hi')\naici.set_result([7])"))).choices
     assert pyaici.result_of(choice) == choice.aici["result"] == [7]
@@ -164,6 +170,19 @@ def test_a_controllers_error_ends_its_request_alone(server):
         ({"temperature": 3}, 400, "temperature"),
         ({"stream_options": {"include_usge": True}}, 400, "include_usge"),
         ({"stream_options": {"include_obfuscation": True}}, 400, "include_obfuscation"),
+        ({"response_format": {"type": "json_object", "shema": {}}}, 400, "does not take 'shema'"),
+        ({"response_format": {"type": "json_object", "schema": "{}"}}, 400, "must be an object"),
+        ({"response_format": {"type": "text", "schema": {}}}, 400, "text does not take 'schema'"),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"schema": {}, "required": []},
+                }
+            },
+            400,
+            "json_schema does not take 'required'",
+        ),
         ({"best_of": 2}, 400, "does not support 'best_of'"),
         ({"controller": "json"}, 400, "inside vllm_xargs"),
         ({"vllm_xargs": {"controller": "nope"}}, 400, "unknown controller"),

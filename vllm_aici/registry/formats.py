@@ -1,5 +1,6 @@
 """OpenAI's `response_format` and `prediction`: the grammar of a reply, and a guess at its text."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -8,6 +9,9 @@ from vllm_aici.config import MAX_PROGRAM_BYTES, MIB
 from vllm_aici.errors import Refusal
 from vllm_aici.protocol import Format
 from vllm_aici.registry.registry import as_text
+
+# These change nothing in a format, which is always enforced.
+_LABELS = "name", "description", "strict"
 
 
 class _Part(msgspec.Struct):
@@ -36,15 +40,35 @@ def predicted_text(asked: Any) -> bytes:
 
 def reply_format(asked: Any) -> Format | None:
     match asked:
-        case None | {"type": "text"}:
+        case None:
+            return None
+        case {"type": "text"}:
+            _check_keys(asked)
             return None
         case {"type": "json_object"}:
-            return Format("json", '{"type": "object"}')
+            _check_keys(asked, "schema")  # llama.cpp's spelling
+            if (schema := asked.get("schema")) in (None, {}):
+                return Format("json", '{"type": "object"}')
+            if not isinstance(schema, dict | bool):
+                raise Refusal(f"response_format.schema must be an object, not {schema!r:.80}")
+            return Format("json", as_text(schema))
         case {"type": "json_schema", "json_schema": {"schema": dict() | bool() as schema}}:
+            _check_keys(asked, "json_schema")
+            _check_keys(asked["json_schema"], "schema", place="response_format.json_schema")
             return Format("json", as_text(schema))
         case {"type": "structural_tag"}:
+            _check_keys(asked, "format", "structures", "triggers")
             return Format("structural_tag", as_text(asked))
     raise Refusal(
         "response_format must have the type text, json_object or structural_tag, "
         "or the type json_schema and json_schema.schema"
     )
+
+
+def _check_keys(given: Mapping[str, Any], *known: str, place: str = "") -> None:
+    """`place` names an object within the format."""
+    if not place:
+        place, known = f"a response_format of type {given['type']}", ("type", *known)
+    for key, value in given.items():
+        if value is not None and key not in (*known, *_LABELS):
+            raise Refusal(f"{place} does not take {key!r:.80}")
