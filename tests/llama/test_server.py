@@ -183,6 +183,7 @@ def test_a_controllers_error_ends_its_request_alone(server):
             400,
             "json_schema does not take 'required'",
         ),
+        ({"chat_template_kwargs": {"add_generation_prompt": False}}, 400, "cannot set"),
         ({"best_of": 2}, 400, "does not support 'best_of'"),
         ({"controller": "json"}, 400, "inside vllm_xargs"),
         ({"vllm_xargs": {"controller": "nope"}}, 400, "unknown controller"),

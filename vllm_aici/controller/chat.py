@@ -21,6 +21,24 @@ from vllm_aici.vocabulary.messages import for_template, loops_over_content
 # To learn what follows a reply, we render a conversation in which this stands for the reply.
 _REPLY = "aici0reply0goes0here"
 _OPENING = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}]
+# Arguments that no template gets from its caller, with the value that each has in effect.
+FIXED_KWARGS = {
+    "add_generation_prompt": True,
+    "continue_final_message": False,
+    "chat_template": None,
+    "messages": None,
+    "tools": None,
+}
+
+
+def check_kwargs(kwargs: Mapping[str, Any] | None) -> None:
+    """Raises `ValueError` for an argument that would be ignored."""
+    for name, fixed in FIXED_KWARGS.items():
+        if (value := (kwargs or {}).get(name)) is not None and bool(value) != bool(fixed):
+            raise ValueError(
+                f"chat_template_kwargs cannot set {name!r}: the model's own template renders "
+                "the given messages and tools, and then opens a new reply"
+            )
 
 
 def preload(vocabulary: Vocabulary) -> None:
@@ -47,6 +65,7 @@ def render_chat(
     """
     if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
         raise ValueError("messages must be a non-empty list of objects, each with a 'role'")
+    check_kwargs(kwargs)
     if not append:
         parts = _render(vocabulary, messages, tools, kwargs, special)
         return vocabulary.tokenize_parts(parts, is_prompt=True)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from vllm_aici.api.service import Description, RunRequest, request_info
 from vllm_aici.api.stream import RunStream
 from vllm_aici.backends.llamacpp.engine import Engine, Listener
-from vllm_aici.controller.chat import render_chat
+from vllm_aici.controller.chat import check_kwargs, render_chat
 from vllm_aici.core.conversation import pack_conversation
 from vllm_aici.core.events import Penalties, RunSpec
 from vllm_aici.core.run import Run
@@ -114,6 +114,7 @@ class LlamaService:
             tools, kwargs = body.tools or None, body.chat_template_kwargs
             render = partial(render_chat, vocabulary, messages, tools, kwargs=kwargs)
         try:
+            check_kwargs(body.chat_template_kwargs)  # beside a prompt, they are for `chat()`
             return await asyncio.to_thread(render)
         except ValueError as error:
             raise Refusal(f"bad prompt or messages: {error}") from None

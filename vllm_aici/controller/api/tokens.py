@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from vllm_aici.controller.chat import render_chat
+from vllm_aici.controller.chat import FIXED_KWARGS, render_chat
 from vllm_aici.controller.checks import as_bytes, check_tokens
 from vllm_aici.controller.session import current
 from vllm_aici.generation import tokenset
@@ -99,5 +99,8 @@ def chat(
     The messages stay text, unless `special` lets them spell the template's markers.
     """
     session = current()
-    kwargs = {**json.loads(session.link.chat.template_kwargs), **(chat_template_kwargs or {})}
+    # vLLM's own routes take these too, where they concern the request's prompt alone.
+    inherited = json.loads(session.link.chat.template_kwargs)
+    kwargs = {name: value for name, value in inherited.items() if name not in FIXED_KWARGS}
+    kwargs.update(chat_template_kwargs or {})
     return render_chat(session.vocabulary, messages, tools, append, session.tokens, kwargs, special)
