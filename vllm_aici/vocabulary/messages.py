@@ -12,6 +12,9 @@ _TEXT_FIELDS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
+# A message with one of these needs no content.
+_SAYING = "tool_calls", "function_call", "refusal", "reasoning", "reasoning_content", "tools"
+_LABELS = "role", "name", "tool_call_id"
 
 
 def loops_over_content(template: nodes.Template) -> bool:
@@ -45,7 +48,7 @@ def _source(node: nodes.Node | None) -> Any:
 def for_template(
     messages: Sequence[Mapping[str, Any]], as_parts: bool, knows_developer: bool
 ) -> list[dict[str, Any]]:
-    """Raises `ValueError` for content that is not text."""
+    """Raises `ValueError` for content that is missing or not text."""
     converted = [{**message, "content": _texts(message)} for message in messages]
     if not knows_developer and any(message["role"] == "developer" for message in converted):
         converted = _with_one_system_message(converted)
@@ -64,12 +67,22 @@ def for_template(
 
 
 def _texts(message: Mapping[str, Any]) -> list[str]:
+    if "content" not in message and not any(map(message.get, _SAYING)):
+        _check_is_meant_empty(message)
     content = message.get("content")
     if not content and message.get("refusal"):
         content = message["refusal"]
     if content is None:
         return []
     return list(map(_text, content if isinstance(content, list | tuple) else [content]))
+
+
+def _check_is_meant_empty(message: Mapping[str, Any]) -> None:
+    """Clients leave out a null, which is the content of an empty reply or result."""
+    others = [key for key, value in message.items() if value and key not in _LABELS]
+    if others or message["role"] not in ("assistant", "tool"):
+        hint = f"; it has {others[0]!r:.80}" if others else ""
+        raise ValueError(f"a message of role {message['role']!r:.80} has no 'content'{hint}")
 
 
 def _text(part: Any) -> str:

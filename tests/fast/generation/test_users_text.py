@@ -111,3 +111,15 @@ def test_template_arguments_that_would_be_ignored(kwargs, monkeypatch):
         f"import pyaici.server as a\nasync def f(): a.set_result(a.chat({messages}))\na.start(f())"
     )
     assert testing.run(source, tokenizer=BYTES.spec, check=True).result == plain
+
+
+def test_a_message_without_content():
+    for role in "user", "assistant":
+        with pytest.raises(ValueError, match=f"'{role}' has no 'content'; it has 'contnet'"):
+            render_chat(BYTES, [{"role": role, "contnet": "x"}])
+    with pytest.raises(ValueError, match=r"'user' has no 'content'$"):
+        render_chat(BYTES, [{"role": "user"}])
+    call = {"function": {"name": "f", "arguments": "{}"}}
+    for fields in {}, {"annotations": []}, {"tool_calls": [call], "id": "1"}, {"refusal": "No"}:
+        assert render_chat(BYTES, [{"role": "assistant", **fields}])
+    assert render_chat(BYTES, [{"role": "tool", "tool_call_id": "1"}])
