@@ -197,6 +197,15 @@ def test_bad_requests(server, fields, status, message):
     assert re.search(message, response.json()["error"]["message"])
 
 
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/run"])
+@pytest.mark.parametrize("half", [r"\ud800", r"\uDC00"])
+def test_a_lone_surrogate_is_named(server, path, half):
+    body = rf'{{"prompt": "\ud83d\ude00 \\ud801", "stop": "{half}"}}'
+    response = server.http.post(path, content=body, headers={"content-type": "application/json"})
+    assert response.status_code == 400
+    assert f"{half} is a lone surrogate" in response.text
+
+
 def test_fields_that_ask_for_nothing_and_the_developer_role(server):
     def ids(role, **fields):
         messages = [{"role": role, "content": "Be brief."}, *CAPITAL]

@@ -1,5 +1,6 @@
 """Reads request bodies, within a limit."""
 
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,6 +12,10 @@ from vllm_aici.errors import Refusal
 from vllm_aici.text import check_keys, decode_text
 
 Body = TypeVar("Body")
+# A backslash, a surrogate pair, or else half of one.
+_ESCAPE = re.compile(
+    rb"\\\\|\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(\\ud[89a-f][\da-f]{2})", re.IGNORECASE
+)
 
 
 async def read_body(request: Request, limit: int, what: str) -> bytes:
@@ -32,7 +37,15 @@ def decode_json(body: bytes, kind: type[Body]) -> Body:
         check_keys(text)
         return msgspec.json.decode(text, type=kind)
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"bad request: {str(error)[:300]}") from None
+        cause = str(error)[:300]
+        # msgspec has several messages for this, and some mislead.
+        if type(error) is msgspec.DecodeError and (half := _lone_surrogate(body)):
+            cause = f"{half} is a lone surrogate: half of a UTF-16 pair, and not a character"
+        raise Refusal(f"bad request: {cause}") from None
+
+
+def _lone_surrogate(body: bytes) -> str:
+    return next((match[1].decode() for match in _ESCAPE.finditer(body) if match[1]), "")
 
 
 def inspecting(receive: Receive, inspect: Callable[[bytes], None]) -> Receive:
