@@ -184,6 +184,11 @@ def test_a_controllers_error_ends_its_request_alone(server):
             "json_schema does not take 'required'",
         ),
         ({"chat_template_kwargs": {"add_generation_prompt": False}}, 400, "cannot set"),
+        (
+            {"response_format": {"type": "json_object", "schema": {"type": 1}}},
+            400,
+            "^response_format: bad JSON Schema",
+        ),
         ({"best_of": 2}, 400, "does not support 'best_of'"),
         ({"controller": "json"}, 400, "inside vllm_xargs"),
         ({"vllm_xargs": {"controller": "nope"}}, 400, "unknown controller"),

@@ -18,6 +18,7 @@ class Program(Value, frozen=True):
     path: str = ""
     builtin: bool = False  # our own code, which may share a process with other runs
     name: str = ""  # what the request called it
+    stands_in: bool = False  # the request named no controller, so errors name none
 
 
 class Entry(Value, frozen=True):
@@ -64,10 +65,12 @@ class Stack(Value, frozen=True):
         if depth < self.private:
             return f"the preset {self.preset}"
         program = self.inner[depth - 1].program if depth else outermost
-        return program.name or program.filename
+        return "the request" if program.stands_in else program.name or program.filename
 
     def names(self, outermost: Program | None, depth: int = 0) -> list[str]:
         """For errors: the entries from `depth` on, and then the reply's format."""
+        if outermost and outermost.stands_in and self.options.format:
+            outermost = None
         depths = range(depth, 1 + len(self.inner))
         names = [self.name_of(outermost, each) for each in depths] if outermost else []
         return [*dict.fromkeys(names), *([self.options.format.name] if self.options.format else [])]

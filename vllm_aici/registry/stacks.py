@@ -28,6 +28,7 @@ _PLAIN = Program(
     b"import pyaici.server as aici\naici.log_level = 0\naici.start(aici.rest())\n",
     builtin=True,
     name="none",
+    stands_in=True,
 )
 
 
