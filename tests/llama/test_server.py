@@ -189,6 +189,7 @@ def test_a_controllers_error_ends_its_request_alone(server):
             400,
             "^response_format: bad JSON Schema",
         ),
+        ({"prompt": []}, 400, "prompt is an empty list"),
         ({"best_of": 2}, 400, "does not support 'best_of'"),
         ({"controller": "json"}, 400, "inside vllm_xargs"),
         ({"vllm_xargs": {"controller": "nope"}}, 400, "unknown controller"),

@@ -111,7 +111,9 @@ def _is_no_op(name: str, value: Any, chat: bool) -> bool:
 
 
 def _prompts(value: Any) -> list[Any]:
-    several = isinstance(value, list) and value and not isinstance(value[0], int)
+    if value == []:
+        raise Refusal("prompt is an empty list; give at least one prompt or token id")
+    several = isinstance(value, list) and not isinstance(value[0], int)
     try:
         return msgspec.convert(value if several else [value], list[str | list[Token]])
     except msgspec.ValidationError:
