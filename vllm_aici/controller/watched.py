@@ -26,6 +26,10 @@ class Watched:
         return self._generation.stop
 
     @property
+    def is_constrained(self) -> bool:
+        return self._generation.constraint is not None
+
+    @property
     def floor(self) -> int:
         """The first position that can still change."""
         return max(self._session.settled, self._instruction.start)

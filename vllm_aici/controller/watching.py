@@ -297,7 +297,18 @@ class Watch:
         # A reply that has become too short for `min_tokens` loses its EOS, and goes on.
         if position + len(tokens) - len(session.prompt) >= session.link.stack.options.min_tokens:
             tokens += session.tokens[self._before_eos() :]
-        watched.revise(position, tokens)
+        try:
+            watched.revise(position, tokens)
+        except RuntimeError as error:
+            if not watched.is_constrained:
+                raise
+            link = session.link
+            # The client learns nothing of a preset's arguments.
+            text = "" if link.private else f" with {new.decode(errors='replace')[:80]!r}"
+            raise RuntimeError(
+                f"{link.name_of(self._depth)} has to replace text{text}, which the constraint "
+                f"in force refuses: {error}"
+            ) from None
         return True
 
     def _finish(self, watched: Watched | None, reply: Reply) -> bool:

@@ -237,6 +237,14 @@ def test_a_secret_that_cannot_be_replaced_is_not_streamed(inner):
     assert "P" not in result.reply
 
 
+def test_a_placeholder_that_the_constraint_refuses_is_named():
+    redact = {"name": "redact", "arg": {"phrases": ["Paris"]}}
+    result = inside(redact, python("await gen_text(regex='[a-zP ]{12}')"), "to Paris and")
+    cause = "redact has to replace text with '[REDACTED]', which the constraint in force refuses"
+    assert cause in result.forks[0].error
+    assert "P" not in result.reply
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_redact_leaves_the_prompt_alone_under_heal(order):
     stack = [{"name": "redact", "arg": {"phrases": ["ab"]}}, {"name": "heal"}][::order]
