@@ -4,8 +4,9 @@
 """
 
 import inspect
+import math
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack
@@ -124,6 +125,9 @@ class _Base:
     ) -> httpx.Request:
         if unknown := options.keys() - RunOptions.__optional_keys__:
             raise TypeError(f"unknown run option {min(unknown)!r}")
+        check_numbers(options)
+        if isinstance(controller, os.PathLike) or isinstance(arg, os.PathLike):
+            raise TypeError("a run takes no path: pass the file's text to pyctrl, or upload it")
         body: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         if "input" in body:
             body["controller_input"] = _as_text(body.pop("input"))
@@ -352,6 +356,13 @@ def _header_value(key: str) -> str:
     if not (key.isascii() and key.isprintable()):  # httpx would quote the key in its error
         raise ValueError("a key must be printable ASCII")
     return key
+
+
+def check_numbers(options: Mapping[str, Any]) -> None:
+    """JSON would turn these into null, which asks for the default."""
+    for name, value in options.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ValueError(f"{name} must be a finite number, not {value}")
 
 
 def _as_text(value: Any) -> str:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from msgspec.structs import replace
 
+from pyaici.client import check_numbers
 from pyaici.errors import AiciError, APIError
 from pyaici.results import Transcript as Reader
 from pyaici.typed.modules import check_needs
@@ -64,6 +65,7 @@ class Offline:
             )
 
     def _prepare(self, options: dict[str, Any], reader: Reader) -> "_Run":
+        check_numbers(options)
         fields = {"controller": "pyctrl", "controller_arg": self._source, **options}
         fields |= {"controller_input": fields.pop("input"), "stream": bool(self._on_ask)}
         try:

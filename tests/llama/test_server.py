@@ -232,6 +232,15 @@ def test_fields_that_ask_for_nothing_and_the_developer_role(server):
         ids("system", min_tokens=1)
 
 
+def test_the_client_refuses_what_json_cannot_carry(server, tmp_path):
+    with pyaici.Client(str(server.http.base_url), timeout=30) as client:
+        with pytest.raises(ValueError, match="temperature must be a finite number, not nan"):
+            client.run("none", temperature=float("nan"), max_tokens=1)
+        for arguments in [tmp_path], ["pyctrl", tmp_path]:
+            with pytest.raises(TypeError, match="a run takes no path"):
+                client.run(*arguments)
+
+
 def test_the_responses_api_points_to_chat(server):
     with pytest.raises(openai.NotFoundError, match="no /v1/responses; use /v1/chat/completions"):
         server.openai.responses.create(model=server.model, input="Hi")
