@@ -26,6 +26,7 @@ from vllm_aici.backends.vllm.api_server.presets import serve_as_models
 from vllm_aici.backends.vllm.engine.carriers import SPEC_KEY
 from vllm_aici.backends.vllm.reasoning import reasoning_markers
 from vllm_aici.backends.vllm.setup import config_of, tokenizer_spec
+from vllm_aici.controller.chat import check_kwargs
 from vllm_aici.core.conversation import pack_conversation
 from vllm_aici.core.events import RunSpec
 from vllm_aici.core.sampling import resolve
@@ -115,6 +116,7 @@ class VllmService:
         if body.messages == []:
             raise Refusal("messages must be a list of at least one message")
         try:
+            check_kwargs(body.chat_template_kwargs)
             if body.messages is None:
                 asked = TokenizeCompletionRequest(prompt=body.prompt or "")
                 reply = await self._tokenization.create_tokenize(asked, request)
