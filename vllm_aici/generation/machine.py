@@ -99,7 +99,8 @@ class Generation:
             return
         if due and due.lease and due.hold is None and not sampled.retold:
             self._writing.settle(len(self.output.sent) - 1)
-        self._take_all(sampled.tokens)
+        # A watch's repair comes in place of a draw, and has only kept to a constraint of its own.
+        self._take_all(sampled.tokens, may_stray=due is not None and sampled.retold)
 
     def end(self) -> bool:
         """End here as EOS would, but with no token. If a check objects, go back and say so."""
@@ -208,14 +209,16 @@ class Generation:
 
     # Taking a token.
 
-    def _take_all(self, tokens: list[int]) -> None:
+    def _take_all(self, tokens: list[int], may_stray: bool = False) -> None:
+        """With `may_stray`, the text is drawn anew from the first that the constraint forbids."""
         writing = self._writing
         for token in tokens:
-            if writing.tokens_left == 0 or writing.room_left == 0 or not self._take(token):
+            is_full = writing.tokens_left == 0 or writing.room_left == 0
+            if is_full or not self._take(token, may_stray):
                 self._drafts = ()
                 return
 
-    def _take(self, token: int) -> bool:
+    def _take(self, token: int, may_stray: bool) -> bool:
         """Add a token to the output. Return whether the generation simply goes on."""
         writing, output, generate = self._writing, self.output, self._generate
         is_stop_id = token in generate.stop_ids
@@ -236,7 +239,7 @@ class Generation:
             self._finish_at_limit("max_bytes", token)
         elif generate.max_words is not None and output.passes_words(token, generate.max_words):
             self._finish_at_limit("max_words", token)
-        else:
+        elif not may_stray or self.constraint is None or self.constraint.token_allowed(token):
             return self._append(token)
         return False
 

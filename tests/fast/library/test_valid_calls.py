@@ -1,5 +1,7 @@
 """`valid-calls`, on a scripted model that wants a wrong call, and failing that a right one."""
 
+import json
+
 import pytest
 
 from pyaici import testing
@@ -76,3 +78,13 @@ def test_it_steps_aside():
     assert run("hermes", reply("hermes", [("rain", {})]), max_tokens=40) == ([("rain", None)], 0)
     bad = [{"type": "function", "function": {"name": "now", "parameters": {"$ref": "#/nowhere"}}}]
     assert run("hermes", reply("hermes", CALLS[1:]), tools=bad) == (CALLS[1:], 0)
+
+
+def test_a_repair_keeps_to_the_requests_own_grammar_for_calls():
+    """vLLM's grammar for `tool_choice` fixes the spaces in a call, and lets any arguments by."""
+    begin, end = '<tool_call>\n{"name": "weather", "arguments": ', "}\n</tool_call>"
+    tag = {"type": "tag", "begin": begin, "content": {"type": "json_schema", "json_schema": True}}
+    wanted = {"type": "structural_tag", "format": {**tag, "end": end}}
+    right = begin + json.dumps(OSLO[0][1])
+    texts = begin + "3" + end, right + "\n" + end, right + end
+    assert run("hermes", *texts, response_format=wanted) == (OSLO, 1)
