@@ -84,6 +84,13 @@ def test_a_preset_s_failure_is_the_server_s_on_every_endpoint(operator):
         assert kinds & {500, "server_error", "api_error", "internal_error"}, error
 
 
+@pytest.mark.parametrize("model", ["guarded", "banned"])
+def test_json_object_that_is_false_is_refused(operator, model):
+    operator.write({"banned": [ban("zqxj")]})
+    refused = operator.post(model=model, structured_outputs={"json_object": False})
+    assert refused.status_code == 400 and "json_object must be" in refused.text
+
+
 def test_run_renders_tools(operator):
     tools = [{"type": "function", "function": {"name": "wave"}}]
     run = operator.server.client.run("none", tools=tools, max_tokens=1, **QUESTION)

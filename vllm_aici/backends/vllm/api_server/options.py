@@ -80,6 +80,8 @@ def format_of(asked: StructuredOutputsParams, config: Any) -> Format:
     whitespace = not (asked.disable_any_whitespace or server.disable_any_whitespace)
     if asked.structural_tag is not None:
         return Format("structural_tag", asked.structural_tag, _TAG_SOURCES, whitespace, guidance)
+    if asked.json_object is False:
+        raise Refusal("structured_outputs.json_object must be true; for no format, leave it out")
     schema = {"type": "object"} if asked.json is None else asked.json
     guidance = guidance or (server.backend == "auto" and _is_beyond_xgrammar(schema))
     if asked.disable_additional_properties or server.disable_additional_properties:
