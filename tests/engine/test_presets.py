@@ -84,6 +84,15 @@ def test_a_preset_s_failure_is_the_server_s_on_every_endpoint(operator):
         assert kinds & {500, "server_error", "api_error", "internal_error"}, error
 
 
+def test_an_empty_preset_leaves_to_vllm_what_no_run_can_do(operator):
+    operator.write({"banned": [ban("zqxj")]})
+    fields = {"structured_outputs": {"choice": ["yes"]}, "logprobs": True, "logprob_token_ids": [5]}
+    assert operator.text(**fields) == "yes"
+    for own in {"model": "banned"}, {"prediction": {"type": "content", "content": "yes"}}:
+        refused = operator.post(**fields, **own)
+        assert refused.status_code == 400 and "logprob_token_ids" in refused.text
+
+
 @pytest.mark.parametrize("model", ["guarded", "banned"])
 def test_json_object_that_is_false_is_refused(operator, model):
     operator.write({"banned": [ban("zqxj")]})

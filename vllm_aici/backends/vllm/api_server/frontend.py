@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor
@@ -65,23 +66,28 @@ class Frontend:
         extra = getattr(params, "extra_args", None) or {}
         exchange = current_exchange.get()
         preset = (exchange.assignment if exchange else self.presets.table.assign()).enforced
-        if preset and not preset.entries and not getattr(params, "structured_outputs", None):
-            preset = None  # an empty preset is there to give drafts to replies that have a format
+        preset = preset if conversions.covers(preset, params) else None
         is_new = isinstance(params, SamplingParams) and type(extra.get(SPEC_KEY)) is not bytes
-        if is_new and (preset or any(key in extra for key in _OURS)):
+        asks_for_run = any(key in extra for key in _OURS)
+        if is_new and (preset or asks_for_run):
             self._check_key()  # first, or a refusal would tell a stranger which tags exist
             if is_prefill_leg(params, self._vllm_config):
                 return process(as_prefill_leg(params))
             try:
                 request = self._make_carrier(request_id, params, preset, process)
-            except Refusal as refusal:
-                overload.record_refusal(refusal)
-                raise to_exception(refusal) from None
+            except (Refusal, VLLMValidationError) as error:
+                if preset and not (preset.entries or asks_for_run):
+                    return process(params)  # it loses only its drafts, and vLLM is its judge
+                if not isinstance(error, Refusal):
+                    raise
+                overload.record_refusal(error)
+                raise to_exception(error) from None
         else:
             request = process(params)
-        if type((getattr(request.params, "extra_args", None) or {}).get(SPEC_KEY)) is bytes:
-            self._check_key()
-            check_request(request)
+            if _is_carrier(request):
+                self._check_key()
+                check_request(request)
+        if _is_carrier(request):
             check_sampling(request.params)
         return request
 
@@ -104,8 +110,9 @@ class Frontend:
         structured, params.structured_outputs = params.structured_outputs, None
         reply_format = structured and format_of(structured, self._vllm_config)
         request = process(params)
-        outcomes.expect(request)
+        check_request(request)
         options = reply_options(request.params, reply_format, self._vllm_config)
+        outcomes.expect(request)
         spec = msgspec.structs.replace(
             resolved.spec(options, prediction),
             reply=True,
@@ -126,6 +133,10 @@ class Frontend:
         except Refusal as refusal:
             overload.record_refusal(refusal)
             raise to_exception(refusal) from None
+
+
+def _is_carrier(request: EngineCoreRequest) -> bool:
+    return type((getattr(request.params, "extra_args", None) or {}).get(SPEC_KEY)) is bytes
 
 
 @functools.cache
