@@ -6,7 +6,6 @@ import importlib.metadata
 import logging
 import pickle
 import subprocess
-from contextvars import Context
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -21,7 +20,6 @@ from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.app import build_app
-from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
 from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
 from vllm.exceptions import VLLMValidationError
@@ -39,15 +37,12 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from tests.engine.scripted.engine import model_folder
 from tests.engine.serving import MODEL
-from vllm_aici.api.exchange import Exchange, current_exchange
 from vllm_aici.backends.vllm import hooks
 from vllm_aici.backends.vllm.api_server import frontend
 from vllm_aici.backends.vllm.engine.carriers import TRUNCATION_KEY
 from vllm_aici.backends.vllm.support import check_modes, check_request
 from vllm_aici.plugin import UNTESTED_VARIABLE, check_vllm_version
 from vllm_aici.protocol import Sampling
-from vllm_aici.registry.presets import Table
-from vllm_aici.registry.stacks import Preset
 
 
 def engine_config(plugin=True, **options):
@@ -238,15 +233,6 @@ def test_an_offline_greedy_request_keeps_its_truncation_for_its_controller():
     kept = msgspec.msgpack.decode(params.extra_args[TRUNCATION_KEY], type=Sampling)
     assert (kept.top_k, kept.top_p, named) == (3, 0.5, {"controller": "json"})
     assert SamplingParams(temperature=0, top_k=3).extra_args is None
-
-
-@pytest.mark.parametrize("asked", [None, {"type": "json_object"}])
-def test_a_stream_under_an_empty_preset_waits_for_a_429_if_it_has_a_format(asked):
-    frontend._install()
-    exchange, context = Exchange(Table({"drafts": Preset("drafts", [])}, "drafts")), Context()
-    context.run(current_exchange.set, exchange)
-    context.run(CompletionRequest(prompt="a", response_format=asked).to_sampling_params, 9)
-    assert exchange.expects_runs == bool(asked)
 
 
 @pytest.mark.parametrize("kind", [TranscriptionRequest, TranslationRequest])

@@ -136,10 +136,15 @@ def test_limits_keys_and_tags_across_a_restart(tiny_server, tmp_path):
         with contextlib.ExitStack() as busy:
             first = busy.enter_context(stream(server, BUSY))
             next(event for event in first if event.get("forks"))
-            with stream(server, greeter) as second:
+            with stream(server, greeter) as second, ThreadPoolExecutor(1) as thread:
                 eventually(lambda: server.metric("vllm:aici_queued_runs") == 1)
                 assert_full(server, greeter)
+                # One that is a run only for its drafts waits, as it would in stock.
+                guess = {"prompt": "hi", "prediction": {"type": "content", "content": "ho"}}
+                patient = thread.submit(server.http.post, "/v1/completions", json=guess)
+                eventually(lambda: server.metric("vllm:aici_queued_runs") == 2)
                 busy.close()
+                assert patient.result().status_code == 200
                 assert "".join(f["text"] for e in second for f in e.get("forks", [])) == "hello "
         eventually(server.is_idle)
 

@@ -39,7 +39,7 @@ class RunSpec(Value, frozen=True):
     can_ask: bool = False
     empty_prompt: bool = False  # the request's one token stands in for none
     ignore_eos: bool = True  # without a program only
-    patient: bool = False  # waits in a queue of any length, since its caller cannot try again
+    patient: bool = False  # waits in a queue of any length, since its caller expects no 429
     chat: ChatFormat = ChatFormat()
     # vLLM finds these two in its own request instead.
     priority: int = 0  # the lowest goes first

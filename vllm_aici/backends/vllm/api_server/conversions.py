@@ -44,11 +44,6 @@ def truncation(request: Any) -> dict[str, bytes]:
     return {TRUNCATION_KEY: msgspec.msgpack.encode(values)}
 
 
-def covers(preset: stacks.Preset | None, params: Any) -> bool:
-    """An empty preset is there to give drafts to replies that have a format."""
-    return bool(preset and (preset.entries or getattr(params, "structured_outputs", None)))
-
-
 def _keep_truncation(verify: Any, params: SamplingParams) -> None:
     """This is the last call before a greedy request's values are reset."""
     verify(params)
@@ -83,11 +78,9 @@ def _to_sampling_params(convert: Any, request: Any, *args: Any, **kwargs: Any) -
     except Refusal as refusal:
         raise VLLMValidationError(str(refusal)) from None
     params, has_controller = convert(request, *args, **kwargs), _has_controller(request.vllm_xargs)
-    exchange = current_exchange.get()
-    is_covered = exchange and covers(exchange.assignment.enforced, params)
-    if prediction or has_controller or is_covered:
+    if prediction or has_controller:
         overload.expect_runs()
-    if exchange:
+    if exchange := current_exchange.get():
         exchange.has_prediction = asked is not None
     if has_controller or (exchange and exchange.assignment.side == "shadow"):
         params = conversation.attach(request, params)

@@ -66,7 +66,8 @@ class Frontend:
         extra = getattr(params, "extra_args", None) or {}
         exchange = current_exchange.get()
         preset = (exchange.assignment if exchange else self.presets.table.assign()).enforced
-        preset = preset if conversions.covers(preset, params) else None
+        if preset and not preset.entries and not getattr(params, "structured_outputs", None):
+            preset = None  # an empty preset is there to give drafts to replies that have a format
         is_new = isinstance(params, SamplingParams) and type(extra.get(SPEC_KEY)) is not bytes
         asks_for_run = any(key in extra for key in _OURS)
         if is_new and (preset or asks_for_run):
@@ -116,7 +117,7 @@ class Frontend:
         spec = msgspec.structs.replace(
             resolved.spec(options, prediction),
             reply=True,
-            patient=not self.is_served,
+            patient=not (self.is_served and resolved.entries),  # stock would queue it too
             top_logprobs=options.logprobs,
             request_id=request_id,
         )
