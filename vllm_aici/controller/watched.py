@@ -1,11 +1,14 @@
 """Joins the generation machine to the watches in force, whose verdicts it carries out."""
 
+from collections.abc import Callable
+
 from msgspec import structs
 
 from vllm_aici.controller.session import Session
 from vllm_aici.generation.constraints import Constraint
 from vllm_aici.generation.instruction import Generate
 from vllm_aici.generation.machine import Generation
+from vllm_aici.generation.retries import DeadEnd
 from vllm_aici.generation.stops import Stop
 from vllm_aici.protocol import Sample, Sampled, Splice
 
@@ -20,6 +23,7 @@ class Watched:
         self._generation = generation
         self._instruction = instruction
         self._repair: tuple[Constraint, bytes, float | None] | None = None
+        self._give_up: Callable[[], None] | None = None  # of the watch that last refused a text
 
     @property
     def stop(self) -> Stop | None:
@@ -36,7 +40,15 @@ class Watched:
 
     def next(self) -> Splice | Sample | Stop:
         while True:
-            action = self._generation.next()
+            try:
+                action = self._generation.next()
+            except DeadEnd:
+                if not (give_up := self._give_up):
+                    raise
+                self._give_up = None
+                self._generation.relent()
+                give_up()
+                continue
             reason, self.reason = self.reason, ""
             if isinstance(action, Splice):
                 return structs.replace(action, reason=action.reason or reason)
@@ -57,7 +69,9 @@ class Watched:
     def revise(self, position: int, tokens: list[int]) -> None:
         self._generation.revise(self._count(position), tokens)
 
-    def refuse(self, position: int, only_one: bool) -> None:
+    def refuse(self, position: int, only_one: bool, give_up: Callable[[], None]) -> None:
+        """If no other text turns out to be possible, it is allowed again, after `give_up`."""
+        self._give_up = give_up
         first, end = self._count(position), len(self._generation.output.tokens)
         self._generation.refuse(first, min(first + 1, end) if only_one else end, self.reason)
 

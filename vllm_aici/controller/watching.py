@@ -256,7 +256,7 @@ class Watch:
         self.retries_left -= 1
         self._temperature = retry.temperature
         if not (retry.insert or retry.constraint) and (retry.avoid or not retry.temperature):
-            watched.refuse(position, retry.avoid)
+            watched.refuse(position, retry.avoid, self._give_up)
             return True
         forced = session.vocabulary.tokenize(leftover + as_spelled(retry.insert))
         if (constraint := retry.constraint) is not None:
@@ -264,6 +264,11 @@ class Watch:
             watched.follow(constraint, closer, retry.temperature)
         watched.revise(position, forced)
         return True
+
+    def _give_up(self) -> None:
+        self.retries_left = 0
+        with self._session.link.calling_back(self._depth):
+            self._session.link.warn("a fault went through, because no other text is allowed there")
 
     def _replace(self, watched: Watched | None, replace: Replace, reply: Reply) -> bool:
         session, reader = self._session, self._reader

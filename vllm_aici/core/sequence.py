@@ -116,7 +116,7 @@ class Sequence:
         self.drafter.rewind(0)
         self.prompt_len = self.settled = self.prompt_kept = self.unfed = len(prompt)
 
-    def splice(self, backtrack: int, tokens: list[int]) -> None:
+    def splice(self, backtrack: int, tokens: list[int], keeps_seed: bool = False) -> None:
         kept = len(self) - backtrack
         self.heeds_guesses &= not self.guess
         if not kept:
@@ -132,7 +132,7 @@ class Sequence:
         self.states = cut_to(self.states, kept)
         self.prompt_kept = min(self.prompt_kept, kept)
         self.given = self.given.after(kept, 0)
-        if backtrack:
+        if backtrack and not keeps_seed:
             # Noise depends on seed and position, so the same seed would repeat the same mistake.
             self.reseed("backtrack")
         self.discard_draws()

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from vllm_aici.generation import tails
 from vllm_aici.generation.checks import Check, Fault
 from vllm_aici.generation.constraints import Constraint
-from vllm_aici.generation.exclusions import Node
+from vllm_aici.generation.exclusions import Exclusions, Node
 from vllm_aici.generation.instruction import Generate
 from vllm_aici.generation.output import Output
 from vllm_aici.generation.planner import Planner
@@ -81,7 +81,7 @@ class Generation:
             if splice.backtrack and self._faults_told < self._retries.count:
                 self._faults_told = self._retries.count
                 reason = self._retries.reason[:200].encode(errors="replace").decode()
-                return replace(splice, reason=reason)
+                return replace(splice, reason=reason, keeps_seed=self._retries.is_late_mask)
             return splice
         if self._due is not None:
             return self._due
@@ -130,6 +130,10 @@ class Generation:
         writing.go_back(end)
         fault = Fault(output.length_of(first), len(output.text) + (last is not None), reason)
         self._detour = self._retries.rule_out(fault, last, first)
+
+    def relent(self) -> None:
+        """After a `DeadEnd`: allow again all that was ruled out."""
+        self._writing.exclusions = Exclusions(self._vocabulary)
 
     def _reopen(self, count: int, end: int | None = None) -> int:
         """Return how many tokens up to `end`, or else `count`, are as the checks saw them."""

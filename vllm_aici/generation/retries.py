@@ -24,6 +24,11 @@ _PLAUSIBLE = 0.05
 # A failed text has other spellings in tokens, which are weighed as the model comes to them.
 _MAX_RESPELLINGS = 32
 _NOTHING_LEFT = -1000.0  # a bias. It is finite, since there may be no other token
+_NO_TEXT = "no text can be written here, because of {}"
+
+
+class DeadEnd(RuntimeError):
+    """Every way on from the text that must stay has been ruled out."""
 
 
 class _Left(NamedTuple):
@@ -38,6 +43,8 @@ class Retries:
         self._writing = writing
         self.reason = ""  # of the latest fault
         self.count = 0  # of faults
+        # One wrong byte is a mask that came late, and nothing is written again.
+        self.is_late_mask = False
         self._temperature: float | None = None
         self._respellings = 0  # that may still be weighed
 
@@ -56,7 +63,7 @@ class Retries:
         if is_doomed and fault.start < fault.end:
             count = output.tokens_before(fault.end - 1) + 1
         if count <= writing.floor:
-            raise RuntimeError(f"no text can be written here, because of {fault.reason}")
+            raise RuntimeError(_NO_TEXT.format(fault.reason))
         culprit = min(output.tokens_before(fault.start) if culprit is None else culprit, count - 1)
         first = max(culprit, writing.floor)
         tokens = output.tokens[first:count]
@@ -65,9 +72,8 @@ class Retries:
         nodes, origin = exclusions.trace(first, tokens), output.length_of(first)
         ahead = [node for at in range(first, count) if (node := exclusions.at(at))]  # of each token
         self.reason, self.count = fault.reason, self.count + 1
-        # One wrong byte is a mask that came late, and nothing is written again.
-        is_retry = fault.end - fault.start != 1
-        self._temperature = writing.generate.retry_temperature if is_retry else None
+        self.is_late_mask = fault.end - fault.start == 1
+        self._temperature = None if self.is_late_mask else writing.generate.retry_temperature
 
         is_weighed = not fault.avoid and len(tokens) > 1
         if (is_weighed or fault.ways) and fault.start >= origin:
@@ -92,6 +98,8 @@ class Retries:
 
     def leave_dead_end(self) -> None:
         """No token can follow the output."""
+        if len(self._writing.output.tokens) <= self._writing.floor:
+            raise DeadEnd(_NO_TEXT.format(self.reason))
         length = len(self._writing.output.text)
         self.rule_out(Fault(length, length, self.reason))
 

@@ -27,6 +27,8 @@ class Splice(Message, frozen=True):
     generated: bool = False  # it is part of a generation, and no text of the controller's own
     is_prompt: bool = False  # `max_tokens` does not count it, unless it is sent as a linear reply
     reason: Name = ""  # why a check has sent the text back, for the client to see
+    # The first token is drawn again under a narrower mask, as if that had held from the start.
+    keeps_seed: bool = False
 
 
 def splice_for(token: int, splices: list[Splice]) -> Splice | None:

@@ -15,25 +15,26 @@ def record(required=(), **properties):
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
-def complete(server, prompt, **body):
+def complete(server, prompt, temperature=0, **body):
     completion = server.openai.completions.create(
         model=server.model,
         prompt=prompt,
         max_tokens=60,
-        temperature=0,
+        temperature=temperature,
         timeout=200,
         extra_body=body,
     )
     return completion.choices[0].text
 
 
-def ours(server, schema, prompt):
+def ours(server, schema, prompt, **body):
     arg = json.dumps({"schema": schema})
-    return complete(server, prompt, vllm_xargs={"controller": "json", "controller_arg": arg})
+    xargs = {"controller": "json", "controller_arg": arg}
+    return complete(server, prompt, vllm_xargs=xargs, **body)
 
 
-def stock(server, schema, prompt):
-    return complete(server, prompt, structured_outputs={"json": schema})
+def stock(server, schema, prompt, **body):
+    return complete(server, prompt, structured_outputs={"json": schema}, **body)
 
 
 @pytest.mark.parametrize(
@@ -67,3 +68,10 @@ def test_what_we_allow_beyond_stock_leads_no_model_astray(server):
             return list(pool.map(lambda case: side(server, case[0], f"{case[1]}\n" * 5), cases))
 
     assert replies(ours) == replies(stock)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_backslash_that_is_taken_back_leaves_a_seeded_reply_as_stocks(server, seed):
+    schema = record(["word"], word=STRING | {"pattern": "^[a-z ]{1,30}$"})
+    prompt, drawn = '{"word": "one\\ntwo"}\n' * 5, {"temperature": 1, "seed": seed}
+    assert ours(server, schema, prompt, **drawn) == stock(server, schema, prompt, **drawn)

@@ -108,6 +108,12 @@ def test_a_loop_is_broken_off(end):
     assert run("no-loops", (SENTENCE + end) * 20, messages=asked)[1] == 0
 
 
+def test_a_loop_that_the_format_demands_goes_through():
+    text = (SENTENCE + "\n") * 20
+    demanded = {"type": "structural_tag", "format": {"type": "const_string", "value": text}}
+    assert run("no-loops", text, response_format=demanded)[0] == text
+
+
 def test_a_list_that_repeats_one_short_item_is_ended():
     items = [f"{number}. Be kind now.\n" for number in range(1, 60)]
     assert run("no-loops", "".join(items)) == ("".join(items[:19]), 1)

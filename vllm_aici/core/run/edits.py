@@ -116,7 +116,7 @@ def apply_splice(run: RunState, sequence: Sequence, splice: p.Splice, unreported
     tokens = splice.ff_tokens[:room]
     run.context.checks.tokens(tokens)
     if backtrack or tokens:
-        sequence.splice(backtrack, tokens)
+        sequence.splice(backtrack, tokens, splice.keeps_seed)
         sequence.given = given
         options, is_own = run.spec.stack.options, not (splice.generated or sequence.has_searched)
         if is_own and (options.stop or options.stop_token_ids):
