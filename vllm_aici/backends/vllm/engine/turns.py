@@ -2,7 +2,7 @@
 
 Under the asynchronous scheduler a crowd slows every step in two ways: its drafts add positions, and
 the step waits for its masks. So where that matters its sequences take turns. One joins a step only
-with its answer in, and the step has about as many positions as it would have with no drafts.
+with its answer in, and the step has rather fewer positions than it would with no drafts.
 
 Each kept draft token buys one step of sitting out. A sequence that has none left runs as usual, so
 it never falls far behind a token a step.
@@ -15,6 +15,8 @@ from operator import attrgetter
 from vllm_aici.backends.vllm.engine.decision import Action
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 
+# Less than a plain request's one, since a drafting sequence takes more of the host's time.
+_POSITIONS_EACH = 0.75
 # How much longer a crowd's drafts may make the passes of requests that have none.
 _SHARE_OF_A_PASS = 0.02
 # With this many, the host's work on each sequence sets the pace, so they take turns in any case.
@@ -38,7 +40,7 @@ class Turns:
         """
         self.are_rationed = has_others
         self.are_taken = self.are_rationed or crowd >= _THRONG
-        ration = crowd + _SHARE_OF_A_PASS * pass_positions
+        ration = _POSITIONS_EACH * crowd + _SHARE_OF_A_PASS * pass_positions
         self._positions = ration if self.are_rationed else math.inf
 
     def can_wait(self, state: SequenceState) -> bool:
