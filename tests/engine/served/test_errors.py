@@ -175,6 +175,6 @@ def test_the_gauges_count_runs_that_wait_for_their_client(server):
 
 def test_a_template_argument_that_a_run_would_ignore_is_refused(server):
     kwargs = {"add_generation_prompt": False}
-    body = {"controller": "none", "messages": MESSAGES, "chat_template_kwargs": kwargs}
+    body = {"controllers": [{"name": "dry"}], "messages": MESSAGES, "chat_template_kwargs": kwargs}
     response = server.http.post("/v1/run", json=body)
     assert response.status_code == 400 and "add_generation_prompt" in response.text
