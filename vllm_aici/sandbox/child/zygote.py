@@ -77,7 +77,7 @@ def _live(
             Worker(channel, vocabulary).serve()
         else:
             runtimes.serve(channel, vocabulary)
-            time.sleep(timing.HANG_UP_S)  # the host ends it, in the way that hinders others least
+            time.sleep(timing.HANG_UP_S)  # until it is killed: ending would hold up its siblings
     except MemoryError:
         os._exit(OUT_OF_MEMORY)
     finally:

@@ -234,9 +234,6 @@ class Monitor:
             process.stopped, process.cause = True, cause
             process.is_blameless = is_blameless or not process.pid
             if process.pid:
-                has_siblings = any(not member.stopped for member in process.group.members)
-                if has_siblings and not (cause or process.shared):
-                    _make_way(process.pid)
                 self._kill(process)
             self._cut_off_if_over(process.group)
 
@@ -308,12 +305,6 @@ def _receive_hello(hello: socket.socket) -> tuple[bytes, int, int | None]:
     credentials, rights = parts.get(socket.SCM_CREDENTIALS), parts.get(socket.SCM_RIGHTS)
     pid = _CREDENTIALS.unpack(credentials)[0] if text and credentials else 0
     return text, pid, struct.unpack("i", rights)[0] if rights else None
-
-
-def _make_way(pid: int) -> None:
-    """Freeing a fork's memory takes milliseconds, and its siblings are often about to answer."""
-    with suppress(OSError):
-        os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
 
 
 def _is_in_group(pid: int, group: Group) -> bool:
