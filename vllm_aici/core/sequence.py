@@ -23,14 +23,14 @@ from vllm_aici.protocol.given import Given
 
 Tokens = abc.Sequence[int]
 
-_UNCHANGED, _NOTHING_READ = Sampling(), Readout()
+_UNCHANGED, NOTHING_READ = Sampling(), Readout()
 
 
 class Draw(Value, frozen=True):
     token: int
     mask: bytes | None
     sampling: Sampling = _UNCHANGED
-    readout: Readout = _NOTHING_READ
+    readout: Readout = NOTHING_READ
     drafted: bool = False  # a draft had guessed it, so its pass went on to the next position
 
 

@@ -45,7 +45,6 @@ class Retries:
         self.count = 0  # of faults
         # One wrong byte is a mask that came late, and nothing is written again.
         self.is_late_mask = False
-        self._temperature: float | None = None
         self._respellings = 0  # that may still be weighed
 
     def rule_out(
@@ -73,7 +72,6 @@ class Retries:
         ahead = [node for at in range(first, count) if (node := exclusions.at(at))]  # of each token
         self.reason, self.count = fault.reason, self.count + 1
         self.is_late_mask = fault.end - fault.start == 1
-        self._temperature = None if self.is_late_mask else writing.generate.retry_temperature
 
         is_weighed = not fault.avoid and len(tokens) > 1
         if (is_weighed or fault.ways) and fault.start >= origin:
@@ -116,9 +114,10 @@ class Retries:
         return self._weigh(tokens)
 
     def sampling_at(self, node: Node) -> Sampling:
-        sampling = self._writing.generate.sampling
-        if self._temperature is not None:
-            sampling = replace(sampling, temperature=self._temperature)
+        generate = self._writing.generate
+        sampling = generate.sampling
+        if generate.retry_temperature is not None and not self.is_late_mask:
+            sampling = replace(sampling, temperature=generate.retry_temperature)
         if not node.biases:
             return sampling
         biases, own = dict(node.biases), sampling.bias or Bias(b"", b"")

@@ -62,7 +62,7 @@ class Search:
         """
         _, window, begun, unseen, _ = astuple(self._history[-1])
         if self.finder.harmless and not text[window:].translate(None, self.finder.harmless):
-            self._history.append(_Progress(len(text), len(text), (), 0, len(text)))
+            self._history.append(_Progress(len(text), len(text), pending_from=len(text)))
             return None
         passage = self._reading.read(text[window:])
         chars, still_open = passage.chars, []

@@ -68,7 +68,7 @@ class Frontend:
         preset = (exchange.assignment if exchange else self.presets.table.assign()).enforced
         if preset and not preset.entries and not getattr(params, "structured_outputs", None):
             preset = None  # an empty preset is there to give drafts to replies that have a format
-        is_new = isinstance(params, SamplingParams) and type(extra.get(SPEC_KEY)) is not bytes
+        is_new = isinstance(params, SamplingParams) and not _has_spec(params)
         asks_for_run = any(key in extra for key in _OURS)
         if is_new and (preset or asks_for_run):
             self._check_key()  # first, or a refusal would tell a stranger which tags exist
@@ -85,10 +85,10 @@ class Frontend:
                 raise to_exception(error) from None
         else:
             request = process(params)
-            if _is_carrier(request):
+            if _has_spec(request.params):
                 self._check_key()
                 check_request(request)
-        if _is_carrier(request):
+        if _has_spec(request.params):
             check_sampling(request.params)
         return request
 
@@ -136,8 +136,8 @@ class Frontend:
             raise to_exception(refusal) from None
 
 
-def _is_carrier(request: EngineCoreRequest) -> bool:
-    return type((getattr(request.params, "extra_args", None) or {}).get(SPEC_KEY)) is bytes
+def _has_spec(params: Any) -> bool:
+    return type((getattr(params, "extra_args", None) or {}).get(SPEC_KEY)) is bytes
 
 
 @functools.cache

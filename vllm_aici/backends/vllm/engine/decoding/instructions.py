@@ -13,13 +13,12 @@ from vllm_aici.backends.vllm.engine.segments import Segment
 from vllm_aici.backends.vllm.engine.sequence_state import SequenceState
 from vllm_aici.backends.vllm.worker.messages import Instruction, ReadoutKey
 from vllm_aici.core.sampling import resolve
-from vllm_aici.core.sequence import Draw
+from vllm_aici.core.sequence import NOTHING_READ, Draw
 from vllm_aici.core.states import values_for
 from vllm_aici.logits.readouts import Readout, decode
 from vllm_aici.protocol import Sampling
 
 Rows = list[list[float]]  # readouts, for each token of a step
-_NOTHING_READ = Readout()
 
 
 class Conditions(NamedTuple):
@@ -32,13 +31,13 @@ class Conditions(NamedTuple):
 
     def draws(self, tokens: list[int], vocab_size: int) -> list[Draw]:
         masks, sampling, rows, _ = self
-        readouts: Iterable[Readout] = repeat(_NOTHING_READ)
+        readouts: Iterable[Readout] = repeat(NOTHING_READ)
         if rows is not None:
             pairs = zip(tokens, rows, strict=False)
             readouts = (decode(sampling, token, row, vocab_size) for token, row in pairs)
         drawn = enumerate(zip(tokens, masks, readouts, strict=False), 1)
         return [
-            Draw(token, mask, sampling, readout, count < len(tokens))
+            Draw(token, mask, sampling, readout, drafted=count < len(tokens))
             for count, (token, mask, readout) in drawn
         ]
 
